@@ -1,0 +1,1 @@
+"""The devices that plans run on."""

@@ -1,0 +1,94 @@
+"""Host memory and a clock, behind the backend interface."""
+
+import ctypes
+import mmap
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnwrap import arrays
+from dnnwrap.backends.cpu.provider import NumPyProvider
+from dnnwrap.dtypes import DType
+from dnnwrap.errors import LimitError
+from dnnwrap.planning.protocols import Launch, Provider
+from dnnwrap.settings import format_size
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value, unnamed before Python 3.13
+
+
+class CpuBackend:
+    device = arrays.HOST
+    name = "cpu"
+    description = "cpu (NumPy)"
+    trial_limit = 4 << 20  # the engines work in tiles, so their time grows evenly past this
+    stream = 0
+
+    def __init__(self) -> None:
+        self.providers: Sequence[Provider] = [NumPyProvider()]
+
+    def enter(self, stream: int) -> None:
+        pass
+
+    def leave(self, stream: int, entered: None) -> None:
+        pass
+
+    def adopt_thread(self) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def reserve_arena(self, owner: ExitStack, limit: int) -> "_Arena":
+        return _Arena(self.allocate(owner, limit))
+
+    def allocate(self, owner: ExitStack, nbytes: int) -> int:
+        """Pages that take no memory until they are written."""
+        try:
+            pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        except OSError as error:
+            raise LimitError(
+                f"cannot reserve {format_size(nbytes)} of host memory: {error.strerror}. "
+                "Lower arena_limit."
+            ) from None
+        return ctypes.addressof(ctypes.c_char.from_buffer(owner.enter_context(pages)))
+
+    def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
+        owner.callback(lambda: data)  # the array itself serves, so keep it alive
+        return data.ctypes.data
+
+    def read(self, address: int, into: NDArray[Any], stream: int) -> None:
+        ctypes.memmove(into.ctypes.data, address, into.nbytes)
+
+    def fill_random(self, address: int, count: int, dtype: DType, deviation: float) -> None:
+        values = np.random.default_rng(0).standard_normal(count, np.float32)
+        arrays.at_address(address, (count,), (1,), dtype)[:] = values * deviation
+
+    def record(
+        self, owner: ExitStack, launches: Sequence[Launch], addresses: Sequence[int]
+    ) -> Launch:
+        def replay(_: Sequence[int], stream: int) -> None:
+            for launch in launches:
+                launch(addresses, stream)
+
+        return replay
+
+    def time(self, launch: Launch, addresses: Sequence[int]) -> float:
+        start = time.perf_counter()
+        launch(addresses, self.stream)
+        return time.perf_counter() - start
+
+
+class _Arena:
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self.size = 0
+
+    def grow(self, size: int) -> None:
+        self.size = size

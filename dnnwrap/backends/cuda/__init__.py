@@ -1,0 +1,1 @@
+"""The CUDA backend. Importing its modules needs a CUDA extra, and starts no device."""

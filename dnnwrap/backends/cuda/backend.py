@@ -1,0 +1,136 @@
+"""One GPU behind the backend interface."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dnnwrap.backends.cuda import driver
+from dnnwrap.backends.cuda.compiler import Loader
+from dnnwrap.backends.cuda.cudnn.library import Handle
+from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
+from dnnwrap.backends.cuda.kernels.probe import Probe
+from dnnwrap.backends.cuda.kernels.provider import KernelProvider
+from dnnwrap.backends.cuda.memory import MappedArena
+from dnnwrap.dtypes import DType
+from dnnwrap.errors import DeviceError
+from dnnwrap.planning.protocols import Launch, Provider
+from dnnwrap.settings import Settings
+
+OLDEST_CAPABILITY = (8, 0)
+_LEGACY_STREAM = 0
+
+
+class CudaBackend:
+    trial_limit = 1 << 62  # engines change rank with size, so only the real size tells
+
+    def __init__(self, device: int, settings: Settings) -> None:
+        count = driver.device_count()
+        if device >= count:
+            raise DeviceError(f"there is no cuda:{device}; the last GPU is cuda:{count - 1}.")
+        facts = driver.device_facts(device)
+        if facts.capability < OLDEST_CAPABILITY:
+            raise DeviceError(
+                "{} has compute capability {}.{}, but dnnwrap needs {}.{} or newer. Use "
+                "device='cpu'.".format(facts.name, *facts.capability, *OLDEST_CAPABILITY)
+            )
+        self.device = device
+        self.name = f"cuda:{device}"
+        self.description = f"{self.name} ({facts.name})"
+        with ExitStack() as retained:
+            self._context = driver.primary_context(retained, device)
+            with driver.using_context(self._context), ExitStack() as owner:
+                self.stream = driver.create_stream(owner)
+                self._last_stream = self.stream
+                self._done = driver.create_event(owner, timed=False)
+                self._start = driver.create_event(owner, timed=True)
+                self._end = driver.create_event(owner, timed=True)
+                loader = Loader(owner, "sm_{}{}".format(*facts.capability), settings.cache_folder())
+                self._probe = Probe(owner, loader, self.stream)
+                # Where nothing is timed the first offer wins, and ours come only where they are fast.
+                providers: list[Provider] = [KernelProvider(loader)]
+                if "cudnn" in settings.providers:
+                    providers.append(CudnnProvider(Handle(owner), settings, self._probe))
+                self.providers: Sequence[Provider] = providers
+                self._owner = owner.pop_all()
+            self._retained = retained.pop_all()
+
+    def enter(self, stream: int) -> int:
+        previous = driver.current_context()
+        if previous != self._context:
+            driver.set_context(self._context)
+        # The legacy stream orders itself and is never destroyed, so its event can wait until
+        # another stream comes. Any other handle may name a new stream by the next call.
+        if stream != _LEGACY_STREAM or self._last_stream != _LEGACY_STREAM:
+            try:
+                self._order_after_last_call(stream)
+            except BaseException:
+                driver.set_context(previous)
+                raise
+        return previous
+
+    def _order_after_last_call(self, stream: int) -> None:
+        if stream != _LEGACY_STREAM and driver.is_capturing(stream):
+            raise DeviceError(
+                "dnnwrap cannot run on a stream that is being captured into a CUDA graph. Call it "
+                "outside the capture; a model replays a graph of its own."
+            )
+        if self._last_stream == _LEGACY_STREAM:
+            driver.record_event(self._done, _LEGACY_STREAM)
+        driver.order_after_event(stream, self._done)
+        self._last_stream = stream
+
+    def leave(self, stream: int, entered: int) -> None:
+        try:
+            if stream != _LEGACY_STREAM:
+                driver.record_event(self._done, stream)
+        finally:
+            if entered != self._context:
+                driver.set_context(entered)
+
+    def adopt_thread(self) -> None:
+        driver.set_context(self._context)
+
+    def reserve_arena(self, owner: ExitStack, limit: int) -> MappedArena:
+        return MappedArena(owner, self.device, limit)
+
+    def allocate(self, owner: ExitStack, nbytes: int) -> int:
+        return driver.allocate(owner, nbytes)
+
+    def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
+        address = driver.allocate(owner, data.nbytes)
+        driver.copy_to_device(address, data.ctypes.data, data.nbytes, self.stream)
+        return address
+
+    def read(self, address: int, into: NDArray[Any], stream: int) -> None:
+        driver.copy_to_host(into.ctypes.data, address, into.nbytes, stream)
+
+    def fill_random(self, address: int, count: int, dtype: DType, deviation: float) -> None:
+        self._probe.fill(address, count, dtype, deviation)
+
+    def record(
+        self, owner: ExitStack, launches: Sequence[Launch], addresses: Sequence[int]
+    ) -> Launch:
+        def launch_all() -> None:
+            for launch in launches:
+                launch(addresses, self.stream)
+
+        graph = driver.capture_graph(owner, self.stream, launch_all)
+        return lambda _, stream: driver.launch_graph(graph, stream)
+
+    def time(self, launch: Launch, addresses: Sequence[int]) -> float:
+        driver.wait_for_stream(self.stream)
+        driver.record_event(self._start, self.stream)
+        launch(addresses, self.stream)
+        driver.record_event(self._end, self.stream)
+        return driver.seconds_between(self._start, self._end)
+
+    def synchronize(self) -> None:
+        # Not the whole device: that would spoil a graph that another thread is capturing.
+        driver.wait_for_stream(self._last_stream)
+        driver.wait_for_stream(self.stream)
+
+    def close(self) -> None:
+        with self._retained, driver.using_context(self._context):
+            self._owner.close()

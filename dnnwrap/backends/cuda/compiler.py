@@ -1,0 +1,83 @@
+"""CUDA C++ to machine code, through NVRTC. It needs no GPU."""
+
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dnnwrap.backends.cuda import driver
+from dnnwrap.errors import DeviceError
+
+_CACHE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function of a .cu file, with the macros that specialize it."""
+
+    path: Path
+    function: str
+    macros: tuple[tuple[str, str | int], ...]
+
+    @classmethod
+    def of(cls, path: Path, function: str, macros: Mapping[str, str | int]) -> "Kernel":
+        return cls(path, function, tuple(macros.items()))
+
+    def source(self) -> str:
+        macros = (f"#define {k} {v if isinstance(v, str) else int(v)}\n" for k, v in self.macros)
+        return "".join(macros) + _with_includes(self.path)
+
+
+def _with_includes(path: Path) -> str:
+    """With its headers pasted in, the source alone is the key of the compiled code."""
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
+    return "".join(
+        _with_includes(path.with_name(line.split('"')[1])) if line.startswith("#include") else line
+        for line in lines
+    )
+
+
+def compile_kernel(kernel: Kernel, architecture: str, cache: Any = None) -> bytes:
+    from cuda.core import Program, ProgramOptions
+
+    options = ProgramOptions(name=kernel.path.name, arch=architecture, std="c++17")
+    try:
+        return bytes(Program(kernel.source(), "c++", options).compile("cubin", cache=cache).code)
+    except Exception as error:  # cuda.core does not export its error classes
+        if cache is not None:
+            return compile_kernel(kernel, architecture)  # a broken cache is only a miss
+        raise DeviceError(
+            f"NVRTC cannot compile {kernel.path.name} for {architecture}: {error}"
+        ) from error
+
+
+class Loader:
+    """Compiles and loads each kernel once, for any number of threads."""
+
+    def __init__(self, owner: ExitStack, architecture: str, cache_folder: Path) -> None:
+        from cuda.core.utils import FileStreamProgramCache
+
+        self._modules = owner.enter_context(ExitStack())
+        self._architecture = architecture
+        self._functions: dict[Kernel, Future[Any]] = {}
+        self._lock = threading.Lock()
+        self._cache = None
+        with suppress(OSError):
+            cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._cache = FileStreamProgramCache(cache_folder / "kernels", max_size_bytes=_CACHE_BYTES)
+
+    def load(self, kernel: Kernel) -> Any:
+        mine: Future[Any] = Future()
+        with self._lock:
+            future = self._functions.setdefault(kernel, mine)
+        if future is mine:
+            try:
+                cubin = compile_kernel(kernel, self._architecture, self._cache)
+                mine.set_result(driver.load_function(self._modules, cubin, kernel.function))
+            except BaseException as error:
+                del self._functions[kernel]  # a later call may try again
+                mine.set_exception(error)
+        return future.result()

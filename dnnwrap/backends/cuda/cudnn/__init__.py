@@ -1,0 +1,1 @@
+"""cuDNN through ctypes, by its backend (graph) API."""

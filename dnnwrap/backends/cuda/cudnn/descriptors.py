@@ -1,0 +1,63 @@
+"""Backend descriptors: made from named attributes, checked, and released by their owner."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from ctypes import byref, c_int64, c_void_p
+from typing import Any
+
+from dnnwrap.backends.cuda.cudnn import library
+from dnnwrap.backends.cuda.cudnn.abi import Attr, Kind
+
+Descriptor = c_void_p
+
+
+def blank(owner: ExitStack, kind: Kind) -> Descriptor:
+    cudnn, descriptor = library.load(), c_void_p()
+    cudnn.check(cudnn.c.cudnnBackendCreateDescriptor(kind, byref(descriptor)), f"create {kind.name}")
+    owner.callback(_destroy, descriptor, kind)
+    return descriptor
+
+
+def _destroy(descriptor: Descriptor, kind: Kind) -> None:
+    cudnn = library.load()
+    cudnn.check(cudnn.c.cudnnBackendDestroyDescriptor(descriptor), f"destroy {kind.name}")
+
+
+def make(owner: ExitStack, kind: Kind, attributes: Mapping[Attr, object]) -> Descriptor:
+    """A finalized descriptor. An attribute takes one value or a sequence of them."""
+    cudnn, descriptor = library.load(), blank(owner, kind)
+    for attr, value in attributes.items():
+        values = value if isinstance(value, list | tuple | bytes) else (value,)
+        array = (attr.type.ctype * len(values))(*values)
+        set_attribute = cudnn.c.cudnnBackendSetAttribute
+        if status := set_attribute(descriptor, attr.code, attr.type.code, len(array), array):
+            cudnn.check(status, f"set {attr.name} to {value!r}")
+    cudnn.check(cudnn.c.cudnnBackendFinalize(descriptor), f"finalize {kind.name}")
+    return descriptor
+
+
+def count(descriptor: Descriptor, attr: Attr) -> int:
+    return _get(descriptor, attr, (attr.type.ctype * 0)())
+
+
+def values(descriptor: Descriptor, attr: Attr, most: int = 64) -> Any:
+    array = (attr.type.ctype * most)()
+    return array[: _get(descriptor, attr, array)]
+
+
+def value(descriptor: Descriptor, attr: Attr) -> int:
+    return values(descriptor, attr, most=1)[0]
+
+
+def fill(descriptor: Descriptor, attr: Attr, blanks: Sequence[Descriptor]) -> Sequence[Descriptor]:
+    """Have cuDNN fill in blank descriptors, and return those that it did."""
+    return blanks[: _get(descriptor, attr, (c_void_p * len(blanks))(*blanks))]
+
+
+def _get(descriptor: Descriptor, attr: Attr, array: Any) -> int:
+    cudnn, written = library.load(), c_int64()
+    status = cudnn.c.cudnnBackendGetAttribute(
+        descriptor, attr.code, attr.type.code, len(array), byref(written), array or None
+    )
+    cudnn.check(status, f"get {attr.name}")
+    return written.value

@@ -1,0 +1,140 @@
+"""cuDNN's engines for a task: listed as plain values, and built into execution plans."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from dnnwrap.backends.cuda.cudnn import descriptors, operation_graph
+from dnnwrap.backends.cuda.cudnn.abi import Attr, BehaviorNote, Heuristic, Kind
+from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, blank, make
+from dnnwrap.backends.cuda.cudnn.library import CudnnError, Handle
+from dnnwrap.planning.tasks import ConvTask
+
+_MOST_KNOBS = 64
+
+
+class Profile:
+    """A GPU that is not here, as cuDNN's JSON description of it. It can plan but not run."""
+
+    def __init__(self, owner: ExitStack, json: str) -> None:
+        attributes = {Attr.DEVICEPROP_JSON_REPRESENTATION: json.encode() + b"\0"}
+        self.descriptor = make(owner, Kind.DEVICEPROP, attributes)
+
+
+Target = Handle | Profile
+
+
+class Engine(NamedTuple):
+    """An engine with its knobs set."""
+
+    number: int
+    knobs: tuple[tuple[int, int], ...]
+
+    @property
+    def name(self) -> str:
+        """As cuDNN's own logs and errata spell it."""
+        return f"eng{self.number}" + "".join(f"_k{knob}={value}" for knob, value in self.knobs)
+
+    @classmethod
+    def named(cls, name: str) -> "Engine":
+        number, *rest = map(int, re.findall(r"-?\d+", name))
+        return cls(number, tuple(zip(rest[::2], rest[1::2], strict=True)))
+
+
+class Offer(NamedTuple):
+    """What cuDNN says of an engine before it is built."""
+
+    engine: Engine
+    workspace: int
+    numerical_notes: frozenset[int]
+    compiles: bool
+
+
+def offers(target: Target, task: ConvTask, modes: Sequence[Heuristic]) -> list[Offer]:
+    """What the heuristics suggest, best first."""
+    found: dict[Engine, Offer] = {}
+    with ExitStack() as owner:
+        graph = _graph(owner, target, task)
+        knobs = [blank(owner, Kind.KNOB_CHOICE) for _ in range(_MOST_KNOBS)]
+        for mode in modes:
+            for config in _suggested(owner, target, graph, mode):
+                with suppress(CudnnError):  # a suggestion may not support the task after all
+                    offer = _described(owner, config, knobs)
+                    found.setdefault(offer.engine, offer)
+    return list(found.values())
+
+
+def describe(target: Target, task: ConvTask, engine: Engine) -> Offer:
+    with ExitStack() as owner:
+        knobs = [blank(owner, Kind.KNOB_CHOICE) for _ in range(_MOST_KNOBS)]
+        return _described(owner, _config(owner, target, task, engine), knobs)
+
+
+def build_plan(
+    owner: ExitStack, target: Target, task: ConvTask, engine: Engine
+) -> tuple[Descriptor, int]:
+    """An execution plan, and the workspace that it needs."""
+    attributes: dict[Attr, object] = {
+        Attr.EXECUTION_PLAN_ENGINE_CONFIG: _config(owner, target, task, engine),
+        **_profile(target, Attr.EXECUTION_PLAN_DEVICEPROP),
+        **_handle(target, Attr.EXECUTION_PLAN_HANDLE),
+    }
+    plan = make(owner, Kind.EXECUTION_PLAN, attributes)
+    return plan, descriptors.value(plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
+
+
+def _handle(target: Target, attr: Attr) -> dict[Attr, object]:
+    return {attr: target.pointer} if isinstance(target, Handle) else {}
+
+
+def _profile(target: Target, attr: Attr) -> dict[Attr, object]:
+    return {attr: target.descriptor} if isinstance(target, Profile) else {}
+
+
+def _graph(owner: ExitStack, target: Target, task: ConvTask) -> Descriptor:
+    handle = _handle(target, Attr.OPERATIONGRAPH_HANDLE)
+    return operation_graph.build(owner, operation_graph.restated(task), handle)
+
+
+def _suggested(
+    owner: ExitStack, target: Target, graph: Descriptor, mode: Heuristic
+) -> Iterator[Descriptor]:
+    attributes = {Attr.ENGINEHEUR_OPERATION_GRAPH: graph, Attr.ENGINEHEUR_MODE: mode}
+    with suppress(CudnnError):  # how a mode says that it has nothing for this graph
+        query = make(owner, Kind.ENGINEHEUR, attributes | _profile(target, Attr.ENGINEHEUR_DEVICEPROP))
+        count = descriptors.count(query, Attr.ENGINEHEUR_RESULTS)
+        blanks = [blank(owner, Kind.ENGINECFG) for _ in range(count)]
+        yield from descriptors.fill(query, Attr.ENGINEHEUR_RESULTS, blanks)
+
+
+def _described(owner: ExitStack, config: Descriptor, blank_knobs: Sequence[Descriptor]) -> Offer:
+    [engine] = descriptors.fill(config, Attr.ENGINECFG_ENGINE, [blank(owner, Kind.ENGINE)])
+    knobs = sorted(
+        (
+            descriptors.value(choice, Attr.KNOB_CHOICE_KNOB_TYPE),
+            descriptors.value(choice, Attr.KNOB_CHOICE_KNOB_VALUE),
+        )
+        for choice in descriptors.fill(config, Attr.ENGINECFG_KNOB_CHOICES, blank_knobs)
+    )
+    return Offer(
+        Engine(descriptors.value(engine, Attr.ENGINE_GLOBAL_INDEX), tuple(knobs)),
+        descriptors.value(config, Attr.ENGINECFG_WORKSPACE_SIZE),
+        frozenset(descriptors.values(engine, Attr.ENGINE_NUMERICAL_NOTE)),
+        BehaviorNote.RUNTIME_COMPILATION in descriptors.values(engine, Attr.ENGINE_BEHAVIOR_NOTE),
+    )
+
+
+def _config(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) -> Descriptor:
+    identity = {
+        Attr.ENGINE_OPERATION_GRAPH: _graph(owner, target, task),
+        Attr.ENGINE_GLOBAL_INDEX: engine.number,
+        **_profile(target, Attr.ENGINE_DEVICEPROP),
+    }
+    attributes: dict[Attr, object] = {Attr.ENGINECFG_ENGINE: make(owner, Kind.ENGINE, identity)}
+    if engine.knobs:
+        attributes[Attr.ENGINECFG_KNOB_CHOICES] = [
+            make(owner, Kind.KNOB_CHOICE, {Attr.KNOB_CHOICE_KNOB_TYPE: k, Attr.KNOB_CHOICE_KNOB_VALUE: v})
+            for k, v in engine.knobs
+        ]
+    return make(owner, Kind.ENGINECFG, attributes)

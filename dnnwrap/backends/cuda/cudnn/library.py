@@ -1,0 +1,81 @@
+"""Finding and loading cuDNN, its errors, and its handle."""
+
+import ctypes
+import functools
+from contextlib import ExitStack
+from typing import Any
+
+from cuda import bindings, pathfinder
+
+from dnnwrap.backends.cuda.cudnn import abi
+from dnnwrap.errors import DeviceError
+from dnnwrap.planning.protocols import Rejected
+
+OLDEST_VERSION = 91900
+
+
+class CudnnError(Rejected):
+    """A cuDNN call returned a status other than success."""
+
+
+class Library:
+    def __init__(self) -> None:
+        cuda_major = int(bindings.__version__.split(".")[0])
+        cure = f"Install the CUDA extra: pip install 'dnnwrap[cu{cuda_major}]'."
+        try:
+            # cuDNN opens NVRTC by name, which finds a wheel's only once that is loaded.
+            self.nvrtc_path = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+            found = pathfinder.load_nvidia_dynamic_lib("cudnn")
+            self.path, self.found_via = found.abs_path, found.found_via
+            self.c: Any = ctypes.CDLL(self.path)
+            for name, (result, arguments) in abi.SIGNATURES.items():
+                function = getattr(self.c, name)
+                function.restype, function.argtypes = result, arguments
+        except (RuntimeError, OSError, AttributeError) as error:
+            cause = str(error).partition("\n")[0].partition(": No such file")[0]
+            raise DeviceError(f"cannot load cuDNN 9 and NVRTC ({cause}). {cure}") from error
+        version, built_for = self.c.cudnnGetVersion(), self.c.cudnnGetCudartVersion() // 1000
+        self.version = _dotted(version)
+        self.cuda_major = built_for
+        if version < OLDEST_VERSION or built_for != cuda_major:
+            raise DeviceError(
+                f"{self.path} is cuDNN {self.version} for CUDA {built_for}, but dnnwrap needs "
+                f"{_dotted(OLDEST_VERSION)} or newer for CUDA {cuda_major}. {cure} Another library "
+                "or LD_LIBRARY_PATH may have loaded this one first."
+            )
+
+    def check(self, status: int, action: str) -> None:
+        if status:
+            last_error = ctypes.create_string_buffer(2048)
+            self.c.cudnnGetLastErrorString(last_error, len(last_error))
+            name = self.c.cudnnGetErrorString(status).decode()
+            detail = last_error.value.decode(errors="replace").strip()
+            raise CudnnError(f"cuDNN cannot {action}: {name}" + (f" ({detail})" if detail else ""))
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+@functools.cache
+def load() -> Library:
+    return Library()
+
+
+class Handle:
+    """cuDNN on the current device."""
+
+    def __init__(self, owner: ExitStack) -> None:
+        self._library = library = load()
+        self.pointer = ctypes.c_void_p()
+        library.check(library.c.cudnnCreate(ctypes.byref(self.pointer)), "create a handle")
+        owner.callback(lambda: library.check(library.c.cudnnDestroy(self.pointer), "destroy it"))
+        self._execute = library.c.cudnnBackendExecute
+        self._stream = 0
+
+    def execute(self, plan: ctypes.c_void_p, variant_pack: ctypes.c_void_p, stream: int) -> None:
+        if stream != self._stream:
+            self._library.check(self._library.c.cudnnSetStream(self.pointer, stream), "set a stream")
+            self._stream = stream
+        if status := self._execute(self.pointer, plan, variant_pack):
+            self._library.check(status, "execute a plan")

@@ -1,0 +1,128 @@
+"""A convolution task as a cuDNN operation graph."""
+
+import itertools
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+
+from dnnwrap import arrays, dtypes
+from dnnwrap.backends.cuda.cudnn.abi import Attr, DataType, Kind, Plain, Pointwise
+from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, make
+from dnnwrap.graph.ops import Shape
+from dnnwrap.graph.window import Window
+from dnnwrap.planning.tasks import ConvTask
+
+UIDS = {"x": 1, "weight": 2, "bias": 3, "residual": 4, "y": 5}
+
+_DATA_TYPES = {
+    dtypes.FLOAT32: DataType.FLOAT,
+    dtypes.FLOAT16: DataType.HALF,
+    dtypes.BFLOAT16: DataType.BFLOAT16,
+}
+_ACTIVATIONS = {
+    "relu": Pointwise.RELU_FWD,
+    "gelu": Pointwise.GELU_FWD,
+    "gelu_tanh": Pointwise.GELU_APPROX_TANH_FWD,
+    "silu": Pointwise.SWISH_FWD,
+    "tanh": Pointwise.TANH_FWD,
+    "sigmoid": Pointwise.SIGMOID_FWD,
+}
+
+
+def restated(task: ConvTask) -> ConvTask:
+    """The same sums over the same memory, in the form that cuDNN has the most engines for."""
+    shape, conv = task.shape, task.conv
+    rows, columns = _trimmed(conv.rows, shape.rows), _trimmed(conv.columns, shape.columns)
+    spans_columns = columns.size == shape.columns and columns.dilation == 1
+    if spans_columns and not columns.is_padded and conv.groups == 1:
+        # The columns are then so many more channels, and a flattened Linear is a 1x1 conv.
+        shape = Shape(shape.batch, shape.rows, 1, shape.columns * shape.channels)
+        columns = Window()
+    conv = replace(conv, in_channels=shape.channels, rows=rows, columns=columns)
+    return replace(task, shape=shape, conv=conv)
+
+
+def _trimmed(window: Window, length: int) -> Window:
+    """Symmetric padding, wherever that gives the same outputs."""
+    symmetric = replace(window, after=window.before)
+    return symmetric if symmetric.output_length(length) == window.output_length(length) else window
+
+
+def build(owner: ExitStack, task: ConvTask, extra: Mapping[Attr, object]) -> Descriptor:
+    specs = task.operands()
+    tensors = {
+        role: _tensor(owner, UIDS[role], spec.shape, _DATA_TYPES[spec.dtype])
+        for role, spec in specs.items()
+    }
+    # cuDNN's precompiled fusions are matched in this order only.
+    epilogue = [(Pointwise.ADD, tensors[role]) for role in ("residual", "bias") if role in tensors]
+    pointwise: list[tuple[Pointwise, Descriptor | None]] = [*epilogue]
+    if task.epilogue.activation:
+        pointwise.append((_ACTIVATIONS[task.epilogue.activation], None))
+
+    uids = itertools.count(max(UIDS.values()) + 1)
+    results = [
+        _tensor(owner, next(uids), specs["y"].shape, DataType.FLOAT, virtual=True) for _ in pointwise
+    ] + [tensors["y"]]
+    operations = [_convolution(owner, task, tensors["x"], tensors["weight"], results[0])]
+    for (mode, other), (x, y) in zip(pointwise, itertools.pairwise(results), strict=True):
+        operations.append(_pointwise(owner, mode, x, other, y))
+    return make(owner, Kind.OPERATIONGRAPH, {**extra, Attr.OPERATIONGRAPH_OPS: operations})
+
+
+def _tensor(
+    owner: ExitStack, uid: int, shape: Shape, data_type: DataType, virtual: bool = False
+) -> Descriptor:
+    dims = (shape.batch, shape.channels, shape.rows, shape.columns)
+    attributes = {
+        Attr.TENSOR_UNIQUE_ID: uid,
+        Attr.TENSOR_DATA_TYPE: data_type,
+        Attr.TENSOR_DIMENSIONS: dims,
+        Attr.TENSOR_STRIDES: arrays.dense_strides(dims, order=(0, 2, 3, 1)),
+        Attr.TENSOR_BYTE_ALIGNMENT: arrays.ALIGNMENT,
+        Attr.TENSOR_IS_VIRTUAL: virtual,
+    }
+    return make(owner, Kind.TENSOR, attributes)
+
+
+def _convolution(
+    owner: ExitStack, task: ConvTask, x: Descriptor, weight: Descriptor, y: Descriptor
+) -> Descriptor:
+    windows = task.conv.windows()
+    geometry = {
+        Attr.CONVOLUTION_COMP_TYPE: DataType.FLOAT,
+        Attr.CONVOLUTION_CONV_MODE: Plain.CROSS_CORRELATION,
+        Attr.CONVOLUTION_SPATIAL_DIMS: len(windows),
+        Attr.CONVOLUTION_PRE_PADDINGS: [window.before for window in windows],
+        Attr.CONVOLUTION_POST_PADDINGS: [window.after for window in windows],
+        Attr.CONVOLUTION_DILATIONS: [window.dilation for window in windows],
+        Attr.CONVOLUTION_FILTER_STRIDES: [window.stride for window in windows],
+    }
+    attributes = {
+        Attr.OPERATION_CONVOLUTION_FORWARD_X: x,
+        Attr.OPERATION_CONVOLUTION_FORWARD_W: weight,
+        Attr.OPERATION_CONVOLUTION_FORWARD_Y: y,
+        Attr.OPERATION_CONVOLUTION_FORWARD_CONV_DESC: make(owner, Kind.CONVOLUTION, geometry),
+        Attr.OPERATION_CONVOLUTION_FORWARD_ALPHA: 1.0,
+        Attr.OPERATION_CONVOLUTION_FORWARD_BETA: 0.0,
+    }
+    return make(owner, Kind.OPERATION_CONVOLUTION_FORWARD, attributes)
+
+
+def _pointwise(
+    owner: ExitStack, mode: Pointwise, x: Descriptor, other: Descriptor | None, y: Descriptor
+) -> Descriptor:
+    function: dict[Attr, object] = {
+        Attr.POINTWISE_MODE: mode,
+        Attr.POINTWISE_MATH_PREC: DataType.FLOAT,
+    }
+    if mode is Pointwise.RELU_FWD:
+        function[Attr.POINTWISE_NAN_PROPAGATION] = Plain.PROPAGATE_NAN
+    attributes = {
+        Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: make(owner, Kind.POINTWISE, function),
+        Attr.OPERATION_POINTWISE_XDESC: x,
+        Attr.OPERATION_POINTWISE_YDESC: y,
+    }
+    if other is not None:
+        attributes[Attr.OPERATION_POINTWISE_BDESC] = other
+    return make(owner, Kind.OPERATION_POINTWISE, attributes)

@@ -1,0 +1,128 @@
+"""cuDNN's engines as candidates."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from dnnwrap import dtypes
+from dnnwrap.backends.cuda.cudnn import descriptors, engines
+from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote
+from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor
+from dnnwrap.backends.cuda.cudnn.engines import Engine, Offer, Target
+from dnnwrap.backends.cuda.cudnn.library import CudnnError, Handle
+from dnnwrap.backends.cuda.cudnn.operation_graph import UIDS
+from dnnwrap.backends.cuda.kernels.probe import Probe
+from dnnwrap.planning.lru import LRU
+from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places, Rejected
+from dnnwrap.planning.tasks import ConvTask, Problem
+from dnnwrap.settings import Settings
+
+# Transforms spread a NaN over a whole tile; the others lose precision or repeatability.
+_FORBIDDEN_NOTES = frozenset(
+    {
+        NumericalNote.DOWN_CONVERT_INPUTS,
+        NumericalNote.REDUCED_PRECISION_REDUCTION,
+        NumericalNote.NONDETERMINISTIC,
+        NumericalNote.FFT,
+        NumericalNote.WINOGRAD,
+    }
+)
+# An engine that compiles at run time takes about a second to build, which small work never repays.
+_LARGE_MULTIPLY_ADDS = 1 << 30
+_COMPILED_FOR_SMALL, _COMPILED_FOR_LARGE = 2, 8
+_VARIANT_PACKS_KEPT = 16
+
+
+class CudnnProvider:
+    name = "cudnn"
+
+    def __init__(self, target: Target, settings: Settings, probe: Probe | None = None) -> None:
+        """With a profile for its target, it needs no probe, and its candidates cannot be built."""
+        self._target = target
+        self._settings = settings
+        self._probe = probe
+
+    def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
+        task = problem[0]
+        if len(problem) > 1 or not isinstance(task, ConvTask):
+            return []
+        work = math.prod(task.conv.output_shape(task.shape)) * task.conv.fan_in
+        is_large, searches = work >= _LARGE_MULTIPLY_ADDS, self._settings.tune == "search"
+        modes = [Heuristic.A, *([Heuristic.B] if is_large or searches else []), Heuristic.FALLBACK]
+        offers = [
+            offer
+            for offer in engines.offers(self._target, task, modes)
+            if self._is_admissible(offer, task, workspace_limit)
+        ]
+        if not searches:
+            most = _COMPILED_FOR_LARGE if is_large else _COMPILED_FOR_SMALL
+            surplus = [offer for offer in offers if offer.compiles][most:]
+            offers = [offer for offer in offers if offer not in surplus]
+        return [self._candidate(offer, task) for offer in offers]
+
+    def recall(self, problem: Problem, engine: str, workspace_limit: int) -> Candidate | None:
+        [task] = problem
+        assert isinstance(task, ConvTask)
+        try:
+            offer = engines.describe(self._target, task, Engine.named(engine))
+        except CudnnError:
+            return None
+        is_admissible = self._is_admissible(offer, task, workspace_limit)
+        return self._candidate(offer, task) if is_admissible else None
+
+    def _is_admissible(self, offer: Offer, task: ConvTask, workspace_limit: int) -> bool:
+        forbidden = set(_FORBIDDEN_NOTES)
+        if task.dtype == dtypes.FLOAT32 and not self._settings.allow_tf32:
+            forbidden.add(NumericalNote.TENSOR_CORE)
+        return offer.workspace <= workspace_limit and not offer.numerical_notes & forbidden
+
+    def _candidate(self, offer: Offer, task: ConvTask) -> Candidate:
+        build = partial(self._build, offer, task)
+        return Candidate(self.name, offer.engine.name, offer.workspace, build, offer.compiles)
+
+    def _build(self, offer: Offer, task: ConvTask, owner: ExitStack) -> Operation:
+        handle, probe = self._target, self._probe
+        assert isinstance(handle, Handle) and probe is not None
+        plan, workspace = engines.build_plan(owner, handle, task, offer.engine)
+        if workspace > offer.workspace:
+            raise Rejected("its plan needs more workspace than its engine declared")
+        bind = _Executable(owner, handle, plan, list(task.operands())).bind
+
+        def verify(places: Places, workspace_slot: int, addresses: Sequence[int]) -> None:
+            launch = bind(places, workspace_slot)
+            probe.check(task, launch, places[0], addresses, self._settings.allow_tf32)
+
+        return Operation(bind, verify)
+
+
+class _Executable:
+    """An execution plan with its recent variant packs, which cost more to make than a launch."""
+
+    def __init__(self, owner: ExitStack, handle: Handle, plan: Descriptor, roles: list[str]) -> None:
+        self._handle = handle
+        self._plan = plan
+        self._roles = roles
+        self._packs: LRU[tuple[int, ...], tuple[Descriptor, ExitStack]] = LRU(
+            _VARIANT_PACKS_KEPT, lambda pack: pack[1].close()
+        )
+        owner.callback(self._packs.clear)
+
+    def bind(self, places: Places, workspace_slot: int) -> Launch:
+        slots = [*(places[0][role].slot for role in self._roles), workspace_slot]
+
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            key = tuple([addresses[slot] for slot in slots])
+            pack, _ = self._packs.get(key) or self._packs.add(key, self._variant_pack(key))
+            self._handle.execute(self._plan, pack, stream)
+
+        return launch
+
+    def _variant_pack(self, addresses: tuple[int, ...]) -> tuple[Descriptor, ExitStack]:
+        attributes = {
+            Attr.VARIANT_PACK_UNIQUE_IDS: [UIDS[role] for role in self._roles],
+            Attr.VARIANT_PACK_DATA_POINTERS: addresses[:-1],
+            Attr.VARIANT_PACK_WORKSPACE: addresses[-1],
+        }
+        with ExitStack() as owner:
+            return descriptors.make(owner, Kind.VARIANT_PACK, attributes), owner.pop_all()

@@ -1,0 +1,194 @@
+"""The CUDA driver's calls that dnnwrap makes, checked, on plain integers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from cuda.bindings import driver as cu
+
+from dnnwrap.errors import DeviceError
+
+
+class DeviceFacts(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    memory: int
+    driver_version: int  # 13000 is CUDA 13.0
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+    result = function(*arguments)
+    if result[0]:
+        raise _failure(function, result[0])
+    return result[1] if len(result) > 1 else None
+
+
+def _failure(function: Callable[..., object], status: Any) -> DeviceError:
+    text = cu.cuGetErrorString(status)[1] or b"unknown error"
+    cure = " Free some GPU memory, or lower arena_limit." if "OUT_OF_MEMORY" in status.name else ""
+    return DeviceError(f"{function.__name__} failed with {status.name}: {text.decode()}.{cure}")
+
+
+def device_count() -> int:
+    _call(cu.cuInit, 0)
+    return _call(cu.cuDeviceGetCount)
+
+
+def device_facts(device: int) -> DeviceFacts:
+    handle, attribute = _call(cu.cuDeviceGet, device), cu.CUdevice_attribute
+    major, minor = (
+        _call(cu.cuDeviceGetAttribute, which, handle)
+        for which in (
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    name = _call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode()
+    memory = _call(cu.cuDeviceTotalMem, handle)
+    return DeviceFacts(name, (major, minor), memory, _call(cu.cuDriverGetVersion))
+
+
+def primary_context(owner: ExitStack, device: int) -> int:
+    """The context that PyTorch, CuPy and cuDNN use too."""
+    handle = _call(cu.cuDeviceGet, device)
+    context = _call(cu.cuDevicePrimaryCtxRetain, handle)
+    owner.callback(_call, cu.cuDevicePrimaryCtxRelease, handle)
+    return int(context)
+
+
+def current_context() -> int:
+    return int(_call(cu.cuCtxGetCurrent))
+
+
+def set_context(context: int) -> None:
+    _call(cu.cuCtxSetCurrent, cu.CUcontext(context))
+
+
+@contextmanager
+def using_context(context: int) -> Iterator[None]:
+    previous = current_context()
+    set_context(context)
+    try:
+        yield
+    finally:
+        set_context(previous)
+
+
+def create_stream(owner: ExitStack) -> int:
+    stream = _call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    owner.callback(_call, cu.cuStreamDestroy, stream)
+    return int(stream)
+
+
+def wait_for_stream(stream: int) -> None:
+    _call(cu.cuStreamSynchronize, stream)
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(_call(cu.cuStreamIsCapturing, stream))
+
+
+def create_event(owner: ExitStack, timed: bool) -> Any:
+    flags = 0 if timed else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    event = _call(cu.cuEventCreate, flags)
+    owner.callback(_call, cu.cuEventDestroy, event)
+    return event
+
+
+def record_event(event: Any, stream: int) -> None:
+    _call(cu.cuEventRecord, event, stream)
+
+
+def order_after_event(stream: int, event: Any) -> None:
+    _call(cu.cuStreamWaitEvent, stream, event, 0)
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    _call(cu.cuEventSynchronize, end)
+    return _call(cu.cuEventElapsedTime, start, end) / 1000
+
+
+def allocate(owner: ExitStack, nbytes: int) -> int:
+    address = _call(cu.cuMemAlloc, max(nbytes, 1))
+    owner.callback(_call, cu.cuMemFree, address)
+    return int(address)
+
+
+def copy_to_device(address: int, host_address: int, nbytes: int, stream: int) -> None:
+    _call(cu.cuMemcpyHtoDAsync, address, host_address, nbytes, stream)
+    wait_for_stream(stream)
+
+
+def copy_to_host(host_address: int, address: int, nbytes: int, stream: int) -> None:
+    _call(cu.cuMemcpyDtoHAsync, host_address, address, nbytes, stream)
+    wait_for_stream(stream)
+
+
+def _device_memory(device: int) -> Any:
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = device
+    return properties
+
+
+def page_size(device: int) -> int:
+    least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    return _call(cu.cuMemGetAllocationGranularity, _device_memory(device), least)
+
+
+def reserve_addresses(owner: ExitStack, nbytes: int) -> int:
+    address = _call(cu.cuMemAddressReserve, nbytes, 0, 0, 0)
+    owner.callback(_call, cu.cuMemAddressFree, address, nbytes)
+    return int(address)
+
+
+def map_memory(owner: ExitStack, device: int, address: int, nbytes: int) -> None:
+    memory = _call(cu.cuMemCreate, nbytes, _device_memory(device), 0)
+    try:
+        _call(cu.cuMemMap, address, nbytes, 0, memory, 0)
+    finally:
+        _call(cu.cuMemRelease, memory)  # the mapping keeps it from here
+    owner.callback(_call, cu.cuMemUnmap, address, nbytes)
+    access = cu.CUmemAccessDesc()
+    access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.id = device
+    access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    _call(cu.cuMemSetAccess, address, nbytes, [access], 1)
+
+
+def load_function(owner: ExitStack, cubin: bytes, name: str) -> Any:
+    module = _call(cu.cuModuleLoadData, cubin)
+    owner.callback(_call, cu.cuModuleUnload, module)
+    return _call(cu.cuModuleGetFunction, module, name.encode())
+
+
+def launch(function: Any, blocks: int, threads: int, stream: int, arguments: int) -> None:
+    """`arguments` is the address of an array of pointers to the kernel's arguments."""
+    (status,) = cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0)
+    if status:
+        raise _failure(cu.cuLaunchKernel, status)
+
+
+def capture_graph(owner: ExitStack, stream: int, work: Callable[[], None]) -> Any:
+    """Record what `work` launches on `stream`, without running it."""
+    # Relaxed, so that other threads may go on allocating.
+    _call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    with ExitStack() as captured:
+        try:
+            work()
+        finally:
+            status, graph = cu.cuStreamEndCapture(stream)
+            if not status:
+                captured.callback(_call, cu.cuGraphDestroy, graph)
+        if status:
+            raise _failure(cu.cuStreamEndCapture, status)
+        executable = _call(cu.cuGraphInstantiate, graph, 0)
+    owner.callback(_call, cu.cuGraphExecDestroy, executable)
+    return executable
+
+
+def launch_graph(graph: Any, stream: int) -> None:
+    (status,) = cu.cuGraphLaunch(graph, stream)
+    if status:
+        raise _failure(cu.cuGraphLaunch, status)

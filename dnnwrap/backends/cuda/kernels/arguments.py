@@ -1,0 +1,103 @@
+"""A kernel's macros and its argument struct, field for field as common.cuh and epilogue.cuh."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dnnwrap import arrays
+from dnnwrap.backends.cuda import driver
+from dnnwrap.dtypes import DType
+from dnnwrap.graph.ops import Conv, Shape
+from dnnwrap.planning.packing import Items
+from dnnwrap.planning.protocols import Launch, Place
+from dnnwrap.planning.tasks import Epilogue
+
+ByRole = Mapping[str, Place]
+
+
+class Slot(NamedTuple):
+    """A pointer that each launch takes from its addresses."""
+
+    number: int
+
+
+Field = int | float | Slot | Sequence["Field"]
+
+
+def launcher(function: Any, blocks: int, threads: int, fields: Field) -> Launch:
+    flat = list(_flattened(fields))
+    pointers = [(index, field.number) for index, field in enumerate(flat) if isinstance(field, Slot)]
+    words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
+    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
+
+    def launch(addresses: Sequence[int], stream: int) -> None:
+        for index, slot in pointers:
+            words[index] = addresses[slot]
+        driver.launch(function, blocks, threads, stream, ctypes.addressof(arguments))
+
+    return launch
+
+
+def _flattened(field: Field) -> Iterator[int | float | Slot]:
+    if isinstance(field, int | float | Slot):
+        yield field
+    else:
+        for part in field:
+            yield from _flattened(part)
+
+
+def _word(field: int | float | Slot) -> int:
+    if isinstance(field, float):
+        return struct.unpack("Q", struct.pack("d", field))[0]
+    return 0 if isinstance(field, Slot) else field
+
+
+def pointer(places: ByRole, role: str) -> Field:
+    return Slot(places[role].slot) if role in places else 0
+
+
+def tensor(places: ByRole, role: str) -> Field:
+    return pointer(places, role), places[role].by_item().strides if role in places else (0,) * 4
+
+
+def divisor(value: int) -> Field:
+    return value, (2**64 - 1) // value
+
+
+def pixels(shape: Shape) -> Field:
+    return math.prod(shape[:3]), divisor(shape.rows), divisor(shape.columns)
+
+
+def windows(conv: Conv, x: Shape) -> Field:
+    return [
+        (length, window.size, window.stride, window.dilation, window.before)
+        for length, window in zip(x[1:3], conv.windows(), strict=True)
+    ]
+
+
+def epilogue(places: ByRole) -> Field:
+    return pointer(places, "bias"), tensor(places, "residual")
+
+
+def item_table(pack: ByRole) -> Field:
+    return pointer(pack, "items"), pack["y"].items or Items(0, 0, 0)
+
+
+def epilogue_macros(dtype: DType, epilogue: Epilogue) -> dict[str, str | int]:
+    return {
+        "T": dtype.name,
+        "ACTIVATION": epilogue.activation or "identity",
+        "BIAS": epilogue.bias,
+        "RESIDUAL": epilogue.residual,
+    }
+
+
+def widest_vector(channels: int, dtype: DType) -> int:
+    """How many channels one instruction can store in every pixel of a dense tensor."""
+    return math.gcd(channels, arrays.ALIGNMENT // dtype.itemsize)
+
+
+def ceil_div(amount: int, part: int) -> int:
+    return -(-amount // part)

@@ -1,0 +1,131 @@
+// Types, conversions and indexing for all kernels. No CUDA header is needed, so none is installed.
+// Each kernel takes one struct of 8-byte fields, which arguments.py fills in the same order.
+
+using i64 = long long;
+using u64 = unsigned long long;
+using float32 = float;
+using float64 = double;
+struct float16 { unsigned short bits; };
+struct bfloat16 { unsigned short bits; };
+
+#define DEVICE __device__ __forceinline__
+
+DEVICE float to_float(float32 value) { return value; }
+DEVICE float to_float(float64 value) { return static_cast<float>(value); }
+DEVICE float to_float(bfloat16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
+DEVICE float to_float(float16 value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+// One instruction rounds two values. The second argument only picks the overload.
+DEVICE unsigned round_pair(float low, float high, const float16*) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE unsigned round_pair(float low, float high, const bfloat16*) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// The widest word that one instruction moves, for a vector of this many bytes.
+template <int BYTES> struct WordOf { using Type = uint4; };
+template <> struct WordOf<8> { using Type = uint2; };
+template <> struct WordOf<4> { using Type = unsigned; };
+template <> struct WordOf<2> { using Type = unsigned short; };
+
+// N is a power of two, and the address is aligned to the vector or to 16 bytes.
+template <typename Element, int N>
+DEVICE void load(const Element* source, float (&values)[N]) {
+  using Word = typename WordOf<sizeof(Element) * N>::Type;
+  constexpr int WORDS = sizeof(Element) * N / sizeof(Word);
+  Word words[WORDS];
+#pragma unroll
+  for (int i = 0; i < WORDS; ++i) words[i] = reinterpret_cast<const Word*>(source)[i];
+  Element elements[N];
+  memcpy(elements, words, sizeof elements);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = to_float(elements[i]);
+}
+
+template <typename Element, int N>
+DEVICE void store(Element* target, const float (&values)[N]) {
+  using Word = typename WordOf<sizeof(Element) * N>::Type;
+  static_assert(sizeof(Word) == sizeof(Element) * N, "a stored vector is one word");
+  Word word;
+  if constexpr (sizeof(Element) == 4) {
+    memcpy(&word, values, sizeof word);
+  } else {
+    unsigned pairs[(N + 1) / 2];
+#pragma unroll
+    for (int i = 0; i < N; i += 2) pairs[i / 2] = round_pair(values[i], values[(i + 1) % N], target);
+    memcpy(&word, pairs, sizeof word);
+  }
+  *reinterpret_cast<Word*>(target) = word;
+}
+
+// Division by a number that the host knows, for the price of a multiplication.
+struct Divisor {
+  i64 value;
+  u64 reciprocal;  // (2^64 - 1) / value, which makes the quotient at most one too small
+
+  // Leaves the quotient in `index`, and returns the remainder.
+  DEVICE i64 split(i64& index) const {
+    const i64 quotient = __umul64hi(index, reciprocal);
+    const i64 remainder = index - quotient * value;
+    const bool is_short = remainder >= value;
+    index = quotient + is_short;
+    return is_short ? remainder - value : remainder;
+  }
+};
+
+struct Pixel { i64 item, row, column; };
+
+// The pixels of a tensor, numbered with the column fastest.
+struct Pixels {
+  i64 count;
+  Divisor rows, columns;
+
+  DEVICE Pixel operator[](i64 index) const {
+    const i64 column = columns.split(index);
+    const i64 row = rows.split(index);
+    return {index, row, column};
+  }
+};
+
+template <typename Element>
+struct Tensor {
+  Element* data;
+  i64 item_stride, row_stride, column_stride, channel_stride;
+
+  DEVICE Element* at(Pixel pixel, i64 channel = 0) const {
+    return data + pixel.item * item_stride + pixel.row * row_stride +
+           pixel.column * column_stride + channel * channel_stride;
+  }
+};
+
+// How a convolution moves along one axis of its input.
+struct Window {
+  i64 length, size, stride, dilation, before;
+
+  DEVICE i64 position(i64 output, i64 tap) const { return output * stride - before + tap * dilation; }
+  DEVICE bool holds(i64 position) const { return u64(position) < u64(length); }
+};
+
+// Where the items lie in the packed input, in rows.
+struct Items { i64 number, pitch, length; };
+
+// A call's items, on their way to the table that the replayed launches read.
+struct ItemTable {
+  Items* table;  // null where nothing reads it
+  Items items;
+
+  DEVICE void write() const {
+    if (table && blockIdx.x == 0 && threadIdx.x == 0) *table = items;
+  }
+};
+
+DEVICE i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }

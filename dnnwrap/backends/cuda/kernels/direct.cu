@@ -1,0 +1,9 @@
+// The convolution of last resort: slow, but it takes any shape and needs no workspace.
+#include "direct.cuh"
+
+extern "C" __global__ void direct(const Direct conv) {
+  const i64 index = thread_index();
+  if (index >= conv.outputs()) return;
+  const float value[1] = {conv.output<float>(index)};
+  store(conv.y + index, value);
+}

@@ -1,0 +1,89 @@
+// Convolution of one input channel, with its epilogue. It does a few multiplications for each
+// byte that it writes, so its time is that of writing y in whole cache lines.
+//
+// A block gathers the windows of PIXELS output pixels into shared memory, reading x through any
+// strides and normalizing it on the way. Each thread then keeps the weights of VECTOR output
+// channels in registers, and runs them over those windows.
+// Macros: SOURCE, NORMALIZE, KERNEL_ROWS, KERNEL_COLUMNS, VECTOR, PIXELS, and the epilogue's.
+#include "common.cuh"
+#include "epilogue.cuh"
+
+constexpr int THREADS = 128;
+constexpr int TAPS = KERNEL_ROWS * KERNEL_COLUMNS;
+
+struct OneChannel {
+  Tensor<const SOURCE> x;
+  const float* mean;
+  const float* scale;
+  const T* weight;
+  Epilogue epilogue;
+  Tensor<T> y;
+  Window rows, columns;
+  Pixels pixels;
+  i64 channels;
+  i64 lanes;       // threads that share a pixel
+  Divisor blocks;  // blocks that share a pixel, where it has more channels than one block holds
+  ItemTable items;
+};
+
+struct alignas(16) Patch {
+  T* target;
+  float taps[TAPS];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) one_channel(const OneChannel conv) {
+  __shared__ Patch patches[PIXELS];
+  __shared__ const T* residuals[RESIDUAL ? PIXELS : 1];
+
+  conv.items.write();
+  i64 pixel_block = blockIdx.x;
+  const int lanes = conv.lanes, pixels_a_step = THREADS / lanes;
+  const i64 channel = (conv.blocks.split(pixel_block) * lanes + threadIdx.x % lanes) * VECTOR;
+  const int first_patch = threadIdx.x / lanes;
+  const bool has_work = channel < conv.channels && first_patch < pixels_a_step;
+  const int count = min(i64(PIXELS), conv.pixels.count - pixel_block * PIXELS);
+
+  // The weights of VECTOR channels lie together, as TAPS vectors. They load during the gather.
+  float weights[TAPS][VECTOR], bias[VECTOR] = {};
+  if (has_work) {
+#pragma unroll
+    for (int i = 0; i < TAPS; ++i) load(conv.weight + channel * TAPS + i * VECTOR, weights[i]);
+    if (BIAS) load(conv.epilogue.bias + channel, bias);
+  }
+
+  for (int i = threadIdx.x; i < count; i += THREADS) {
+    const Pixel pixel = conv.pixels[pixel_block * PIXELS + i];
+    patches[i].target = conv.y.at(pixel);
+    if (RESIDUAL) residuals[i] = conv.epilogue.residual.at(pixel);
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) {
+      const i64 row = conv.rows.position(pixel.row, tap / KERNEL_COLUMNS);
+      const i64 column = conv.columns.position(pixel.column, tap % KERNEL_COLUMNS);
+      float value = 0;
+      if (conv.rows.holds(row) && conv.columns.holds(column)) {
+        value = to_float(*conv.x.at({pixel.item, row, column}));
+        if (NORMALIZE) value = (value - conv.mean[column]) * conv.scale[column];
+      }
+      patches[i].taps[tap] = value;
+    }
+  }
+  __syncthreads();
+  if (!has_work) return;
+
+  for (int i = first_patch; i < count; i += pixels_a_step) {
+    const Patch patch = patches[i];
+    float values[VECTOR];
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) {
+      values[v] = bias[v];
+#pragma unroll
+      for (int tap = 0; tap < TAPS; ++tap) {
+        const int at = v * TAPS + tap;
+        values[v] = fmaf(patch.taps[tap], weights[at / VECTOR][at % VECTOR], values[v]);
+      }
+    }
+    if (RESIDUAL) add(residuals[i] + channel, values);
+    activate(values);
+    store(patch.target + channel, values);
+  }
+}

@@ -1,0 +1,41 @@
+// Random inputs for a trial, and a sample of its outputs beside their right values.
+#include "direct.cuh"
+
+// SplitMix64's finalizer.
+DEVICE u64 scramble(u64 bits) {
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
+  return bits ^ (bits >> 31);
+}
+
+struct Fill {
+  T* target;
+  i64 count;
+  double deviation;
+  i64 nan_odds;   // of 2^32, for each element
+  i64 nan_index;  // one element that is NaN for certain, or -1
+};
+
+extern "C" __global__ void fill(const Fill fill) {
+  const i64 index = thread_index();
+  if (index >= fill.count) return;
+  const u64 bits = scramble(scramble(fill.count) + index);
+  const float uniform = int(bits) * (1.7320508f / 2147483648.0f);  // with a deviation of one
+  const bool is_nan = i64(bits >> 32) < fill.nan_odds || index == fill.nan_index;
+  const float value[1] = {is_nan ? __uint_as_float(0x7fc00000) : uniform * float(fill.deviation)};
+  store(fill.target + index, value);
+}
+
+struct Sample {
+  Direct conv;
+  float* pairs;  // expected, found
+  i64 count;
+};
+
+extern "C" __global__ void sample(const Sample sample) {
+  const i64 i = thread_index(), outputs = sample.conv.outputs();
+  if (i >= sample.count) return;
+  const i64 index = sample.count == outputs ? i : scramble(i) % outputs;
+  sample.pairs[2 * i] = sample.conv.output<double>(index);
+  sample.pairs[2 * i + 1] = to_float(sample.conv.y[index]);
+}

@@ -1,0 +1,108 @@
+"""Checking a convolution that is not ours: its values, and where it lets NaN through."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnwrap import dtypes
+from dnnwrap.backends.cuda import driver
+from dnnwrap.backends.cuda.compiler import Kernel, Loader
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import direct
+from dnnwrap.dtypes import DType
+from dnnwrap.graph.window import Window
+from dnnwrap.planning.protocols import Launch, Rejected
+from dnnwrap.planning.tasks import ConvTask, Epilogue
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_SAMPLES, _THREADS = 4096, 64
+_NANS_A_WINDOW = 0.35  # so that a lost NaN and a stray one both show
+_ALWAYS = 2**32
+# For the root mean square of the errors, on values near one.
+_TOLERANCES = {dtypes.FLOAT32: 1e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
+_TF32_TOLERANCE = 2e-3
+
+
+def kernel(function: str, dtype: DType, epilogue: Epilogue) -> Kernel:
+    return Kernel.of(_SOURCE, function, struct.epilogue_macros(dtype, epilogue))
+
+
+class Probe:
+    def __init__(self, owner: ExitStack, loader: Loader, stream: int) -> None:
+        self._loader = loader
+        self._stream = stream
+        self._pairs = driver.allocate(owner, _SAMPLES * 2 * dtypes.FLOAT32.itemsize)
+
+    def fill(
+        self,
+        address: int,
+        count: int,
+        dtype: DType,
+        deviation: float = 1.0,
+        nan_odds: int = 0,
+        nan_index: int = -1,
+    ) -> None:
+        fields = (address, count, float(deviation), nan_odds, nan_index)
+        self._launch(kernel("fill", dtype, Epilogue()), count, fields, ())
+
+    def check(
+        self,
+        task: ConvTask,
+        launch: Launch,
+        places: struct.ByRole,
+        addresses: Sequence[int],
+        allow_tf32: bool,
+    ) -> None:
+        """Raise Rejected unless `launch` computes `task`. The tensors are scratch."""
+        x = (addresses[places["x"].slot], math.prod(task.shape), task.dtype)
+        odds = int(_ALWAYS * _NANS_A_WINDOW / task.conv.fan_in)
+        self.fill(*x, nan_odds=odds, nan_index=_first_element_read(task))
+        expected, found = self._sample(task, launch, places, addresses)
+        self.fill(*x)
+        if (np.isnan(expected) != np.isnan(found)).any():
+            raise Rejected("it loses or spreads NaN")
+
+        expected, found = self._sample(task, launch, places, addresses)
+        is_tf32 = allow_tf32 and task.dtype == dtypes.FLOAT32
+        tolerance = _TF32_TOLERANCE if is_tf32 else _TOLERANCES[task.dtype]
+        scale = max(np.linalg.norm(expected), math.sqrt(len(expected)) / 2)
+        if not np.linalg.norm(found - expected) <= tolerance * scale:
+            raise Rejected(f"its error is over {tolerance:g}")
+
+    def _sample(
+        self, task: ConvTask, launch: Launch, places: struct.ByRole, addresses: Sequence[int]
+    ) -> NDArray[np.float64]:
+        outputs = math.prod(places["y"].shape)
+        # An engine must not read what y held before, and must write all of it.
+        self.fill(addresses[places["y"].slot], outputs, task.dtype, nan_odds=_ALWAYS)
+        launch(addresses, self._stream)
+        pairs = np.empty((min(outputs, _SAMPLES), 2), np.float32)
+        fields = (direct.fields(task, places), self._pairs, len(pairs))
+        self._launch(kernel("sample", task.dtype, task.epilogue), len(pairs), fields, addresses)
+        driver.copy_to_host(pairs.ctypes.data, self._pairs, pairs.nbytes, self._stream)
+        return pairs.T.astype(np.float64)
+
+    def _launch(
+        self, kernel: Kernel, threads: int, fields: struct.Field, addresses: Sequence[int]
+    ) -> None:
+        blocks = struct.ceil_div(threads, _THREADS)
+        struct.launcher(self._loader.load(kernel), blocks, _THREADS, fields)(addresses, self._stream)
+
+
+def _first_element_read(task: ConvTask) -> int:
+    """A small problem could draw no NaN at all, so one goes where a window is sure to meet it."""
+    row, column = map(_first_position_read, task.conv.windows(), task.shape[1:3])
+    return (row * task.shape.columns + column) * task.shape.channels
+
+
+def _first_position_read(window: Window, length: int) -> int:
+    positions = (
+        output * window.stride - window.before + tap * window.dilation
+        for output in range(window.output_length(length))
+        for tap in range(window.size)
+    )
+    return next((position for position in positions if 0 <= position < length), 0)

@@ -1,0 +1,34 @@
+"""Zeroing the rows between packed items, before a padded layer reads them."""
+
+from functools import partial
+from pathlib import Path
+
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels.offer import Grid, Offer
+from dnnwrap.planning.protocols import Places
+from dnnwrap.planning.tasks import GapTask, Problem
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_BLOCKS, _THREADS = 128, 256
+
+
+def offers(problem: Problem) -> list[Offer]:
+    task = problem[0]
+    if len(problem) > 1 or not isinstance(task, GapTask):
+        return []
+    kernel = Kernel.of(_SOURCE, "zero_gaps", {"T": task.dtype.name})
+    return [Offer("zero_gaps", kernel, partial(_grid, task))]
+
+
+def _grid(task: GapTask, places: Places) -> Grid:
+    [by_role] = places
+    fields = (
+        struct.pointer(by_role, "y"),
+        task.shape.rows,
+        task.shape.columns * task.shape.channels,
+        struct.pointer(by_role, "items"),
+        task.rule.offset,
+        task.rule.stride,
+    )
+    return Grid(_BLOCKS, _THREADS, fields)

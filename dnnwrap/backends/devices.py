@@ -1,0 +1,55 @@
+"""Finding out whether there is a GPU, and opening a backend."""
+
+import ctypes
+from importlib.util import find_spec
+
+from dnnwrap import arrays
+from dnnwrap.backends.cpu.backend import CpuBackend
+from dnnwrap.errors import DeviceError
+from dnnwrap.planning.protocols import Backend
+from dnnwrap.settings import Settings
+
+_NO_DEVICE_STATUSES = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
+
+
+class NoGpuError(DeviceError):
+    """There is no GPU at all, as opposed to one that cannot be used."""
+
+
+def driver_version() -> int:
+    """The newest CUDA that the driver runs, as 13000 for 13.0. This needs no CUDA extra."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise NoGpuError("no NVIDIA driver is installed (libcuda.so.1 was not found).") from None
+    if (status := driver.cuInit(0)) in _NO_DEVICE_STATUSES:
+        raise NoGpuError("the NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+    if status:
+        raise DeviceError(f"the NVIDIA driver fails to start (error {status}). Check nvidia-smi.")
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def check_cuda_extra(driver: int | None) -> None:
+    """Raise unless a CUDA extra is installed that suits this version of the driver."""
+    newest = min(driver // 1000, 13) if driver else 13
+    if newest < 12:
+        raise DeviceError(f"the NVIDIA driver runs CUDA {newest}. Update it to 525 or newer.")
+    cure = f"Install the CUDA extra: pip install 'dnnwrap[cu{newest}]'."
+    for package in ("cuda", "cuda.bindings", "cuda.core", "cuda.pathfinder"):
+        if find_spec(package) is None:
+            raise DeviceError(f"the package {package} is missing. {cure}")
+    from cuda import bindings
+
+    if driver and int(bindings.__version__.split(".")[0]) > driver // 1000:
+        raise DeviceError(f"cuda.bindings {bindings.__version__} is too new for the driver. {cure}")
+
+
+def open_backend(device: int, settings: Settings) -> Backend:
+    if device == arrays.HOST:
+        return CpuBackend()
+    check_cuda_extra(driver_version())
+    from dnnwrap.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(device, settings)

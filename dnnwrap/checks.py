@@ -1,0 +1,46 @@
+"""Checks of plain values, shared by Python arguments, YAML keys and command-line flags."""
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from dnnwrap.errors import InputError
+
+
+def integer(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{name} must be text, not {value!r}.")
+    return value
+
+
+def choice(name: str, value: object, options: Collection[str]) -> str:
+    """Return the option that `value` spells, in any case."""
+    for option in options:
+        if isinstance(value, str) and value.lower() == option.lower():
+            return option
+    raise InputError(f"unknown {name} {value!r}. {suggestion(value, options)}")
+
+
+def nearest(word: object, options: Iterable[str], count: int = 1) -> list[str]:
+    by_lower_case = {option.lower(): option for option in options}
+    found = difflib.get_close_matches(str(word).lower(), by_lower_case, count, cutoff=0.5)
+    return [by_lower_case[match] for match in found]
+
+
+def suggestion(word: object, options: Collection[str]) -> str:
+    guess = "".join(f"Did you mean {match!r}? " for match in nearest(word, options))
+    return f"{guess}The choices are: {', '.join(options) or 'none'}."

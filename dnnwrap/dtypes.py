@@ -1,0 +1,49 @@
+"""Element types. Inside dnnwrap a dtype is always a NumPy dtype."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnwrap import checks
+from dnnwrap.errors import InputError
+
+DType = np.dtype[Any]
+
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+INT64: DType = np.dtype(np.int64)
+
+COMPUTED = (FLOAT32, FLOAT16, BFLOAT16)
+FLOATS = (*COMPUTED, FLOAT64)
+
+_BY_NAME = {dtype.name: dtype for dtype in COMPUTED}
+_ALIASES = {"fp32": FLOAT32, "fp16": FLOAT16, "half": FLOAT16, "bf16": BFLOAT16}
+
+
+def parse(value: object) -> DType:
+    """The compute type for a name or for a NumPy, PyTorch or CuPy dtype. None is float32."""
+    if value is None:
+        return FLOAT32
+    name = str(getattr(value, "__name__", value)).removeprefix("torch.")
+    if name.lower() in _ALIASES:
+        return _ALIASES[name.lower()]
+    return _BY_NAME[checks.choice("dtype", name, _BY_NAME)]
+
+
+def cast_weight(name: str, values: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """Copy a float tensor into `dtype`, refusing to turn a finite value into an infinite one."""
+    if values.dtype not in FLOATS:
+        raise InputError(f"weight {name!r} is {values.dtype}, but it must hold floats.")
+    with np.errstate(over="ignore"):
+        cast = values.astype(dtype, order="C")
+    overflowed = np.isinf(cast) & np.isfinite(values)
+    if overflowed.any():
+        raise InputError(
+            f"weight {name!r} holds {float(values[overflowed][0]):g}, past the largest {dtype} "
+            f"({float(ml_dtypes.finfo(dtype).max):g}). Use a dtype with a wider range."
+        )
+    return cast

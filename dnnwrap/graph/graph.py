@@ -1,0 +1,94 @@
+"""The graph that every way into dnnwrap builds. It has no sizes until it is given an input's."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from dnnwrap.errors import InputError
+from dnnwrap.graph.ops import AddPositions, Op, Shape
+from dnnwrap.graph.window import LengthRule
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in a graph, known by its identity."""
+
+
+@dataclass(eq=False)
+class Constant(Value):
+    """A weight, already in the layout and the dtype that its op reads. It never changes."""
+
+    data: NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    layer: str
+    op: Op
+    operands: Mapping[str, Value]  # "x", and the op's roles
+    y: Value = field(default_factory=Value)
+
+
+class Graph:
+    """Nodes in running order, from the first input to the last node's result."""
+
+    def __init__(self) -> None:
+        self.x = Value()
+        self.nodes: list[Node] = []
+
+    @property
+    def y(self) -> Value:
+        return self.nodes[-1].y if self.nodes else self.x
+
+    def add(self, layer: str, op: Op, x: Value, *others: Value) -> Value:
+        node = Node(layer, op, dict(zip(("x", *op.roles), (x, *others), strict=True)))
+        self.nodes.append(node)
+        return node.y
+
+    def shapes(self, x: Shape) -> dict[Value, Shape]:
+        shapes = {self.x: x}
+        for node in self.nodes:
+            shapes[node.y] = node.op.output_shape(shapes[node.operands["x"]])
+        return shapes
+
+    def length_rules(self) -> dict[Value, LengthRule]:
+        """Each tensor's number of rows, as a function of the input's."""
+        rules = {self.x: LengthRule()}
+        for node in self.nodes:
+            rules[node.y] = rules[node.operands["x"]].then(node.op.windows()[0])
+        return rules
+
+    def shortest_input(self, axis: int = 0) -> int:
+        """The fewest rows (axis 0) or columns (axis 1) that leave every node an output."""
+        return max((size for _, size in self._shortest_inputs(axis)), default=1)
+
+    def check_size(self, x: Shape, units: tuple[str, str]) -> None:
+        """Refuse an input that some node cannot take. `units` names its rows and its columns."""
+        for axis, (size, unit) in enumerate(zip((x.rows, x.columns), units, strict=True)):
+            for node, needed in self._shortest_inputs(axis):
+                if size < needed:
+                    shortest = self.shortest_input(axis)
+                    raise InputError(
+                        f"layer {node.layer!r}: an input of {size} {unit} is shorter than the "
+                        f"kernel; at least {shortest} are needed. Pad the input to {shortest}."
+                    )
+        rules = self.length_rules()
+        for node in self.nodes:
+            rule = rules[node.y]
+            if isinstance(node.op, AddPositions) and rule(x.rows) > node.op.count:
+                longest = (node.op.count + 1) * rule.stride - rule.offset - 1
+                raise InputError(
+                    f"layer {node.layer!r}: the input has {x.rows} {units[0]}, but the "
+                    f"{node.op.count} positions allow at most {longest}. Split the input."
+                )
+
+    def _shortest_inputs(self, axis: int) -> Iterator[tuple[Node, int]]:
+        producers = {node.y: node for node in self.nodes}
+        for node in self.nodes:
+            size, value = 1, node.y
+            while value in producers:
+                size = producers[value].op.windows()[axis].shortest_input(size)
+                value = producers[value].operands["x"]
+            yield node, size

@@ -1,0 +1,37 @@
+"""A mapping of bounded size that forgets what was used least recently."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class LRU(Generic[K, V]):
+    """Not thread-safe. `release` is called on every value that leaves."""
+
+    def __init__(self, capacity: int, release: Callable[[V], object] = lambda value: None) -> None:
+        self._capacity = capacity
+        self._release = release
+        self._entries: OrderedDict[K, V] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: K) -> V | None:
+        value = self._entries.get(key)
+        if value is not None:
+            self._entries.move_to_end(key)
+        return value
+
+    def add(self, key: K, value: V) -> V:
+        """Store the value of a key that `get` has just missed."""
+        while len(self._entries) >= self._capacity:
+            self._release(self._entries.popitem(last=False)[1])
+        self._entries[key] = value
+        return value
+
+    def clear(self, where: Callable[[K], bool] = lambda key: True) -> None:
+        for key in [key for key in self._entries if where(key)]:
+            self._release(self._entries.pop(key))

@@ -1,0 +1,127 @@
+"""What planning asks of a backend and of its providers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from dnnwrap.arrays import Dims
+from dnnwrap.dtypes import DType
+from dnnwrap.errors import DeviceError
+from dnnwrap.graph.ops import Shape
+from dnnwrap.planning.packing import Items
+from dnnwrap.planning.tasks import Problem
+
+
+class Place(NamedTuple):
+    """How a launch finds a tensor: `addresses[slot]`, with these strides in elements."""
+
+    slot: int
+    shape: Shape
+    strides: Dims
+    items: Items | None = None  # in a packed tensor, for launches that are bound to one call
+
+    def by_item(self) -> "Place":
+        """A packed tensor as a batch. Its rows take in the gaps, so they may pass its end."""
+        if self.items is None:
+            return self
+        shape = self.shape._replace(batch=self.items.number, rows=self.items.pitch)
+        return Place(self.slot, shape, (self.items.pitch * self.strides[1], *self.strides[1:]))
+
+
+NO_SLOT = -1  # of a tensor between the tasks of a problem, which is never stored
+
+Places = Sequence[Mapping[str, Place]]  # for each task of a problem, by role
+Launch = Callable[[Sequence[int], int], None]  # (addresses, stream)
+
+
+class Rejected(DeviceError):
+    """A candidate cannot be built or launched, or breaks a promise. The tuner drops it."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A built candidate."""
+
+    # (places, the workspace's slot). All that does not depend on an address is worked out here.
+    bind: Callable[[Places, int], Launch]
+    # (places, the workspace's slot, addresses of scratch tensors). Raises Rejected. For code that
+    # is not ours, and that our tests therefore cannot vouch for.
+    verify: Callable[[Places, int, Sequence[int]], None] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One way to solve a problem, described without being built."""
+
+    provider: str
+    engine: str  # with its knobs; the provider can recall the candidate from it
+    workspace: int
+    build: Callable[[ExitStack], Operation]  # the stack releases what the operation holds
+    compiles: bool = False  # slow to build, so worth a thread
+    last_resort: bool = False  # tried only when nothing else works
+
+
+class Provider(Protocol):
+    name: str
+
+    def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
+        """The candidates that keep the numeric promises, the most promising first."""
+
+    def recall(self, problem: Problem, engine: str, workspace_limit: int) -> Candidate | None:
+        """A candidate by name, which may have been offered for a problem of another size."""
+
+
+class Arena(Protocol):
+    """Memory that grows in place."""
+
+    address: int
+    size: int
+
+    def grow(self, size: int) -> None: ...
+
+
+class Backend(Protocol):
+    """A device. Everything but `enter` is called between `enter` and `leave`."""
+
+    device: int
+    name: str  # "cpu" or "cuda:N"
+    description: str
+    providers: Sequence[Provider]
+    trial_limit: int  # bytes of activations past which a trial learns nothing more
+    stream: int  # its own, for work that is not a caller's
+
+    def enter(self, stream: int) -> Any:
+        """Make the device current, and order `stream` after the runtime's earlier work."""
+
+    def leave(self, stream: int, entered: Any) -> None: ...
+
+    def adopt_thread(self) -> None:
+        """Let a worker thread build candidates."""
+
+    def reserve_arena(self, owner: ExitStack, limit: int) -> Arena: ...
+
+    def allocate(self, owner: ExitStack, nbytes: int) -> int: ...
+
+    def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
+        """Put a contiguous array on the device, and return its address there."""
+
+    def read(self, address: int, into: NDArray[Any], stream: int) -> None:
+        """Fill a contiguous array from the device once `stream` has finished, and wait."""
+
+    def fill_random(self, address: int, count: int, dtype: DType, deviation: float) -> None: ...
+
+    def record(
+        self, owner: ExitStack, launches: Sequence[Launch], addresses: Sequence[int]
+    ) -> Launch:
+        """One launch that replays these, always on the same addresses."""
+
+    def time(self, launch: Launch, addresses: Sequence[int]) -> float:
+        """Seconds from starting a launch on an idle device until its work is done."""
+
+    def synchronize(self) -> None:
+        """Wait for all the work that this backend has started."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,68 @@
+"""Scratch tensors on which candidates are checked and timed, so that the caller's never are."""
+
+import math
+from contextlib import ExitStack
+
+import numpy as np
+
+from dnnwrap import dtypes
+from dnnwrap.arrays import dense_strides
+from dnnwrap.planning.packing import Items
+from dnnwrap.planning.protocols import NO_SLOT, Backend, Place
+from dnnwrap.planning.tasks import Access, ConvTask, GapTask, Problem, Spec, Task, with_input_shape
+
+
+class Trial:
+    def __init__(self, backend: Backend, owner: ExitStack, problem: Problem, workspace: int) -> None:
+        self.addresses: list[int] = []
+        self.places: list[dict[str, Place]] = [{} for _ in problem]
+        for index, task in enumerate(problem):
+            for role, spec in task.operands().items():
+                slot = NO_SLOT
+                if not _is_link(problem, index, role):
+                    slot = len(self.addresses)
+                    self.addresses.append(_scratch(backend, owner, task, role, spec))
+                order = (0, 3, 1, 2) if spec.access is Access.PLANAR else None
+                self.places[index][role] = Place(slot, spec.shape, dense_strides(spec.shape, order))
+        self.workspace_slot = len(self.addresses)
+        self.addresses.append(backend.allocate(owner, workspace))
+
+
+def activation_bytes(problem: Problem) -> int:
+    return sum(
+        spec.nbytes
+        for index, task in enumerate(problem)
+        for role, spec in task.operands().items()
+        if role != "weight" and not _is_link(problem, index, role)
+    )
+
+
+def shrunk_to_fit(problem: Problem, nbytes: int) -> Problem:
+    """Halve the batch, then the rows, then the columns, for as long as that is needed."""
+    least = [1, 1, 1]
+    for task in reversed(problem):
+        if isinstance(task, ConvTask):
+            rows, columns = task.conv.windows()
+            least = [1, rows.shortest_input(least[1]), columns.shortest_input(least[2])]
+    for axis, name in enumerate(("batch", "rows", "columns")):
+        while activation_bytes(problem) > nbytes and problem[0].shape[axis] > least[axis]:
+            half = max(problem[0].shape[axis] // 2, least[axis])
+            problem = with_input_shape(problem, problem[0].shape._replace(**{name: half}))
+    return problem
+
+
+def _is_link(problem: Problem, index: int, role: str) -> bool:
+    return (role == "x" and index > 0) or (role == "y" and index < len(problem) - 1)
+
+
+def _scratch(backend: Backend, owner: ExitStack, task: Task, role: str, spec: Spec) -> int:
+    if role == "items" and isinstance(task, GapTask):
+        pitch = task.shape.rows * task.rule.stride
+        one_row_short = Items(1, pitch, pitch - task.rule.stride - task.rule.offset)
+        return backend.place(owner, np.array(one_row_short, dtypes.INT64))
+    address = backend.allocate(owner, spec.nbytes)
+    if role not in ("items", "y"):
+        # Zeros would run faster than real data does.
+        fan_in = task.conv.fan_in if role == "weight" and isinstance(task, ConvTask) else 1
+        backend.fill_random(address, math.prod(spec.shape), spec.dtype, fan_in**-0.5)
+    return address

@@ -1,0 +1,203 @@
+"""The runtime: settings, and for each device that it uses, a backend, an arena and a plan cache."""
+
+import dataclasses
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+from dnnwrap import arrays, settings
+from dnnwrap.arrays import HOST, View
+from dnnwrap.backends import devices
+from dnnwrap.errors import DeviceError, Error, InputError
+from dnnwrap.planning.executor import Executor
+from dnnwrap.planning.program import Program
+from dnnwrap.planning.reports import Explanation, Stats
+from dnnwrap.settings import Settings
+
+Size = int | str
+
+
+class Runtime:
+    """Where layers and models run, and within what limits. It is safe to share between threads.
+
+    docs/settings.md describes each setting. None stands for a setting's default.
+    """
+
+    def __init__(
+        self,
+        device: object = None,
+        *,
+        workspace_limit: Size | None = None,
+        arena_size: Size | None = None,
+        arena_limit: Size | None = None,
+        tune: str | None = None,
+        providers: Sequence[str] | None = None,
+        allow_tf32: bool | None = None,
+        max_plans: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        given = locals()
+        self.settings = Settings.parse({name: given[name] for name in settings.NAMES})
+        self._executors: dict[int, Executor] = {}  # by the device of the input
+        self._lock = threading.Lock()
+        self._finalizer = weakref.finalize(self, _close_all, self._executors)
+        self._finalizer.atexit = False  # the driver may be gone by then
+        if self.settings.device != "auto" or self.settings.arena_size:
+            self._executor(HOST)
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Settings from a file, or from one in config/ by name. Keywords take precedence."""
+        values = settings.read_file(path) | {k: v for k, v in overrides.items() if v is not None}
+        Settings.parse(values)  # names a misspelt keyword
+        return cls(**values)
+
+    @property
+    def device(self) -> str:
+        """Where a call on host arrays runs: "cpu" or "cuda:N"."""
+        return self._executor(HOST).backend.name
+
+    @property
+    def device_description(self) -> str:
+        return self._executor(HOST).backend.description
+
+    def stats(self) -> Stats:
+        """The counters, summed over the devices that have been used."""
+        each = [dataclasses.astuple(executor.stats()) for executor in {*self._executors.values()}]
+        return Stats(*map(sum, zip(*each, strict=True)))
+
+    def close(self) -> None:
+        """Wait for the work in flight, and release all plans, weights and memory."""
+        with self._lock:
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        default = Settings()
+        changed = (
+            f"{name}={getattr(self.settings, name)!r}"
+            for name in settings.NAMES
+            if getattr(self.settings, name) != getattr(default, name)
+        )
+        return f"Runtime({', '.join(changed)})"
+
+    def execute(self, program: Program, inputs: list[View], out: Any = None) -> Any:
+        """Run a program for a layer or a model. Not public."""
+        x = inputs[0]
+        if x.kind.needs_gradient(x.array):
+            raise _gradient_error(program.name, "the input")
+        executor = self._executors.get(x.device) or self._executor(x.device)
+        for port, view in zip(program.ports[1:], inputs[1:], strict=True):
+            if view.device not in (HOST, executor.backend.device):
+                raise InputError(
+                    f"{program.name}: the {port.name} is on cuda:{view.device}, but the call runs "
+                    f"on {executor.backend.name}. Move it to the input's device."
+                )
+            if port.name == "residual" and view.kind.needs_gradient(view.array):
+                raise _gradient_error(program.name, "the residual")
+        return executor.run(program, inputs, None if out is None else _out_view(program, x, out))
+
+    def explain(self, program: Program, inputs: list[View], repeats: int) -> Explanation:
+        """Time a program's plan, for `dnnwrap.explain`. Not public."""
+        return self._executor(inputs[0].device).explain(program, inputs, repeats)
+
+    def _executor(self, input_device: int) -> Executor:
+        with self._lock:
+            if not self._finalizer.alive:
+                raise Error("the runtime is closed. Make a new one.")
+            if input_device not in self._executors:
+                self._executors[input_device] = self._choose(input_device)
+            return self._executors[input_device]
+
+    def _choose(self, input_device: int) -> Executor:
+        setting = self.settings.device
+        if setting == "auto":
+            return self._for_host_input() if input_device == HOST else self._open(input_device)
+        device = HOST if setting == "cpu" else int(setting.partition(":")[2] or 0)
+        if input_device not in (HOST, device):
+            raise InputError(
+                f"the input is on cuda:{input_device}, but the runtime has device={setting!r}. "
+                "Move the input, or use a runtime on its device."
+            )
+        try:
+            return self._open(device)
+        except devices.NoGpuError as error:
+            raise DeviceError(
+                f"device={setting!r} needs a GPU, but {error} Use device='cpu' to run without one."
+            ) from None
+
+    def _for_host_input(self) -> Executor:
+        if self.settings.providers != ("numpy",):
+            try:
+                return self._open(0)
+            except DeviceError as error:
+                if "numpy" not in self.settings.providers:
+                    raise DeviceError(
+                        f"providers={list(self.settings.providers)} need a GPU, but {error}"
+                    ) from error
+                if not isinstance(error, devices.NoGpuError):
+                    message = f"dnnwrap runs on the CPU, because the GPU is unusable: {error}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return self._open(HOST)
+
+    def _open(self, device: int) -> Executor:
+        for executor in self._executors.values():
+            if executor.backend.device == device:
+                return executor
+        usable = ["numpy"] if device == HOST else ["cudnn", "kernels"]
+        if not set(usable) & set(self.settings.providers):
+            raise InputError(
+                f"providers={list(self.settings.providers)} cannot run on "
+                f"{'the CPU' if device == HOST else 'a GPU'}. Allow {' or '.join(usable)}."
+            )
+        return Executor(devices.open_backend(device, self.settings), self.settings)
+
+
+def _close_all(executors: dict[int, Executor]) -> None:
+    for executor in {*executors.values()}:
+        executor.close()
+
+
+def _out_view(program: Program, x: View, out: Any) -> View:
+    view = arrays.view(out)
+    if view.device != x.device:
+        raise InputError(f"{program.name}: out must be on the same device as the input.")
+    if not view.kind.is_writable(out):
+        raise InputError(f"{program.name}: out is read-only. Pass an array that can be written.")
+    if view.kind.needs_gradient(out):
+        raise _gradient_error(program.name, "out")
+    return view
+
+
+def _gradient_error(layer: str, what: str) -> InputError:
+    return InputError(
+        f"{layer}: {what} requires a gradient, which dnnwrap does not compute. Call under "
+        "torch.no_grad(), or detach it."
+    )
+
+
+_shared: dict[str, Runtime] = {}
+_shared_lock = threading.Lock()
+
+
+def choose(runtime: Runtime | None, device: object = None) -> Runtime:
+    """The given runtime, or else the one with default settings that all such callers share."""
+    if runtime is not None:
+        if not isinstance(runtime, Runtime):
+            raise InputError(f"runtime must be a dnnwrap.Runtime, not {runtime!r}.")
+        if device is not None:
+            raise InputError("give device or runtime, not both: a runtime has its own device.")
+        return runtime
+    name = "auto" if device is None else settings.parse_device("device", device)
+    with _shared_lock:
+        if name not in _shared or not _shared[name]._finalizer.alive:
+            _shared[name] = Runtime(name)
+        return _shared[name]
