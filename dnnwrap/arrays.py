@@ -99,7 +99,9 @@ class _Torch(Kind):
             aligned = address % ALIGNMENT == 0
             form = (array.shape, array.stride(), self._to_numpy[array.dtype], aligned)
         except (KeyError, RuntimeError):
-            raise InputError(f"a {array.layout} tensor of {array.dtype} is not supported.") from None
+            raise InputError(
+                f"a {array.layout} tensor of {array.dtype} is not supported."
+            ) from None
         if array.is_neg():
             return self.view(array.resolve_neg())
         if array.is_cuda:

@@ -2,7 +2,8 @@
 
 import difflib
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -44,3 +45,17 @@ def nearest(word: object, options: Iterable[str], count: int = 1) -> list[str]:
 def suggestion(word: object, options: Collection[str]) -> str:
     guess = "".join(f"Did you mean {match!r}? " for match in nearest(word, options))
     return f"{guess}The choices are: {', '.join(options) or 'none'}."
+
+
+def listing(items: Sequence[str], most: int = 6) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+@contextmanager
+def blamed(culprit: str) -> Iterator[None]:
+    """Put a layer's or a file's name in front of an error raised in the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{culprit}: {error}") from error.__cause__

@@ -5,8 +5,8 @@ error, tags build no objects, and aliases cannot expand without bound.
 """
 
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +35,13 @@ class Section(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
     def error(self, message: str, key: str = "") -> InputError:
-        return InputError(f"{self.path}, line {self.lines.get(key, self.line)}: {message}")
+        return InputError(f"{self._place(key)}: {message}")
 
-    @contextmanager
-    def blamed(self, key: str = "") -> Iterator[None]:
-        """Put this section's file and line in front of an error raised in the block."""
-        try:
-            yield
-        except InputError as error:
-            raise self.error(str(error), key) from None
+    def blamed(self, key: str = "") -> AbstractContextManager[None]:
+        return checks.blamed(self._place(key))
+
+    def _place(self, key: str) -> str:
+        return f"{self.path}, line {self.lines.get(key, self.line)}"
 
     def check_keys(self, allowed: Collection[str], required: Collection[str] = ()) -> None:
         for key in self:

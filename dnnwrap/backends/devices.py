@@ -23,7 +23,9 @@ def driver_version() -> int:
     except OSError:
         raise NoGpuError("no NVIDIA driver is installed (libcuda.so.1 was not found).") from None
     if (status := driver.cuInit(0)) in _NO_DEVICE_STATUSES:
-        raise NoGpuError("the NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
+        raise NoGpuError(
+            "the NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
     if status:
         raise DeviceError(f"the NVIDIA driver fails to start (error {status}). Check nvidia-smi.")
     version = ctypes.c_int()

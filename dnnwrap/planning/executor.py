@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -58,7 +59,9 @@ class Executor:
         with self._entered(self._stream_of(inputs[0])), ExitStack() as owner:
             inputs = [self._on_device(owner, view) for view in inputs]
             call = program.call(tuple([view.form for view in inputs]))
+            start = time.perf_counter()
             plan = self._plans.get(program, call)
+            planning = time.perf_counter() - start
             result = backend.allocate(owner, math.prod(call.result_shape) * program.dtype.itemsize)
             own = [*(view.address for view in inputs), result]
             backend.synchronize()
@@ -73,7 +76,9 @@ class Executor:
                 backend.time(lambda _, stream: plan.run(call, own, stream), own)
                 for _ in range(repeats)
             ]
-        return Explanation(backend.description, steps, plan.arena_bytes, float(np.median(times)))
+        return Explanation(
+            backend.description, steps, plan.arena_bytes, float(np.median(times)), planning
+        )
 
     def stats(self) -> Stats:
         plans = self._plans
@@ -118,7 +123,9 @@ class Executor:
         shape, strides, dtype, _ = view.form
         # Keeping the order of its axes saves a pass on the host.
         order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
-        address = self.backend.place(owner, np.ascontiguousarray(view.host_array().transpose(order)))
+        address = self.backend.place(
+            owner, np.ascontiguousarray(view.host_array().transpose(order))
+        )
         form = (shape, arrays.dense_strides(shape, order), dtype, True)
         return view._replace(device=self.backend.device, address=address, form=form)
 

@@ -96,7 +96,9 @@ class Plan:
                 continue
             slots[buffer] = caller_slots + len(self.addresses)
             self.addresses.append(
-                locate(buffer.constant) if buffer.constant else arena + layout.tensor_offsets[buffer]
+                locate(buffer.constant)
+                if buffer.constant
+                else arena + layout.tensor_offsets[buffer]
             )
 
         self._parts: list[Stage | Launch] = []
@@ -118,7 +120,9 @@ class Plan:
     def run(self, call: Call, caller_addresses: list[int], stream: int) -> None:
         launches = self._bindings.get(call)
         if launches is None:
-            launches = [part.bind(call) if isinstance(part, Stage) else part for part in self._parts]
+            launches = [
+                part.bind(call) if isinstance(part, Stage) else part for part in self._parts
+            ]
             self._bindings.add(call, launches)
         addresses = caller_addresses + self.addresses
         for launch in launches:
@@ -136,7 +140,9 @@ def _stage(
     try:
         operation = candidate.build(owner)
     except Rejected as rejection:
-        raise DeviceError(f"layer {layer!r}: cannot build {candidate.engine}: {rejection}") from None
+        raise DeviceError(
+            f"layer {layer!r}: cannot build {candidate.engine}: {rejection}"
+        ) from None
     return Stage(
         layer,
         tuple(label for entry in run.entries for label in entry.labels),

@@ -62,7 +62,9 @@ class PlanCache:
         least = Layout([Run((entry,)) for entry in entries]).nbytes
         self._check_fits(program, call, least)
         spare = self._settings.arena_limit - least
-        workspace_limit = min(self._settings.workspace_limit, spare - spare % arena_layout.ALIGNMENT)
+        workspace_limit = min(
+            self._settings.workspace_limit, spare - spare % arena_layout.ALIGNMENT
+        )
         choices = self.tuner.choose(entries, workspace_limit)
         layout = Layout([run for run, _ in choices], [each.workspace for _, each in choices])
         self._check_fits(program, call, layout.nbytes)

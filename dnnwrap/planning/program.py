@@ -41,6 +41,9 @@ class Port:
         order = [self.axes.index(axis) for axis in "NHWC" if axis in self.axes]
         return dense_strides(dims, order if self.channels_last else None)
 
+    def as_residual(self) -> "Port":
+        return Port("residual", self.axes, self.axis_names)
+
     def _gather(self, values: Dims, default: int) -> Dims:
         return tuple(values[self.axes.index(a)] if a in self.axes else default for a in "NHWC")
 

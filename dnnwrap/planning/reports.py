@@ -29,3 +29,4 @@ class Explanation:
     steps: list[StepReport]
     arena_bytes: int
     seconds: float  # of the whole call, with its input already on the device
+    planning_seconds: float  # compiling and tuning, unless the plan was already made

@@ -28,7 +28,9 @@ def race(
     shuffler = random.Random(0)  # a drifting clock then favours none
     with ExitStack() as owner:
         if replayed:
-            close = {i: backend.record(owner, [each] * repeats, addresses) for i, each in close.items()}
+            close = {
+                i: backend.record(owner, [each] * repeats, addresses) for i, each in close.items()
+            }
         for _ in range(min(_MAX_ROUNDS, int(_SECONDS_EACH / best))):
             for index in shuffler.sample(list(close), len(close)):
                 samples[index].append(backend.time(close[index], addresses) / repeats)

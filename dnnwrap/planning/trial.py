@@ -13,7 +13,9 @@ from dnnwrap.planning.tasks import Access, ConvTask, GapTask, Problem, Spec, Tas
 
 
 class Trial:
-    def __init__(self, backend: Backend, owner: ExitStack, problem: Problem, workspace: int) -> None:
+    def __init__(
+        self, backend: Backend, owner: ExitStack, problem: Problem, workspace: int
+    ) -> None:
         self.addresses: list[int] = []
         self.places: list[dict[str, Place]] = [{} for _ in problem]
         for index, task in enumerate(problem):

@@ -119,7 +119,9 @@ class Tuner:
                 launches = [contender.launch for contender in field]
                 scale = activation_bytes(problem) / activation_bytes(tried)
                 seconds = race(self._backend, launches, trial.addresses, replayed)
-                ranked = sorted(zip(field, (s * scale for s in seconds), strict=True), key=itemgetter(1))
+                ranked = sorted(
+                    zip(field, (s * scale for s in seconds), strict=True), key=itemgetter(1)
+                )
             for (offer, operation, _), cost in ranked:
                 with _counting(rejections):
                     if operation.verify:

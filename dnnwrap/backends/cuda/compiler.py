@@ -67,7 +67,9 @@ class Loader:
         self._cache = None
         with suppress(OSError):
             cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._cache = FileStreamProgramCache(cache_folder / "kernels", max_size_bytes=_CACHE_BYTES)
+            self._cache = FileStreamProgramCache(
+                cache_folder / "kernels", max_size_bytes=_CACHE_BYTES
+            )
 
     def load(self, kernel: Kernel) -> Any:
         mine: Future[Any] = Future()

@@ -13,7 +13,6 @@ class DeviceFacts(NamedTuple):
     name: str
     capability: tuple[int, int]
     memory: int
-    driver_version: int  # 13000 is CUDA 13.0
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
@@ -45,7 +44,7 @@ def device_facts(device: int) -> DeviceFacts:
     )
     name = _call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode()
     memory = _call(cu.cuDeviceTotalMem, handle)
-    return DeviceFacts(name, (major, minor), memory, _call(cu.cuDriverGetVersion))
+    return DeviceFacts(name, (major, minor), memory)
 
 
 def primary_context(owner: ExitStack, device: int) -> int:

@@ -18,7 +18,10 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "cudnnBackendDestroyDescriptor": (c_int, [pointer]),
     "cudnnBackendFinalize": (c_int, [pointer]),
     "cudnnBackendSetAttribute": (c_int, [pointer, c_int, c_int, c_int64, pointer]),
-    "cudnnBackendGetAttribute": (c_int, [pointer, c_int, c_int, c_int64, POINTER(c_int64), pointer]),
+    "cudnnBackendGetAttribute": (
+        c_int,
+        [pointer, c_int, c_int, c_int64, POINTER(c_int64), pointer],
+    ),
     "cudnnBackendExecute": (c_int, [pointer, pointer, pointer]),
 }
 

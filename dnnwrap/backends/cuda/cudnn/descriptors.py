@@ -13,7 +13,9 @@ Descriptor = c_void_p
 
 def blank(owner: ExitStack, kind: Kind) -> Descriptor:
     cudnn, descriptor = library.load(), c_void_p()
-    cudnn.check(cudnn.c.cudnnBackendCreateDescriptor(kind, byref(descriptor)), f"create {kind.name}")
+    cudnn.check(
+        cudnn.c.cudnnBackendCreateDescriptor(kind, byref(descriptor)), f"create {kind.name}"
+    )
     owner.callback(_destroy, descriptor, kind)
     return descriptor
 

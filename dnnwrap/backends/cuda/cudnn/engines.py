@@ -102,7 +102,9 @@ def _suggested(
 ) -> Iterator[Descriptor]:
     attributes = {Attr.ENGINEHEUR_OPERATION_GRAPH: graph, Attr.ENGINEHEUR_MODE: mode}
     with suppress(CudnnError):  # how a mode says that it has nothing for this graph
-        query = make(owner, Kind.ENGINEHEUR, attributes | _profile(target, Attr.ENGINEHEUR_DEVICEPROP))
+        query = make(
+            owner, Kind.ENGINEHEUR, attributes | _profile(target, Attr.ENGINEHEUR_DEVICEPROP)
+        )
         count = descriptors.count(query, Attr.ENGINEHEUR_RESULTS)
         blanks = [blank(owner, Kind.ENGINECFG) for _ in range(count)]
         yield from descriptors.fill(query, Attr.ENGINEHEUR_RESULTS, blanks)
@@ -134,7 +136,11 @@ def _config(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) ->
     attributes: dict[Attr, object] = {Attr.ENGINECFG_ENGINE: make(owner, Kind.ENGINE, identity)}
     if engine.knobs:
         attributes[Attr.ENGINECFG_KNOB_CHOICES] = [
-            make(owner, Kind.KNOB_CHOICE, {Attr.KNOB_CHOICE_KNOB_TYPE: k, Attr.KNOB_CHOICE_KNOB_VALUE: v})
+            make(
+                owner,
+                Kind.KNOB_CHOICE,
+                {Attr.KNOB_CHOICE_KNOB_TYPE: k, Attr.KNOB_CHOICE_KNOB_VALUE: v},
+            )
             for k, v in engine.knobs
         ]
     return make(owner, Kind.ENGINECFG, attributes)

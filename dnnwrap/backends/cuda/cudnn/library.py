@@ -75,7 +75,9 @@ class Handle:
 
     def execute(self, plan: ctypes.c_void_p, variant_pack: ctypes.c_void_p, stream: int) -> None:
         if stream != self._stream:
-            self._library.check(self._library.c.cudnnSetStream(self.pointer, stream), "set a stream")
+            self._library.check(
+                self._library.c.cudnnSetStream(self.pointer, stream), "set a stream"
+            )
             self._stream = stream
         if status := self._execute(self.pointer, plan, variant_pack):
             self._library.check(status, "execute a plan")

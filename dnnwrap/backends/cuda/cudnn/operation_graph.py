@@ -62,7 +62,8 @@ def build(owner: ExitStack, task: ConvTask, extra: Mapping[Attr, object]) -> Des
 
     uids = itertools.count(max(UIDS.values()) + 1)
     results = [
-        _tensor(owner, next(uids), specs["y"].shape, DataType.FLOAT, virtual=True) for _ in pointwise
+        _tensor(owner, next(uids), specs["y"].shape, DataType.FLOAT, virtual=True)
+        for _ in pointwise
     ] + [tensors["y"]]
     operations = [_convolution(owner, task, tensors["x"], tensors["weight"], results[0])]
     for (mode, other), (x, y) in zip(pointwise, itertools.pairwise(results), strict=True):

@@ -99,7 +99,9 @@ class CudnnProvider:
 class _Executable:
     """An execution plan with its recent variant packs, which cost more to make than a launch."""
 
-    def __init__(self, owner: ExitStack, handle: Handle, plan: Descriptor, roles: list[str]) -> None:
+    def __init__(
+        self, owner: ExitStack, handle: Handle, plan: Descriptor, roles: list[str]
+    ) -> None:
         self._handle = handle
         self._plan = plan
         self._roles = roles

@@ -28,7 +28,9 @@ Field = int | float | Slot | Sequence["Field"]
 
 def launcher(function: Any, blocks: int, threads: int, fields: Field) -> Launch:
     flat = list(_flattened(fields))
-    pointers = [(index, field.number) for index, field in enumerate(flat) if isinstance(field, Slot)]
+    pointers = [
+        (index, field.number) for index, field in enumerate(flat) if isinstance(field, Slot)
+    ]
     words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
     arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
 

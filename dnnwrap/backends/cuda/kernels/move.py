@@ -39,7 +39,9 @@ def _grid(is_tiled: bool, vector: int, places: Places) -> Grid:
     x, y = by_role["x"].by_item().shape, by_role["y"].by_item().shape
     pixels, parts = math.prod(y[:3]), struct.ceil_div(y.channels, _TILE if is_tiled else vector)
     blocks = (
-        struct.ceil_div(pixels, _TILE) * parts if is_tiled else struct.ceil_div(pixels * parts, _THREADS)
+        struct.ceil_div(pixels, _TILE) * parts
+        if is_tiled
+        else struct.ceil_div(pixels * parts, _THREADS)
     )
     fields = (
         struct.tensor(by_role, "x"),

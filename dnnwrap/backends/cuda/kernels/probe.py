@@ -90,7 +90,9 @@ class Probe:
         self, kernel: Kernel, threads: int, fields: struct.Field, addresses: Sequence[int]
     ) -> None:
         blocks = struct.ceil_div(threads, _THREADS)
-        struct.launcher(self._loader.load(kernel), blocks, _THREADS, fields)(addresses, self._stream)
+        struct.launcher(self._loader.load(kernel), blocks, _THREADS, fields)(
+            addresses, self._stream
+        )
 
 
 def _first_element_read(task: ConvTask) -> int:

@@ -25,7 +25,9 @@ class KernelProvider:
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         return [
-            Candidate(self.name, offer.engine, 0, partial(self._build, offer), True, offer.last_resort)
+            Candidate(
+                self.name, offer.engine, 0, partial(self._build, offer), True, offer.last_resort
+            )
             for offer in offers(problem)
         ]
 

@@ -1,0 +1,3 @@
+from dnnwrap.cli import main
+
+main()

@@ -1,0 +1,45 @@
+"""The command line. Results go to stdout, and everything else to stderr."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import dnnwrap
+from dnnwrap.cli import bench, doctor, explain, models, output, run
+
+app = typer.Typer(
+    help="Fast convolutional front-ends for encoders.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run.run, explain.explain, bench.bench, models.models, doctor.doctor):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dnnwrap {dnnwrap.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *rest, **others: f"warning: {message}\n"
+    try:
+        app(prog_name="dnnwrap")
+    except dnnwrap.Error as error:
+        output.note(f"error: {error}")
+        sys.exit(output.BAD_INPUT)

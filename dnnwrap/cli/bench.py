@@ -1,0 +1,52 @@
+"""dnnwrap bench"""
+
+from itertools import product
+from typing import Annotated
+
+import typer
+
+import dnnwrap
+from dnnwrap.cli import options, output
+from dnnwrap.settings import format_size
+
+
+@options.with_runtime
+def bench(
+    runtime: dnnwrap.Runtime,
+    model: options.ModelName,
+    batch: Annotated[str, typer.Option(help="Batch sizes, such as 1,32.")] = "1",
+    length: Annotated[str, typer.Option(help="Lengths in frames, such as 200,1000.")] = "1000",
+    width: options.Width = None,
+    repeats: Annotated[int, typer.Option(help="Timed calls at each size.")] = 30,
+    weights: options.Weights = "random",
+    prefix: options.Prefix = None,
+    dtype: options.DType = "float32",
+    json: options.Json = False,
+) -> None:
+    """Time a model's warm calls at each batch size and length."""
+    sizes = list(product(_integers("--batch", batch), _integers("--length", length)))
+    loaded = dnnwrap.load(model, weights, dtype, runtime, prefix=prefix)
+    output.note(f"{loaded.name} in {loaded.dtype} on {runtime.device_description}")
+    results = [dnnwrap.bench(loaded, *size, width=width, repeats=repeats) for size in sizes]
+    if json:
+        output.as_json(results)
+        return
+    rows = (
+        (
+            each.batch,
+            each.length,
+            output.duration(each.seconds),
+            f"{each.frames_per_second:,.0f}",
+            output.duration(each.planning_seconds),
+            format_size(each.arena_bytes),
+        )
+        for each in results
+    )
+    output.table(("batch", "length", "call", "frames/s", "planning", "arena"), rows, numbers=6)
+
+
+def _integers(flag: str, text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise dnnwrap.InputError(f"{flag} must be integers such as 1,32, not {text!r}.") from None

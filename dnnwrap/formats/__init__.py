@@ -1,0 +1,1 @@
+"""Files: model YAML, checkpoints, audio and its features."""

@@ -1,0 +1,1 @@
+"""Layers, functions and models. They build graphs, and know nothing of engines."""

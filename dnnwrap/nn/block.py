@@ -1,0 +1,46 @@
+"""Layers that can be called on arrays."""
+
+from abc import abstractmethod
+from typing import Any
+
+from dnnwrap import arrays
+from dnnwrap.dtypes import DType
+from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.nn.layer import Layer
+from dnnwrap.planning.program import Port, Program
+from dnnwrap.runtime import Runtime
+
+
+class Block(Layer):
+    def __init__(self, dtype: DType, runtime: Runtime) -> None:
+        super().__init__(dtype)
+        self.runtime = runtime
+        self._programs: dict[tuple[int, bool], Program] = {}
+
+    @abstractmethod
+    def ports(self, rank: int) -> tuple[Port, Port]:
+        """The input and the result, for an input of this rank if the layer takes it. Not public."""
+
+    def __call__(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
+        """activation(layer(x) + residual), as a new array of x's kind or else in `out`."""
+        inputs = [arrays.view(x)]
+        if residual is not None:
+            inputs.append(arrays.view(residual))
+        key = (len(inputs[0].form[0]), residual is not None)
+        programs = self._programs
+        if key not in programs:
+            programs[key] = self._program(*key)
+        return self.runtime.execute(programs[key], inputs, out)
+
+    def _program(self, rank: int, has_residual: bool) -> Program:
+        name, graph = type(self).__name__, Graph()
+        source, result = self.ports(rank)
+        inputs = {graph.x: source}
+        residual = Value() if has_residual else None
+        if residual:
+            inputs[residual] = result.as_residual()
+        self.add_to(graph, name, graph.x, residual)
+        return Program(name, graph, inputs, result, self.dtype)
+
+    def _forget_programs(self) -> None:
+        self._programs = {}  # a new one, so that a call in flight cannot put a stale program back

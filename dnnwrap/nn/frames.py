@@ -1,0 +1,41 @@
+"""Layers of a model that work on each frame by itself."""
+
+from dnnwrap import dtypes
+from dnnwrap.dtypes import DType
+from dnnwrap.graph import ops
+from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.nn.layer import Layer, Weight, loaded
+
+
+class Flatten(Layer):
+    def __init__(self, columns: int, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._op = ops.Flatten(columns)
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        return graph.add(name, self._op, x)
+
+
+class Normalize(Layer):
+    """(x - mean) * istd along the frequencies ("W") or along the channels ("C")."""
+
+    def __init__(self, axis: str, size: int, dtype: DType) -> None:
+        super().__init__(dtype)
+        # In half precision, the mean's rounding error would be magnified by istd.
+        self._weights = {key: Weight(axis, (size,), dtypes.FLOAT32) for key in ("mean", "istd")}
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        tables = (loaded(name, weight) for weight in self._weights.values())
+        return graph.add(name, ops.Normalize(), x, *tables)
+
+
+class Positions(Layer):
+    """Add row t of a table to frame t."""
+
+    def __init__(self, count: int, channels: int, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._op = ops.AddPositions(count)
+        self._weights = {"weight": Weight("HC", (count, channels), dtype)}
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        return graph.add(name, self._op, x, loaded(name, self._weights["weight"]))

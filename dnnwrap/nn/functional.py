@@ -1,0 +1,136 @@
+"""Convolution as a function. Its weights are read anew on every call."""
+
+import functools
+from typing import Any
+
+from dnnwrap import arrays, checks, dtypes
+from dnnwrap import runtime as runtimes
+from dnnwrap.arrays import Dims
+from dnnwrap.dtypes import DType
+from dnnwrap.errors import InputError
+from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.nn import geometry
+from dnnwrap.nn.geometry import Ints, Padding
+from dnnwrap.planning.program import Port, Program
+from dnnwrap.runtime import Runtime
+
+_SPACES = {"conv1d": geometry.LINE, "conv2d": geometry.PLANE}
+_WEIGHT_AXIS_NAMES = {
+    "N": "out_channels",
+    "H": "kernel",
+    "W": "kernel",
+    "C": "in_channels / groups",
+}
+_PROGRAMS_REMEMBERED = 1024
+
+
+def conv2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    residual: Any = None,
+    out: Any = None,
+    layout: str = "NCHW",
+    out_layout: str | None = None,
+    weight_layout: str = "OIHW",
+    runtime: Runtime | None = None,
+) -> Any:
+    """activation(conv(input, weight) + bias + residual) in two dimensions, in input's dtype."""
+    options = (stride, padding, dilation, groups, activation, layout, out_layout, weight_layout)
+    return _convolve("conv2d", (input, weight, bias, residual), options, out, runtime)
+
+
+def conv1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    residual: Any = None,
+    out: Any = None,
+    layout: str = "NCL",
+    out_layout: str | None = None,
+    weight_layout: str = "OIL",
+    runtime: Runtime | None = None,
+) -> Any:
+    """activation(conv(input, weight) + bias + residual) in one dimension, in input's dtype."""
+    options = (stride, padding, dilation, groups, activation, layout, out_layout, weight_layout)
+    return _convolve("conv1d", (input, weight, bias, residual), options, out, runtime)
+
+
+def _convolve(
+    name: str,
+    operands: tuple[Any, Any, Any, Any],
+    options: tuple[Any, ...],
+    out: Any,
+    runtime: Runtime | None,
+) -> Any:
+    x, weight, bias, residual = operands
+    inputs = [arrays.view(x), arrays.view(weight)]
+    inputs += [arrays.view(each) for each in (bias, residual) if each is not None]
+    dtype, given = inputs[0].form[2], (bias is not None, residual is not None)
+    try:
+        program = _program(name, dtype, inputs[1].form[0], given, *options)
+    except TypeError:  # a list cannot be a key
+        program = _program(name, dtype, inputs[1].form[0], given, *map(_hashable, options))
+    for port, view in zip(program.ports, inputs, strict=True):
+        if view.form[2] != dtype:
+            raise InputError(
+                f"{name}: the {port.name} has dtype {view.form[2]}, but the input has {dtype}. "
+                "Convert one of them."
+            )
+    return runtimes.choose(runtime).execute(program, inputs, out)
+
+
+def _hashable(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    return value if value.__hash__ else repr(value)  # which no check accepts
+
+
+@functools.lru_cache(_PROGRAMS_REMEMBERED, typed=True)
+def _program(
+    name: str, dtype: DType, weight_dims: Dims, given: tuple[bool, bool], *options: Any
+) -> Program:
+    stride, padding, dilation, groups, activation, layout, out_layout, weight_layout = options
+    space = _SPACES[name]
+    with checks.blamed(name):
+        if dtype not in dtypes.COMPUTED:
+            raise InputError(
+                f"the input has dtype {dtype}, but must have float32, float16 or bfloat16. "
+                "Convert it, and the weight too."
+            )
+        axes = space.weight_axes(weight_layout)
+        weight_port = Port("weight", axes, tuple(_WEIGHT_AXIS_NAMES[axis] for axis in axes))
+        if len(weight_dims) != len(axes) or 0 in weight_dims:
+            raise InputError(
+                f"the weight has shape {tuple(weight_dims)}, but it must have {len(axes)} axes, "
+                f"none of them empty: ({', '.join(weight_port.axis_names)})."
+            )
+        outputs, *kernel, depth = weight_port.shape_from(weight_dims)
+        inputs = depth * checks.integer("groups", groups)
+        conv = geometry.parse_conv(
+            space.rank, inputs, outputs, kernel[: space.rank], stride, padding, dilation, groups
+        )
+        source, result = space.ports(layout, out_layout, inputs)
+        activation = geometry.parse_activation(activation)
+
+    graph, weight = Graph(), Value()
+    bias, residual = (Value() if is_given else None for is_given in given)
+    geometry.add_conv(graph, name, conv, (graph.x, weight, bias, residual), activation)
+    ports = {graph.x: source, weight: weight_port}
+    if bias:
+        ports[bias] = Port("bias", "C", ("out_channels",), outputs)
+    if residual:
+        ports[residual] = result.as_residual()
+    return Program(name, graph, ports, result, dtype)

@@ -1,0 +1,142 @@
+"""A convolution's arguments, as PyTorch spells them, checked and turned into graph terms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dnnwrap import checks
+from dnnwrap.errors import InputError
+from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.graph.ops import ACTIVATIONS, Activation, Add, Bias, Conv
+from dnnwrap.graph.window import Window
+from dnnwrap.planning.program import Port
+
+Ints = int | Sequence[int]
+Padding = str | int | Sequence[int | Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Space:
+    """One or two dimensions. A layout maps its name to the graph's axes; 1-D runs along rows."""
+
+    rank: int
+    layouts: Mapping[str, str]
+    weight_layouts: Mapping[str, str]
+    axis_names: Mapping[str, str]
+
+    def ports(self, layout: object, out_layout: object, channels: int) -> tuple[Port, Port]:
+        source = self._axes("layout", layout, self.layouts)
+        result = (
+            source if out_layout is None else self._axes("out_layout", out_layout, self.layouts)
+        )
+        return (
+            Port("input", source, self._names(source), channels),
+            Port("result", result, self._names(result), channels_last=out_layout is None),
+        )
+
+    def weight_axes(self, weight_layout: object) -> str:
+        return self._axes("weight_layout", weight_layout, self.weight_layouts)
+
+    def _axes(self, name: str, layout: object, table: Mapping[str, str]) -> str:
+        return table[checks.choice(name, layout, table)]
+
+    def _names(self, axes: str) -> tuple[str, ...]:
+        return tuple(self.axis_names[axis] for axis in axes)
+
+
+PLANE = Space(
+    2,
+    {"NCHW": "NCHW", "NHWC": "NHWC"},
+    {"OIHW": "NCHW", "OHWI": "NHWC", "HWIO": "HWCN"},
+    {"N": "batch", "C": "channels", "H": "height", "W": "width"},
+)
+# The 2-D names serve here too, so that one setting can go to both kinds of layer.
+LINE = Space(
+    1,
+    {"NCL": "NCH", "NLC": "NHC", "NCW": "NCH", "NWC": "NHC", "NCHW": "NCH", "NHWC": "NHC"},
+    {"OIL": "NCH", "OLI": "NHC", "LIO": "HCN", "OIW": "NCH", "OWI": "NHC", "WIO": "HCN"}
+    | {"OIHW": "NCH", "OHWI": "NHC", "HWIO": "HCN"},
+    {"N": "batch", "C": "channels", "H": "length"},
+)
+
+
+def parse_conv(
+    rank: int,
+    in_channels: object,
+    out_channels: object,
+    kernel_size: object,
+    stride: object,
+    padding: object,
+    dilation: object,
+    groups: object,
+) -> Conv:
+    group_count = checks.integer("groups", groups)
+    channels = []
+    for name, value in (("in_channels", in_channels), ("out_channels", out_channels)):
+        channels.append(checks.integer(name, value))
+        if channels[-1] % group_count:
+            raise InputError(f"{name} ({value}) must be a multiple of groups ({groups}).")
+    sizes = _for_each_axis("kernel_size", kernel_size, rank)
+    strides = _for_each_axis("stride", stride, rank)
+    dilations = _for_each_axis("dilation", dilation, rank)
+    bare = [Window(*each) for each in zip(sizes, strides, dilations, strict=True)]
+    windows = [
+        Window(window.size, window.stride, window.dilation, *pads)
+        for window, pads in zip(bare, _pads(padding, bare), strict=True)
+    ]
+    rows, columns = (*windows, Window())[:2]
+    return Conv(channels[0], channels[1], rows, columns, group_count)
+
+
+def parse_activation(activation: object) -> str | None:
+    if activation is None:
+        return None
+    name = checks.choice("activation", activation, (*ACTIVATIONS, "swish", "identity", "none"))
+    return {"swish": "silu", "identity": None, "none": None}.get(name, name)
+
+
+def add_conv(
+    graph: Graph,
+    layer: str,
+    conv: Conv,
+    operands: tuple[Value, Value, Value | None, Value | None],
+    activation: str | None,
+) -> Value:
+    """activation(conv(x, weight) + bias + residual), from those four in that order."""
+    x, weight, bias, residual = operands
+    y = graph.add(layer, conv, x, weight)
+    if bias:
+        y = graph.add(layer, Bias(), y, bias)
+    if residual:
+        y = graph.add(layer, Add(), y, residual)
+    return graph.add(layer, Activation(activation), y) if activation else y
+
+
+def _for_each_axis(name: str, value: object, rank: int) -> list[int]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if len(values) not in (1, rank):
+        raise InputError(f"{name} must be an integer or {rank} of them, not {value!r}.")
+    return [checks.integer(name, each) for each in values] * (rank // len(values))
+
+
+def _pads(padding: object, windows: Sequence[Window]) -> list[tuple[int, int]]:
+    rank = len(windows)
+    if isinstance(padding, str):
+        if checks.choice("padding", padding, ("same", "valid")) == "valid":
+            return [(0, 0)] * rank
+        if any(window.stride > 1 for window in windows):
+            raise InputError(
+                "padding='same' needs stride 1, since frameworks disagree on what it means with "
+                "a larger one. Give a (before, after) pair for each axis."
+            )
+        return [((window.extent - 1) // 2, window.extent // 2) for window in windows]
+    axes = list(padding) if isinstance(padding, list | tuple) else [padding]
+    if rank == 1 and len(axes) == 2:
+        axes = [axes]
+    pairs = [axis if isinstance(axis, list | tuple) else (axis, axis) for axis in axes]
+    if len(pairs) not in (1, rank) or any(len(pair) != 2 for pair in pairs):
+        raise InputError(
+            "padding must be an integer, 'same', 'valid', or one integer or (before, after) pair "
+            f"for each of {rank} axes, not {padding!r}."
+        )
+    checked = [(checks.integer("padding", a, 0), checks.integer("padding", b, 0)) for a, b in pairs]
+    return checked * (rank // len(checked))

@@ -1,0 +1,107 @@
+"""What all layers share: named weights, and a place in a graph."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnwrap import arrays, checks, dtypes
+from dnnwrap.arrays import Dims
+from dnnwrap.dtypes import DType
+from dnnwrap.errors import InputError
+from dnnwrap.graph.graph import Constant, Graph, Value
+
+
+@dataclass(eq=False)
+class Weight:
+    """A tensor of a state dict, kept as (N, H, W, C) in the dtype that its op reads."""
+
+    axes: str  # one of "NHWC" for each axis of the user's array
+    shape: Dims  # of the user's array
+    dtype: DType
+    constant: Constant | None = None
+
+    def repacked(self, key: str, array: Any) -> Constant:
+        try:
+            values = arrays.to_numpy(array)
+        except InputError as error:
+            raise InputError(f"weight {key!r}: {error}") from None
+        if values.shape != self.shape:
+            raise InputError(
+                f"weight {key!r} has shape {values.shape}, but the layer needs {self.shape}."
+            )
+        widened = values.reshape(values.shape + (1,) * (4 - values.ndim))
+        order = [self._all_axes().index(axis) for axis in "NHWC"]
+        return Constant(dtypes.cast_weight(key, widened.transpose(order), self.dtype))
+
+    def as_given(self, constant: Constant) -> NDArray[Any]:
+        order = ["NHWC".index(axis) for axis in self._all_axes()]
+        return np.array(constant.data.transpose(order).reshape(self.shape), order="C")
+
+    def _all_axes(self) -> str:
+        return self.axes + "".join(axis for axis in "NHWC" if axis not in self.axes)
+
+
+class Layer(ABC):
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+        self._weights: dict[str, Weight] = {}
+        self._children: dict[str, Layer] = {}
+        self._relatives: weakref.WeakSet[Layer] = weakref.WeakSet()  # those that share its weights
+
+    @abstractmethod
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        """Append this layer's nodes, and return its result. Not public."""
+
+    def weights(self) -> dict[str, Weight]:
+        """By state dict key. Not public."""
+        return self._weights | {
+            f"{name}.{key}": weight
+            for name, child in self._children.items()
+            for key, weight in child.weights().items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copy in every weight, or none: an extra, missing or misshapen one is an error."""
+        weights, kind = self.weights(), type(self).__name__
+        if not isinstance(state, Mapping):
+            raise InputError(f"{kind}: expected a mapping of arrays, not {type(state).__name__}.")
+        faults = [f"{key!r} is missing" for key in weights if key not in state]
+        faults += [f"{key!r} is unexpected" for key in state if key not in weights]
+        if faults:
+            raise InputError(
+                f"{kind}: in the state dict, {checks.listing(faults)}. "
+                f"Its keys must be {checks.listing([repr(key) for key in weights])}."
+            )
+        constants = [weight.repacked(key, state[key]) for key, weight in weights.items()]
+        for weight, constant in zip(weights.values(), constants, strict=True):
+            weight.constant = constant
+        for layer in self._descendants():
+            for user in (layer, *layer._relatives):
+                user._forget_programs()
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """NumPy copies of the weights, as `load_state_dict` takes them."""
+        name = type(self).__name__
+        return {key: each.as_given(loaded(name, each)) for key, each in self.weights().items()}
+
+    def _adopt(self, children: Mapping[str, "Layer"]) -> None:
+        self._children = dict(children)
+        for layer in self._descendants():
+            layer._relatives.add(self)
+
+    def _descendants(self) -> list["Layer"]:
+        return [self, *(each for child in self._children.values() for each in child._descendants())]
+
+    def _forget_programs(self) -> None:  # noqa: B027 (only a layer that can be called has any)
+        pass
+
+
+def loaded(layer: str, weight: Weight) -> Constant:
+    if weight.constant is None:
+        raise InputError(f"layer {layer!r} has no weights yet. Call load_state_dict first.")
+    return weight.constant
