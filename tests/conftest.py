@@ -1,0 +1,79 @@
+"""Tests are sorted by what they need. A need that is not met skips them, unless it is required."""
+
+import functools
+import os
+from importlib.util import find_spec
+
+import pytest
+
+import dnnwrap as dw
+from dnnwrap.backends import devices
+
+NEEDS = ("cudnn", "upstream", "gpu")  # each is also a folder and a marker
+
+
+@functools.cache
+def unmet(need):
+    """Why a need is not met, or None."""
+    if need == "upstream":
+        missing = [name for name in ("torch", "transformers") if not find_spec(name)]
+        return f"{' and '.join(missing)} not installed" if missing else None
+    try:
+        devices.check_cuda_extra(devices.driver_version() if need == "gpu" else None)
+    except dw.Error as error:
+        return str(error)
+    return None
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        choices=NEEDS,
+        help="fail, and do not skip, where this need is not met",
+    )
+
+
+def pytest_configure(config):
+    for need in NEEDS:
+        config.addinivalue_line("markers", f"{need}: see docs/development.md")
+    for need in config.getoption("--require"):
+        if reason := unmet(need):
+            raise pytest.UsageError(f"{need} is required: {reason}")
+
+
+def pytest_ignore_collect(collection_path):
+    # These import what they need at the top.
+    need = collection_path.name
+    return True if need in ("cudnn", "upstream") and unmet(need) else None
+
+
+def pytest_report_header():
+    return [f"not run, {need}: {unmet(need)}" for need in NEEDS if unmet(need)]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in NEEDS:
+            item.add_marker(item.path.parent.name)
+        if item.get_closest_marker("gpu") and unmet("gpu"):
+            item.add_marker(pytest.mark.skip(reason=unmet("gpu")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ.setdefault("DNNWRAP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def runtime(device):
+    """One for each backend, shared so that its kernels are compiled once."""
+    with dw.Runtime(device) as shared:
+        yield shared
