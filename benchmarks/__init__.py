@@ -1,0 +1,1 @@
+"""dnnwrap beside its peers, in one run. See docs/performance.md."""

@@ -1,0 +1,83 @@
+"""Checking and timing the contenders of one contest."""
+
+import statistics
+import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+import dnnwrap as dw
+from benchmarks import contests
+from benchmarks.contests import OURS, Call
+from benchmarks.workloads import BareLayer, Precision, Workload
+
+_ROUNDS, _MOST_CALLS_A_ROUND, _SECONDS_A_ROUND = 9, 25, 0.01
+_REST_SECONDS = 0.05  # so that no contender inherits another's heat, or its spinning threads
+
+
+@dataclass
+class Row:
+    workload: str
+    precision: str
+    microseconds: dict[str, float] = field(default_factory=dict)  # by contender
+    errors: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def measure(
+    workload: Workload | BareLayer, precision: Precision, device: str, skipped: Collection[str]
+) -> Row:
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision.allow_tf32
+    row, calls = Row(workload.name, precision.name), {}
+    with ExitStack() as owner, torch.no_grad():
+        runtime = owner.enter_context(dw.Runtime(device, allow_tf32=precision.allow_tf32))
+        if isinstance(workload, Workload):
+            contenders, expected = contests.of_model(owner, workload, precision, runtime)
+        else:
+            contenders, expected = contests.of_layer(workload, precision, runtime)
+        for name in (name for name in contenders if name not in skipped):
+            try:
+                call = contenders[name]()
+                result = call()
+            except Exception as error:  # one broken peer should not cost the whole run
+                row.failures[name] = f"{type(error).__name__}: {error}"
+                continue
+            found = result if torch.is_tensor(result) else torch.from_numpy(np.array(result))
+            row.errors[name] = float((found.to(expected) - expected).norm() / expected.norm())
+            if not row.errors[name] < precision.tolerance:
+                row.failures[name] = f"its error, {row.errors[name]:.1e}, is over the tolerance"
+            calls[name] = call
+
+        cold = runtime.stats()
+        row.microseconds = _medians(calls, torch.cuda.synchronize if expected.is_cuda else _nothing)
+        warm = runtime.stats()
+        if (warm.plan_misses, warm.arena_allocations) != (cold.plan_misses, cold.arena_allocations):
+            row.failures[OURS] = "a warm call planned or allocated"
+    return row
+
+
+def _nothing() -> None:
+    pass
+
+
+def _medians(calls: dict[str, Call], synchronize: Callable[[], None]) -> dict[str, float]:
+    """Wall time of one call and a synchronize. The contenders take turns."""
+
+    def once(call: Call) -> float:
+        start = time.perf_counter()
+        call()
+        synchronize()
+        return time.perf_counter() - start
+
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            time.sleep(_REST_SECONDS)
+            warm = min(once(call) for _ in range(3))
+            count = max(3, min(_MOST_CALLS_A_ROUND, int(_SECONDS_A_ROUND / warm)))
+            samples[name] += [once(call) for _ in range(count)]
+    return {name: statistics.median(times) * 1e6 for name, times in samples.items()}
