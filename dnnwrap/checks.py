@@ -9,10 +9,14 @@ import numpy as np
 
 from dnnwrap.errors import InputError
 
+LARGEST_INTEGER = 2**31 - 1  # cuDNN narrows sizes to 32 bits
+
 
 def integer(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    if int(value) > LARGEST_INTEGER:
+        raise InputError(f"{name} is {value}, over the limit of {LARGEST_INTEGER}.")
     return int(value)
 
 

@@ -42,8 +42,9 @@ def cast_weight(name: str, values: NDArray[Any], dtype: DType) -> NDArray[Any]:
         cast = values.astype(dtype, order="C")
     overflowed = np.isinf(cast) & np.isfinite(values)
     if overflowed.any():
+        largest = float(np.nextafter(dtype.type(np.inf), dtype.type(0)))
         raise InputError(
             f"weight {name!r} holds {float(values[overflowed][0]):g}, past the largest {dtype} "
-            f"({float(ml_dtypes.finfo(dtype).max):g}). Use a dtype with a wider range."
+            f"({largest:g}). Use a dtype with a wider range."
         )
     return cast

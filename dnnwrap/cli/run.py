@@ -60,7 +60,8 @@ def _targets(inputs: list[Path], out: str) -> list[Path]:
     if is_folder and (out.endswith(".npy") or os.path.isfile(out)):  # noqa: PTH113
         raise dnnwrap.InputError(f"with many inputs, -o must be a folder, not the file {out}.")
     targets = [Path(out, f"{path.stem}.npy") for path in inputs] if is_folder else [Path(out)]
-    sources, written = {os.path.realpath(path) for path in inputs}, {}
+    sources = {os.path.realpath(path) for path in inputs}
+    written: dict[Path, Path] = {}
     for path, target in zip(inputs, targets, strict=True):
         if os.path.realpath(target) in sources:
             raise dnnwrap.InputError(f"{target} is an input, and would be overwritten. Change -o.")

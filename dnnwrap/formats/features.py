@@ -28,8 +28,8 @@ def _whisper(samples: Floats, bins: int) -> Floats:
 
     if len(samples) > _WHISPER_SECONDS * RATE:
         raise InputError(
-            f"it lasts {len(samples) / RATE:.2f} s, but Whisper takes at most {_WHISPER_SECONDS} s. "
-            "Split it."
+            f"it lasts {len(samples) / RATE:.2f} s, but Whisper takes at most "
+            f"{_WHISPER_SECONDS} s. Split it."
         )
     options = knf.WhisperFeatureOptions()
     options.dim = bins

@@ -1,6 +1,7 @@
 """Convolution as a function. Its weights are read anew on every call."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 from dnnwrap import arrays, checks, dtypes
@@ -95,7 +96,7 @@ def _convolve(
 def _hashable(value: object) -> object:
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
-    return value if value.__hash__ else repr(value)  # which no check accepts
+    return value if isinstance(value, Hashable) else repr(value)  # which no check accepts
 
 
 @functools.lru_cache(_PROGRAMS_REMEMBERED, typed=True)

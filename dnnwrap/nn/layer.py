@@ -1,5 +1,6 @@
 """What all layers share: named weights, and a place in a graph."""
 
+import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -24,6 +25,13 @@ class Weight:
     shape: Dims  # of the user's array
     dtype: DType
     constant: Constant | None = None
+
+    def __post_init__(self) -> None:
+        if math.prod(self.shape) > checks.LARGEST_INTEGER:
+            raise InputError(
+                f"a tensor of shape {self.shape} has {math.prod(self.shape)} weights, over the "
+                f"limit of {checks.LARGEST_INTEGER}."
+            )
 
     def repacked(self, key: str, array: Any) -> Constant:
         try:

@@ -24,7 +24,7 @@ class Sequential(Block):
             for layer in layers:
                 if not isinstance(layer, ConvBlock | Sequential):
                     raise InputError(
-                        f"expected Conv2d, Conv1d, Linear or Sequential, not {type(layer).__name__}."
+                        f"expected Conv2d, Conv1d, Linear or Sequential, not {type(layer)}."
                     )
             super().__init__(layers[0].dtype, _common_runtime(layers, runtime))
             self._layers = layers

@@ -1,5 +1,6 @@
 """What planning asks of a backend and of its providers."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -52,6 +53,14 @@ class Operation:
     verify: Callable[[Places, int, Sequence[int]], None] | None = None
 
 
+class Prospect(enum.IntEnum):
+    """A candidate's chance of winning. Where nothing is timed, the first of the best is taken."""
+
+    GOOD = 0
+    SLIM = 1
+    LAST_RESORT = 2  # tried only when nothing else works
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """One way to solve a problem, described without being built."""
@@ -61,7 +70,7 @@ class Candidate:
     workspace: int
     build: Callable[[ExitStack], Operation]  # the stack releases what the operation holds
     compiles: bool = False  # slow to build, so worth a thread
-    last_resort: bool = False  # tried only when nothing else works
+    prospect: Prospect = Prospect.GOOD
 
 
 class Provider(Protocol):

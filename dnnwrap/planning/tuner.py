@@ -7,12 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import repeat
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from dnnwrap.errors import LimitError
 from dnnwrap.planning.lru import LRU
-from dnnwrap.planning.protocols import Backend, Candidate, Launch, Operation, Provider, Rejected
+from dnnwrap.planning.protocols import (
+    Backend,
+    Candidate,
+    Launch,
+    Operation,
+    Prospect,
+    Provider,
+    Rejected,
+)
 from dnnwrap.planning.routes import Run, routes
 from dnnwrap.planning.schedule import Entry
 from dnnwrap.planning.tasks import ConvTask, Problem
@@ -79,10 +87,11 @@ class Tuner:
             for candidate in provider.candidates(problem, workspace_limit)
         ]
         rejections: Counter[str] = Counter()
-        contenders = [offer for offer in offers if not offer.last_resort]
+        offers.sort(key=attrgetter("prospect"))
+        contenders = [offer for offer in offers if offer.prospect is not Prospect.LAST_RESORT]
         if contenders and (best := self._best(problem, contenders, replayed, rejections)):
             return _Outcome(*best, rejections)
-        last_resort = next((offer for offer in offers if offer.last_resort), None)
+        last_resort = next(iter(offers[len(contenders) :]), None)
         return _Outcome(last_resort, _LAST_RESORT_COST if last_resort else math.inf, rejections)
 
     def _providers(self, problem: Problem) -> dict[str, Provider]:
@@ -136,7 +145,7 @@ class Tuner:
         stand_ins: dict[Candidate, Candidate],
         rejections: Counter[str],
     ) -> Iterator[_Contender]:
-        """Build and launch each when it is asked for. Where all will be, slow builds start ahead."""
+        """Build and launch each on demand. Where all will be wanted, slow builds start ahead."""
         owners = {offer: owner.enter_context(ExitStack()) for offer in stand_ins}
         pool = ThreadPoolExecutor(os.cpu_count(), initializer=self._backend.adopt_thread)
         owner.callback(pool.shutdown, cancel_futures=True)

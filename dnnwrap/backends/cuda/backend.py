@@ -48,7 +48,6 @@ class CudaBackend:
                 self._end = driver.create_event(owner, timed=True)
                 loader = Loader(owner, "sm_{}{}".format(*facts.capability), settings.cache_folder())
                 self._probe = Probe(owner, loader, self.stream)
-                # Where nothing is timed the first offer wins, and ours come only where they are fast.
                 providers: list[Provider] = [KernelProvider(loader)]
                 if "cudnn" in settings.providers:
                     providers.append(CudnnProvider(Handle(owner), settings, self._probe))

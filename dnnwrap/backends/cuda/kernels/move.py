@@ -22,7 +22,7 @@ def offers(problem: Problem) -> list[Offer]:
     channels, ends = task.shape.channels, {task.source, task.target}
     is_tiled = Access.PLANAR in ends and channels >= _FEWEST_CHANNELS_FOR_TILES
     vector = struct.widest_vector(channels, task.dtype) if ends == {Access.DENSE} else 1
-    macros = struct.epilogue_macros(task.dtype, task.epilogue) | {
+    macros: dict[str, str | int] = struct.epilogue_macros(task.dtype, task.epilogue) | {
         "SOURCE": task.source_dtype.name,
         "NORMALIZE": task.normalize,
         "POSITIONS": task.positions,

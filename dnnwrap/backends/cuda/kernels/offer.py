@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels.arguments import Field
-from dnnwrap.planning.protocols import Places
+from dnnwrap.planning.protocols import Places, Prospect
 
 
 class Grid(NamedTuple):
@@ -18,4 +18,4 @@ class Offer(NamedTuple):
     engine: str
     kernel: Kernel
     grid: Callable[[Places], Grid]
-    last_resort: bool = False
+    prospect: Prospect = Prospect.GOOD

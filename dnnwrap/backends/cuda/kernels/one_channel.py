@@ -31,7 +31,7 @@ def offers(problem: Problem) -> list[Offer]:
     vector = struct.widest_vector(conv.out_channels, task.dtype)
     while vector * taps > _MOST_WEIGHTS:
         vector //= 2
-    macros = struct.epilogue_macros(task.dtype, task.epilogue) | {
+    macros: dict[str, str | int] = struct.epilogue_macros(task.dtype, task.epilogue) | {
         "SOURCE": move.source_dtype.name,
         "NORMALIZE": move.normalize,
         "KERNEL_ROWS": conv.rows.size,

@@ -69,7 +69,7 @@ class Probe:
         expected, found = self._sample(task, launch, places, addresses)
         is_tf32 = allow_tf32 and task.dtype == dtypes.FLOAT32
         tolerance = _TF32_TOLERANCE if is_tf32 else _TOLERANCES[task.dtype]
-        scale = max(np.linalg.norm(expected), math.sqrt(len(expected)) / 2)
+        scale = max(float(np.linalg.norm(expected)), math.sqrt(len(expected)) / 2)
         if not np.linalg.norm(found - expected) <= tolerance * scale:
             raise Rejected(f"its error is over {tolerance:g}")
 

@@ -4,13 +4,13 @@ from contextlib import ExitStack
 from functools import partial
 
 from dnnwrap.backends.cuda.compiler import Loader
-from dnnwrap.backends.cuda.kernels import direct, move, one_channel, zero_gaps
+from dnnwrap.backends.cuda.kernels import direct, float_gemm, move, one_channel, zero_gaps
 from dnnwrap.backends.cuda.kernels.arguments import launcher
 from dnnwrap.backends.cuda.kernels.offer import Offer
 from dnnwrap.planning.protocols import Candidate, Operation
 from dnnwrap.planning.tasks import Problem
 
-_MODULES = (move, zero_gaps, one_channel, direct)
+_MODULES = (move, zero_gaps, one_channel, float_gemm, direct)
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -25,9 +25,7 @@ class KernelProvider:
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         return [
-            Candidate(
-                self.name, offer.engine, 0, partial(self._build, offer), True, offer.last_resort
-            )
+            Candidate(self.name, offer.engine, 0, partial(self._build, offer), True, offer.prospect)
             for offer in offers(problem)
         ]
 

@@ -1,0 +1,115 @@
+"""The command line, in a process of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dnnwrap import settings
+from tests import reference
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def dnnwrap(tmp_path):
+    shutil.copy(ROOT / "examples" / "speech.wav", tmp_path)
+    paths = os.pathsep.join([str(ROOT), *sys.path])
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
+
+    def run(arguments, status=0):
+        command = [sys.executable, "-m", "dnnwrap", *arguments.split()]
+        done = subprocess.run(
+            command, capture_output=True, text=True, cwd=tmp_path, env=environment
+        )
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
+
+
+def test_run_on_audio_says_that_the_weights_are_random_and_where_it_ran(dnnwrap, tmp_path):
+    done = dnnwrap("run wenet-conv2d4 speech.wav -o y.npy --weights random")
+    assert "random weights" in done.stderr
+    assert "on cpu" in done.stderr
+    assert done.stdout == "y.npy: (78, 256)\n"
+    assert np.load(tmp_path / "y.npy").shape == (78, 256)
+
+
+@pytest.mark.parametrize(("dtype", "saved"), [("float16", "float16"), ("bfloat16", "float32")])
+def test_run_on_many_inputs_goes_on_past_a_bad_one(dnnwrap, tmp_path, dtype, saved):
+    rng = np.random.default_rng(0)
+    state, x = reference.wenet_checkpoint("wenet-conv2d4", rng), reference.normal(rng, (20, 80))
+    np.savez(tmp_path / "w.npz", **state)
+    np.save(tmp_path / "short.npy", x[:6])
+    np.save(tmp_path / "[bold]x.npy", x)
+    done = dnnwrap(
+        f"run wenet-conv2d4 short.npy [bold]x.npy -o out --weights w.npz --dtype {dtype}", 1
+    )
+    assert "short.npy: layer 'conv.2': an input of 6 frames" in done.stderr
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["[bold]x.npy"]
+    y = np.load(tmp_path / "out" / "[bold]x.npy")
+    assert y.dtype == saved
+    reference.assert_close(y, reference.wenet("wenet-conv2d4", state, x[None])[0], dtype)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run wenet-conv2d4 speech.wav -o y.npy", "names no weights"),
+        ("run wenet-conv2d4 speech.wav -o y.npy --weights random --device cuda", "needs a GPU"),
+        ("run wenet-conv2d4 speech.wav -o speech.wav --weights random", "would be overwritten"),
+        ("run wenet-conv2d4 speech.wav -o speech.wav/y.npy --weights random", "cannot write"),
+        ("run wenet-conv2d4 a/x.wav b/x.wav -o out --weights random", "would both be saved"),
+        ("run wenet-conv2d4 a.wav b.wav -o y.npy --weights random", "must be a folder"),
+        ("explain wenet-conv2d4 --config absent.yaml", "cannot read absent.yaml"),
+        ("explain wenet-conv2d4 --arena-limit 1KiB", "arena_limit is 1 KiB"),
+        ("bench wenet-conv2d4 --batch 1,x", "--batch must be integers"),
+    ],
+)
+def test_bad_input_exits_2_and_writes_nothing(dnnwrap, tmp_path, arguments, words):
+    done = dnnwrap(arguments, status=2)
+    assert words in done.stderr
+    assert done.stdout == ""
+    assert [path.name for path in tmp_path.iterdir()] == ["speech.wav"]
+
+
+def test_explain(dnnwrap):
+    arguments = "explain wenet-conv2d4 --length 31 --tune heuristic"
+    steps = json.loads(dnnwrap(arguments + " --json").stdout)["steps"]
+    assert [(step["layer"], step["fused"], step["engine"]) for step in steps[1:-1]] == [
+        ("conv.0", ["conv", "bias", "relu"], "gemm"),
+        ("conv.2", ["conv", "bias", "relu"], "gemm"),
+        ("out.0", ["flatten", "conv", "bias"], "gemm"),
+    ]
+    assert "flatten + conv + bias" in dnnwrap(arguments).stdout
+
+
+def test_bench(dnnwrap):
+    rows = json.loads(
+        dnnwrap("bench whisper-tiny --batch 1,2 --length 20 --repeats 2 --json").stdout
+    )
+    assert [(row["batch"], row["length"]) for row in rows] == [(1, 20), (2, 20)]
+    assert rows[1]["frames_per_second"] == pytest.approx(40 / rows[1]["seconds"])
+    assert "frames/s" in dnnwrap("bench whisper-tiny --length 20").stdout
+
+
+def test_models(dnnwrap):
+    assert "(batch, 128, time)" in dnnwrap("models").stdout
+    assert json.loads(dnnwrap("models --json").stdout)[0]["name"] == "wenet-conv2d4"
+
+
+def test_doctor_passes_on_a_machine_without_a_gpu(dnnwrap):
+    status = {each["check"]: each["status"] for each in json.loads(dnnwrap("doctor --json").stdout)}
+    assert (status["cpu"], status["audio"], status["driver"]) == ("ok", "ok", "absent")
+
+
+def test_every_setting_has_a_flag(dnnwrap):
+    text = dnnwrap("run --help").stdout
+    assert all(f"--{name.replace('_', '-')}" in text for name in settings.NAMES)

@@ -1,0 +1,101 @@
+"""Model YAML: what it can say, and what a mistake in it gets."""
+
+import re
+
+import numpy as np
+import pytest
+
+import dnnwrap as dw
+from tests.reference import WENET, WHISPER
+
+GOOD = """\
+format: 1
+params: {width: 4}
+input: {axes: [time, freq], freq: 9}
+layers:
+  - type: conv2d
+    name: conv
+    out_channels: $width
+    kernel_size: 3
+  - {type: flatten}
+  - {type: linear, name: out, out_features: 2}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loaded(text, encoding="utf-8", weights="random"):
+        (tmp_path / "model.yaml").write_bytes(text.encode(encoding))
+        return dw.load(tmp_path / "model.yaml", weights, device="cpu")
+
+    return loaded
+
+
+def shapes(model):
+    return {key: value.shape for key, value in model.state_dict().items() if "weight" in key}
+
+
+def test_the_shipped_models():
+    summaries = {summary.name: summary for summary in dw.list_models()}
+    assert set(summaries) == {*WENET, *WHISPER}
+    for name, (mels, _) in WHISPER.items():
+        assert summaries[name].input == f"(batch, {mels}, time)"
+        assert summaries[name].weights == f"hf:openai/{name}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_input_channels_are_inferred(load, encoding):
+    model = load("# café\r\n" + GOOD.replace("\n", "\r\n"), encoding)
+    assert shapes(model) == {"conv.weight": (4, 1, 3, 3), "out.weight": (2, 28)}
+
+
+def test_a_variant_overrides_parameters_and_finds_files_beside_itself(load, tmp_path):
+    (tmp_path / "base.yaml").write_text(GOOD)
+    variant = "format: 1\nextends: base.yaml\nparams: {width: 6}\nweights: my weights.npz\n"
+    state = load(variant).state_dict()
+    np.savez(tmp_path / "my weights.npz", **state)
+    assert shapes(load(variant, weights=None)) == {
+        "conv.weight": (6, 1, 3, 3),
+        "out.weight": (2, 42),
+    }
+    with pytest.raises(dw.InputError, match="line 3: unknown key 'widht'"):
+        load(variant.replace("width", "widht"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (
+            "kernel_size",
+            "kernal_size",
+            "line 8: unknown key 'kernal_size'. Did you mean 'kernel_size'?",
+        ),
+        ("layers", "layer", "line 4: unknown key 'layer'. Did you mean 'layers'?"),
+        ("- type: conv2d", "- typ: conv2d", "line 5: unknown key 'typ'. Did you mean 'type'?"),
+        ("name: conv", "name: conv\n    name: c", "line 7: duplicate key 'name', first on line 6"),
+        ("conv2d", "conv3d", "line 5: unknown layer type 'conv3d'"),
+        ("$width", "$with", "line 7: unknown parameter 'with'. Did you mean 'width'?"),
+        ("    kernel_size: 3\n", "", "line 5: the key 'kernel_size' is missing"),
+        ("kernel_size: 3", "kernel_size: 3.5", "line 5: layer 'conv': Conv2d: kernel_size must be"),
+        ("kernel_size: 3", "kernel_size: 11", "it receives 9 frequencies, but its kernel needs 11"),
+        ("  - {type: flatten}\n", "", "Put a flatten first"),
+        ("name: out", "name: conv", "line 10: two layers are named 'conv'"),
+        ("[time, freq]", "[freq, time]", "line 3: axes must be one of [time, freq]"),
+        (", freq: 9", "", "the key 'freq' is missing"),
+        ("format: 1", "format: 2", "this dnnwrap reads format 1"),
+        ("format: 1", "format: 1\nextends: model.yaml", "extends itself"),
+        ("width: 4", "width: !!python/object/apply:os.getcwd []", "is not supported"),
+        ("width: 4", "width: &a [*a]", "nested deeper than the limit"),
+        ("width: 4", "width: 2000000000", "weights, over the limit"),
+        ("{width: 4}", "{width: 4", "not valid YAML"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, old, new, words):
+    with pytest.raises(dw.InputError, match=re.escape(words)) as raised:
+        load(GOOD.replace(old, new))
+    assert "model.yaml" in str(raised.value)
+
+
+def test_a_misspelt_model_name():
+    with pytest.raises(dw.InputError, match="Did you mean 'whisper-tiny'"):
+        dw.load("wisper-tiny")

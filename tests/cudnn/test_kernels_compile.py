@@ -1,0 +1,51 @@
+"""NVRTC compiles every kernel for every supported generation, with no GPU."""
+
+from pathlib import Path
+
+import pytest
+
+import dnnwrap as dw
+from dnnwrap.backends.cuda.compiler import Kernel, compile_kernel
+from dnnwrap.backends.cuda.kernels import probe, provider
+from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
+from dnnwrap.graph.window import LengthRule, Window
+from dnnwrap.planning.tasks import Access, ConvTask, Epilogue, GapTask, MoveTask
+
+FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
+STEM, FULL = Conv(1, 256, Window(3, 2), Window(3, 2)), Epilogue(True, True, "relu")
+
+
+def kernels():
+    problems = [(ConvTask(WIDE, FLOAT32, Conv(256, 256, Window(3)), FULL),)]
+    problems += [
+        (MoveTask(WIDE, FLOAT32, FLOAT32, epilogue=Epilogue(activation=a)),) for a in ACTIVATIONS
+    ]
+    found = []
+    for dtype in (FLOAT32, FLOAT16, BFLOAT16):
+        conv, pack = (
+            ConvTask(FRAMES, dtype, STEM, FULL),
+            MoveTask(FRAMES, dtype, FLOAT64, normalize=True),
+        )
+        problems += [(conv,), (pack, conv), (pack,), (GapTask(WIDE, dtype, LengthRule()),)]
+        problems += [(MoveTask(WIDE, dtype, dtype, Access.PLANAR, epilogue=FULL, positions=True),)]
+        found += [probe.kernel(function, dtype, FULL) for function in ("fill", "sample")]
+    return found + [offer.kernel for problem in problems for offer in provider.offers(problem)]
+
+
+def test_the_list_covers_every_source_file():
+    assert {kernel.path for kernel in kernels()} == set(Path(provider.__file__).parent.glob("*.cu"))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+def test_every_kernel_compiles(architecture):
+    for kernel in kernels():
+        cubin = compile_kernel(kernel, architecture)
+        assert cubin.startswith(b"\x7fELF")
+        assert kernel.function.encode() in cubin
+
+
+def test_a_compile_error_carries_the_compilers_message(tmp_path):
+    (tmp_path / "bad.cu").write_text("__global__ void f() { undeclared_name(); }")
+    with pytest.raises(dw.DeviceError, match="undeclared_name"):
+        compile_kernel(Kernel.of(tmp_path / "bad.cu", "f", {}), "sm_90")

@@ -1,0 +1,119 @@
+"""The real cuDNN finalizes and plans our graphs for an H100 that is not here."""
+
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dnnwrap as dw
+from dnnwrap import arrays
+from dnnwrap.backends.cuda.cudnn import descriptors, engines, library, operation_graph
+from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote
+from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
+from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
+from dnnwrap.graph.window import Window
+from dnnwrap.planning.routes import routes
+from dnnwrap.planning.schedule import schedule
+from dnnwrap.planning.tasks import ConvTask, Epilogue
+from dnnwrap.settings import Settings
+
+LIMIT = 64 << 20
+SHAPE, CONV = Shape(4, 499, 39, 256), Conv(256, 256, Window(3, 2), Window(3, 2))
+FUSED = Epilogue(bias=True, activation="relu")
+
+
+@pytest.fixture(scope="module")
+def h100():
+    with ExitStack() as owner:
+        yield engines.Profile(owner, Path(__file__).with_name("h100.json").read_text())
+
+
+def assert_plans(h100, task, count=2):
+    candidates = CudnnProvider(h100, Settings()).candidates((task,), LIMIT)
+    assert candidates
+    for candidate in candidates[:count]:
+        with ExitStack() as owner:
+            _, workspace = engines.build_plan(
+                owner, h100, task, engines.Engine.named(candidate.engine)
+            )
+        assert workspace <= candidate.workspace <= LIMIT
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", [summary.name for summary in dw.list_models()])
+def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
+    model = dw.load(name, "random", dtype, device="cpu")
+    source, program = model.interface.source, model.program()
+    x = np.empty(source.dims_of(Shape(2, 1000, source.columns, source.channels)), np.float32)
+    entries = schedule(program, program.call((arrays.view(x).form,)).signature)
+    problems = {run.problem for route in routes(entries) for run in route.runs}
+    tasks = [task for task, *rest in problems if isinstance(task, ConvTask) and not rest]
+    assert len(tasks) >= 4
+    for task in tasks:
+        if task.epilogue.activation != "gelu":  # its engines compile, which takes a driver
+            assert_plans(h100, task)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize(
+    ("conv", "epilogue"),
+    [
+        (CONV, Epilogue(True, True, "relu")),
+        (Conv(256, 64, Window(3, 1, 2, 2, 0), Window(5, 3, 1, 0, 4)), Epilogue()),
+        (Conv(256, 256, Window(3, 2, 1, 1, 1), Window(3, 2, 1, 1, 1), groups=256), Epilogue()),
+        (Conv(256, 24, Window(1, 2), Window(1, 2), groups=4), Epilogue()),
+    ],
+)
+def test_residuals_padding_dilation_and_groups_are_planned(h100, dtype, conv, epilogue):
+    assert_plans(h100, ConvTask(SHAPE._replace(batch=1), dtype, conv, epilogue))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_graph_with_any_activation_finalizes(activation):
+    task = ConvTask(SHAPE, FLOAT16, CONV, Epilogue(True, True, activation))
+    with ExitStack() as owner:
+        graph = operation_graph.build(owner, task, {})
+        assert descriptors.count(graph, Attr.OPERATIONGRAPH_OPS) == 4
+
+
+def test_engines_are_dropped_by_workspace_and_by_numerics(h100):
+    task = ConvTask(SHAPE, FLOAT32, CONV, FUSED)
+    offered = engines.offers(h100, task, [Heuristic.A, Heuristic.B, Heuristic.FALLBACK])
+    tf32 = {o.engine.name for o in offered if NumericalNote.TENSOR_CORE in o.numerical_notes}
+    hungry = {o.engine.name for o in offered if o.workspace > LIMIT}
+
+    def kept(limit, **settings):
+        provider = CudnnProvider(h100, Settings(**settings))
+        return {candidate.engine for candidate in provider.candidates((task,), limit)}
+
+    assert kept(LIMIT)
+    assert not kept(LIMIT) & (tf32 | hungry)
+    assert kept(LIMIT, allow_tf32=True) & tf32
+    assert kept(1 << 40) & hungry
+
+
+def test_a_failure_carries_cudnns_own_words():
+    with ExitStack() as owner, pytest.raises(dw.DeviceError) as raised:
+        descriptors.make(owner, Kind.TENSOR, {Attr.TENSOR_UNIQUE_ID: 1})
+    assert raised.match(r"finalize TENSOR: CUDNN_STATUS_BAD_PARAM\w* \(.+")
+
+
+def test_every_descriptor_is_released(h100, monkeypatch):
+    functions, calls = library.load().c, Counter()
+    for name in ("cudnnBackendCreateDescriptor", "cudnnBackendDestroyDescriptor"):
+        real = getattr(functions, name)
+        monkeypatch.setattr(functions, name, lambda *a, n=name, f=real: calls.update([n]) or f(*a))
+    assert_plans(h100, ConvTask(SHAPE, FLOAT16, CONV, FUSED))
+    with pytest.raises(dw.DeviceError):
+        engines.describe(h100, ConvTask(SHAPE, FLOAT16, CONV), engines.Engine(9999, ()))
+    created, destroyed = calls.values()
+    assert created == destroyed > 0
+
+
+def test_doctor_says_which_cudnn_was_loaded():
+    [finding] = [each for each in dw.doctor() if each.check == "cudnn"]
+    assert finding.status == "ok"
+    assert library.load().path in finding.detail

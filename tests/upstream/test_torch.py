@@ -1,0 +1,75 @@
+"""PyTorch's tensors, state dicts and meanings of arguments."""
+
+import pytest
+import torch
+from transformers import audio_utils
+
+import dnnwrap as dw
+from tests.reference import DTYPES, assert_close
+from tests.upstream.test_whisper import SPEECH
+
+
+@pytest.fixture(autouse=True)
+def seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("kind", "arguments", "shape"),
+    [
+        ("Conv2d", (6, 8, (3, 2), (2, 1), (1, 2), (1, 2), 2, False), (2, 6, 11, 9)),
+        ("Conv2d", (3, 8, (4, 2), 1, "same", (1, 3)), (1, 3, 7, 8)),
+        ("Conv1d", (4, 8, 5, 3, 2, 2, 4), (3, 4, 30)),
+        ("Linear", (12, 5), (2, 3, 12)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_same_arguments_and_state_dict_give_the_same_result(
+    runtime, dtype, kind, arguments, shape
+):
+    theirs, x = getattr(torch.nn, kind)(*arguments), torch.randn(shape)
+    ours = getattr(dw, kind)(*arguments, dtype=getattr(torch, dtype), runtime=runtime)
+    ours.load_state_dict(dict(theirs.named_parameters()))
+    y = ours(x)
+    assert y.dtype == getattr(torch, dtype)
+    assert_close(y.double().numpy(), theirs.double()(x.double()).numpy(), dtype)
+
+
+def test_bfloat16_tensors_serve_as_input_weight_and_out(runtime):
+    x, weight = torch.randn(2, 4, 9).bfloat16(), torch.randn(6, 4, 3).bfloat16()
+    out = torch.empty(2, 6, 7, dtype=torch.bfloat16)
+    assert dw.conv1d(x, weight, out=out, runtime=runtime) is out
+    assert_close(
+        out.double().numpy(), torch.conv1d(x.double(), weight.double()).numpy(), "bfloat16"
+    )
+
+
+def test_an_input_that_needs_a_gradient_is_refused(runtime):
+    x = torch.ones(1, 1, 3, requires_grad=True)
+    with torch.enable_grad(), pytest.raises(dw.InputError, match=r"torch\.no_grad"):
+        dw.conv1d(x, x, runtime=runtime)
+
+
+def test_kaldi_features_match_an_independent_filter_bank():
+    import soundfile
+
+    filters = audio_utils.mel_filter_bank(
+        257, 80, 20, 8000, 16000, mel_scale="kaldi", triangularize_in_mel_space=True
+    )
+    expected = audio_utils.spectrogram(
+        soundfile.read(SPEECH)[0] * 32768,
+        audio_utils.window_function(400, "povey", periodic=False),
+        *(400, 160, 512),
+        power=2,
+        center=False,
+        preemphasis=0.97,
+        mel_filters=filters,
+        mel_floor=1.192092955078125e-07,
+        log_mel="log",
+        remove_dc_offset=True,
+    )
+    ours = dw.read_input(dw.load("wenet-conv2d4", "random", device="cpu"), SPEECH)
+    assert abs(ours - expected.T).max() < 1e-2
