@@ -1,4 +1,4 @@
-"""WeNet by the classic C++ recipe: cuDNN's legacy fused call, with descriptors made on each call."""
+"""WeNet by the classic C++ recipe: cuDNN's legacy fused call, and new descriptors each time."""
 
 import ctypes
 from contextlib import ExitStack

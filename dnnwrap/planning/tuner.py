@@ -70,7 +70,8 @@ class Tuner:
                 if winner is None:
                     break
                 choices = [*choices, Choice(run, winner)]
-            if cost < best.get(end, (math.inf,))[0]:
+            # A tie goes to the later route, which leaves an epilogue with its convolution.
+            if math.isfinite(cost) and cost <= best.get(end, (math.inf,))[0]:
                 best[end] = cost, choices
         if len(entries) not in best:
             raise self._no_candidate(entries[max(best)], workspace_limit)

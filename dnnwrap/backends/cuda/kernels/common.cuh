@@ -64,7 +64,7 @@ DEVICE void store(Element* target, const float (&values)[N]) {
     for (int i = 0; i < N; i += 2) pairs[i / 2] = round_pair(values[i], values[(i + 1) % N], target);
     memcpy(&word, pairs, sizeof word);
   }
-  *reinterpret_cast<Word*>(target) = word;
+  __stwb(reinterpret_cast<Word*>(target), word);  // an assignment may be split into four stores
 }
 
 // Division by a number that the host knows, for the price of a multiplication.
