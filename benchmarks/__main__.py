@@ -59,7 +59,7 @@ def _rounded(row: Row) -> dict[str, int]:
 
 
 def _show(rows: list[Row]) -> None:
-    names = [n for n in (OURS, *PEERS) if any(n in row.errors or n in row.failures for row in rows)]
+    names = [n for n in (OURS, *PEERS) if any(n in row.errors for row in rows)]
     cells = (
         (
             row.workload,
@@ -73,6 +73,8 @@ def _show(rows: list[Row]) -> None:
     for row in rows:
         for name, failure in row.failures.items():
             print(f"FAILED {row.workload} {row.precision} {name}: {failure}")
+        for name, reason in row.unable.items():
+            print(f"{name} cannot run {row.workload} in {row.precision}: {reason}")
 
 
 def _cell(row: Row, name: str) -> str:

@@ -24,7 +24,8 @@ class Row:
     precision: str
     microseconds: dict[str, float] = field(default_factory=dict)  # by contender
     errors: dict[str, float] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # of the checks
+    unable: dict[str, str] = field(default_factory=dict)  # why a peer did not run
 
 
 def measure(
@@ -43,8 +44,10 @@ def measure(
             try:
                 call = contenders[name]()
                 result = call()
-            except Exception as error:  # one broken peer should not cost the whole run
-                row.failures[name] = f"{type(error).__name__}: {error}"
+            except Exception as error:  # such as the classic recipe, when 512 MiB is too little
+                if name == OURS:
+                    raise
+                row.unable[name] = f"{type(error).__name__}: {error}"
                 continue
             found = result if torch.is_tensor(result) else torch.from_numpy(np.array(result))
             row.errors[name] = float((found.to(expected) - expected).norm() / expected.norm())

@@ -30,7 +30,9 @@ def kernels():
         problems += [(conv,), (pack, conv), (pack,), (GapTask(WIDE, dtype, LengthRule()),)]
         problems += [(MoveTask(WIDE, dtype, dtype, Access.PLANAR, epilogue=FULL, positions=True),)]
         found += [probe.kernel(function, dtype, FULL) for function in ("fill", "sample")]
-    return found + [offer.kernel for problem in problems for offer in provider.offers(problem)]
+    problems += [(MoveTask(WIDE._replace(batch=64), FLOAT16, FLOAT16, positions=True),)]
+    offers = [offer for problem in problems for offer in provider.offers(problem)]
+    return dict.fromkeys(found + [each.kernel for offer in offers for each in offer.passes])
 
 
 def test_the_list_covers_every_source_file():

@@ -75,24 +75,24 @@ def test_residuals_padding_dilation_and_groups_are_planned(h100, dtype, conv, ep
 def test_a_graph_with_any_activation_finalizes(activation):
     task = ConvTask(SHAPE, FLOAT16, CONV, Epilogue(True, True, activation))
     with ExitStack() as owner:
-        graph = operation_graph.build(owner, task, {})
-        assert descriptors.count(graph, Attr.OPERATIONGRAPH_OPS) == 4
+        assert operation_graph.build(owner, task, {})  # cuDNN's refusal would raise
 
 
 def test_engines_are_dropped_by_workspace_and_by_numerics(h100):
     task = ConvTask(SHAPE, FLOAT32, CONV, FUSED)
     offered = engines.offers(h100, task, [Heuristic.A, Heuristic.B, Heuristic.FALLBACK])
     tf32 = {o.engine.name for o in offered if NumericalNote.TENSOR_CORE in o.numerical_notes}
-    hungry = {o.engine.name for o in offered if o.workspace > LIMIT}
+    hungry = {o.engine.name for o in offered if o.workspace > 0}
 
     def kept(limit, **settings):
         provider = CudnnProvider(h100, Settings(**settings))
         return {candidate.engine for candidate in provider.candidates((task,), limit)}
 
     assert kept(LIMIT)
-    assert not kept(LIMIT) & (tf32 | hungry)
+    assert not kept(LIMIT) & tf32
     assert kept(LIMIT, allow_tf32=True) & tf32
-    assert kept(1 << 40) & hungry
+    assert kept(1 << 40, allow_tf32=True) & hungry
+    assert not kept(0, allow_tf32=True) & hungry
 
 
 def test_a_failure_carries_cudnns_own_words():

@@ -10,7 +10,7 @@ from dnnwrap.backends import devices
 from dnnwrap.graph.ops import Conv, Shape
 from dnnwrap.graph.window import Window
 from dnnwrap.planning.protocols import Rejected
-from dnnwrap.planning.tasks import ConvTask, Epilogue
+from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask
 from dnnwrap.planning.trial import Trial
 from dnnwrap.settings import Settings
 from tests import reference
@@ -33,6 +33,14 @@ def read(backend, trial, task, role):
     return values.transpose(0, 3, 1, 2)
 
 
+def tensors_after(backend, task, candidate):
+    with ExitStack() as owner:
+        trial = Trial(backend, owner, (task,), candidate.workspace)
+        launch = candidate.build(owner).bind(trial.places, trial.workspace_slot)
+        launch(trial.addresses, backend.stream)
+        return [read(backend, trial, task, role) for role in task.operands()]
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("shape", "conv"),
@@ -51,14 +59,7 @@ def test_every_offer_of_our_kernels_is_right(backend, dtype, shape, conv):
     candidates = backend.providers[0].candidates((task,), 64 << 20)
     assert candidates
     for candidate in candidates:
-        with ExitStack() as owner:
-            trial = Trial(backend, owner, (task,), candidate.workspace)
-            candidate.build(owner).bind(trial.places, trial.workspace_slot)(
-                trial.addresses, backend.stream
-            )
-            x, weight, bias, residual, y = (
-                read(backend, trial, task, role) for role in task.operands()
-            )
+        x, weight, bias, residual, y = tensors_after(backend, task, candidate)
         expected = reference.conv2d(
             *(x, weight, bias.ravel(), [each.stride for each in windows]),
             *([(each.before, each.after) for each in windows], [each.dilation for each in windows]),
@@ -125,3 +126,13 @@ def test_doctor_finds_the_gpu_and_cudnn():
     findings = {finding.check: finding for finding in dw.doctor()}
     assert {findings[check].status for check in ("driver", "cudnn", "cuda:0")} == {"ok"}
     assert "libcudnn.so" in findings["cudnn"].detail
+
+
+def test_every_offer_for_a_large_move_is_right(backend):
+    half = np.dtype("float16")
+    task = MoveTask(Shape(3, 1501, 1, 264), half, half, epilogue=Epilogue(True), positions=True)
+    candidates = backend.providers[0].candidates((task,), 0)
+    assert len(candidates) > 1
+    for candidate in candidates:
+        x, bias, positions, y = tensors_after(backend, task, candidate)
+        assert_close(y, x.astype(float) + bias + positions, "float16")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer
+from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
 from dnnwrap.planning.protocols import Places, Prospect
 from dnnwrap.planning.tasks import ConvTask, Problem
 
@@ -19,7 +19,7 @@ def offers(problem: Problem) -> list[Offer]:
     if len(problem) > 1 or not isinstance(task, ConvTask):
         return []
     kernel = Kernel.of(_SOURCE, "direct", struct.epilogue_macros(task.dtype, task.epilogue))
-    return [Offer("direct", kernel, partial(_grid, task), Prospect.LAST_RESORT)]
+    return [Offer("direct", [Pass(kernel, partial(_grid, task))], Prospect.LAST_RESORT)]
 
 
 def fields(task: ConvTask, by_role: struct.ByRole) -> struct.Field:

@@ -1,19 +1,32 @@
-"""Dense convolution in true float32, with no workspace."""
+"""Dense convolution in true float32."""
 
 import math
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer
+from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
 from dnnwrap.planning.protocols import Places, Prospect
 from dnnwrap.planning.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _DEPTH, _VECTOR = 256, 16, 4
-_TILES = ((128, 128), (128, 256), (64, 64))  # pixels by channels
+_FEWEST_SLICES_A_PART = 4
+
+
+class _Knobs(NamedTuple):
+    pixels: int  # of a tile
+    channels: int
+    blocks: int = 0  # where there are fewer tiles, each one's sum is split to make about this many
+
+
+_KNOBS = (
+    *(_Knobs(128, 128), _Knobs(128, 256), _Knobs(64, 64)),
+    *(_Knobs(128, 128, 264), _Knobs(128, 128, 528), _Knobs(64, 64, 132), _Knobs(64, 64, 264)),
+)
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -23,25 +36,45 @@ def offers(problem: Problem) -> list[Offer]:
     conv = task.conv
     if conv.groups > 1 or conv.in_channels % _DEPTH or conv.out_channels % _VECTOR:
         return []
-    macros = struct.epilogue_macros(task.dtype, task.epilogue)
     return [
-        Offer(
-            f"float_gemm({pixels}x{channels})",
-            Kernel.of(
-                _SOURCE, "float_gemm", macros | {"TILE_PIXELS": pixels, "TILE_CHANNELS": channels}
-            ),
-            partial(_grid, task, pixels, channels),
-            Prospect.SLIM,
-        )
-        for pixels, channels in _TILES
-        if channels < 2 * conv.out_channels or (pixels, channels) == min(_TILES)
+        _offer(task, knobs)
+        for knobs in _KNOBS
+        if knobs.channels <= max(64, 2 * conv.out_channels - 1)
+        and (not knobs.blocks or _parts(task, knobs) > 1)
     ]
 
 
-def _grid(task: ConvTask, tile_pixels: int, tile_channels: int, places: Places) -> Grid:
+def _offer(task: ConvTask, knobs: _Knobs) -> Offer:
+    macros = struct.epilogue_macros(task.dtype, task.epilogue)
+    macros |= {"TILE_PIXELS": knobs.pixels, "TILE_CHANNELS": knobs.channels}
+    parts, y = _parts(task, knobs), task.operands()["y"]
+    blocks = {"float_gemm": math.prod(_tiles(task, knobs)) * parts}
+    if parts > 1:
+        blocks["add_parts"] = struct.ceil_div(math.prod(y.shape) // _VECTOR, _THREADS)
+    passes = [
+        Pass(Kernel.of(_SOURCE, function, macros), partial(_grid, task, knobs, count))
+        for function, count in blocks.items()
+    ]
+    split = f", blocks={knobs.blocks}" if knobs.blocks else ""
+    name = f"float_gemm({knobs.pixels}x{knobs.channels}{split})"
+    return Offer(name, passes, Prospect.SLIM, y.nbytes * parts if parts > 1 else 0)
+
+
+def _tiles(task: ConvTask, knobs: _Knobs) -> tuple[int, int]:
+    *pixels, channels = task.conv.output_shape(task.shape)
+    return struct.ceil_div(math.prod(pixels), knobs.pixels), struct.ceil_div(
+        channels, knobs.channels
+    )
+
+
+def _parts(task: ConvTask, knobs: _Knobs) -> int:
+    most = task.conv.fan_in // (_DEPTH * _FEWEST_SLICES_A_PART)
+    return max(1, min(most, knobs.blocks // math.prod(_tiles(task, knobs))))
+
+
+def _grid(task: ConvTask, knobs: _Knobs, blocks: int, places: Places) -> Grid:
     [by_role] = places
     y = task.conv.output_shape(task.shape)
-    channel_tiles = struct.ceil_div(y.channels, tile_channels)
     fields = (
         struct.tensor(by_role, "x"),
         struct.pointer(by_role, "weight"),
@@ -51,6 +84,8 @@ def _grid(task: ConvTask, tile_pixels: int, tile_channels: int, places: Places) 
         struct.pixels(y),
         task.conv.in_channels,
         y.channels,
-        struct.divisor(channel_tiles),
+        struct.divisor(_tiles(task, knobs)[1]),
+        struct.divisor(_parts(task, knobs)),
+        struct.pointer(by_role, "workspace"),
     )
-    return Grid(struct.ceil_div(math.prod(y[:3]), tile_pixels) * channel_tiles, _THREADS, fields)
+    return Grid(blocks, _THREADS, fields)

@@ -1,5 +1,6 @@
 // y = epilogue((x - mean) * scale) + positions, between any strides. Rows past x's become zero.
-// Macros: SOURCE, NORMALIZE, POSITIONS, VECTOR, SOURCE_PLANAR, TARGET_PLANAR, and the epilogue's.
+// Macros: SOURCE, NORMALIZE, POSITIONS, VECTOR, VECTOR_STEPS, SOURCE_PLANAR, TARGET_PLANAR, and
+// the epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
 
@@ -31,19 +32,28 @@ struct Move {
   }
 };
 
-// A thread moves VECTOR channels of one pixel.
+// A thread moves VECTOR_STEPS vectors of VECTOR channels, and loads them all before it stores any.
 extern "C" __global__ void __launch_bounds__(THREADS) move_vectors(const Move move) {
   move.items.write();
-  i64 index = thread_index();
-  const i64 channel = move.parts.split(index) * VECTOR;
-  if (index >= move.pixels.count) return;
-  const Pixel pixel = move.pixels[index];
-  float values[VECTOR] = {};
-  if (pixel.row < move.x_rows) {
-    load(move.x.at(pixel, channel), values);
-    move.transform(pixel, channel, values);
+  T* targets[VECTOR_STEPS] = {};
+  float values[VECTOR_STEPS][VECTOR] = {};
+#pragma unroll
+  for (int step = 0; step < VECTOR_STEPS; ++step) {
+    i64 index = (i64(blockIdx.x) * VECTOR_STEPS + step) * THREADS + threadIdx.x;
+    const i64 channel = move.parts.split(index) * VECTOR;
+    // Past the end, the last pixel is read again: a branch would keep the loads apart.
+    const Pixel pixel = move.pixels[min(index, move.pixels.count - 1)];
+    const Pixel source = {pixel.item, min(pixel.row, move.x_rows - 1), pixel.column};
+    if (index < move.pixels.count) targets[step] = move.y.at(pixel, channel);
+    load(move.x.at(source, channel), values[step]);
+    move.transform(source, channel, values[step]);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) values[step][i] = pixel.row < move.x_rows ? values[step][i] : 0;
   }
-  store(move.y.at(pixel, channel), values);
+#pragma unroll
+  for (int step = 0; step < VECTOR_STEPS; ++step) {
+    if (targets[step]) store(targets[step], values[step]);
+  }
 }
 
 // The element of a tile that a thread takes in a step. Neighbouring threads take neighbouring

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer
+from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
 from dnnwrap.planning.protocols import Places
 from dnnwrap.planning.tasks import Access, MoveTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _TILE = 256, 64
 _FEWEST_CHANNELS_FOR_TILES = 8
+_MANY_VALUES = 1 << 20  # with fewer, more loads in a thread only leave the GPU emptier
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -31,17 +32,23 @@ def offers(problem: Problem) -> list[Offer]:
         "TARGET_PLANAR": task.target is Access.PLANAR,
     }
     function = "move_tiles" if is_tiled else "move_vectors"
-    return [Offer(function, Kernel.of(_SOURCE, function, macros), partial(_grid, is_tiled, vector))]
+    is_large = not is_tiled and math.prod(task.shape) >= _MANY_VALUES
+    found = []
+    for steps in (1, 2, 4) if is_large else (1,):
+        kernel = Kernel.of(_SOURCE, function, macros | {"VECTOR_STEPS": steps})
+        name = function if steps == 1 else f"{function}(steps={steps})"
+        found.append(Offer(name, [Pass(kernel, partial(_grid, is_tiled, vector, steps))]))
+    return found
 
 
-def _grid(is_tiled: bool, vector: int, places: Places) -> Grid:
+def _grid(is_tiled: bool, vector: int, steps: int, places: Places) -> Grid:
     [by_role] = places
     x, y = by_role["x"].by_item().shape, by_role["y"].by_item().shape
     pixels, parts = math.prod(y[:3]), struct.ceil_div(y.channels, _TILE if is_tiled else vector)
     blocks = (
         struct.ceil_div(pixels, _TILE) * parts
         if is_tiled
-        else struct.ceil_div(pixels * parts, _THREADS)
+        else struct.ceil_div(pixels * parts, _THREADS * steps)
     )
     fields = (
         struct.tensor(by_role, "x"),

@@ -1,6 +1,6 @@
 """What a kernel's module hands to the provider."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
@@ -14,8 +14,13 @@ class Grid(NamedTuple):
     fields: Field
 
 
+class Pass(NamedTuple):
+    kernel: Kernel
+    grid: Callable[[Places], Grid]  # the last task's places include a "workspace"
+
+
 class Offer(NamedTuple):
     engine: str
-    kernel: Kernel
-    grid: Callable[[Places], Grid]
+    passes: Sequence[Pass]  # launched in order
     prospect: Prospect = Prospect.GOOD
+    workspace: int = 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer
+from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
 from dnnwrap.planning.protocols import Places
 from dnnwrap.planning.tasks import ConvTask, MoveTask, Problem
 
@@ -14,7 +14,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
 _MOST_WEIGHTS = 104  # that a thread can keep in registers beside its other values
 _SHARED_BYTES = 48 << 10
-_PIXELS_A_BLOCK = (128, 32, 256, 8)
+_PIXELS_A_BLOCK = (128, 64, 16)
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -39,15 +39,13 @@ def offers(problem: Problem) -> list[Offer]:
         "VECTOR": vector,
     }
     bytes_a_pixel = 4 * taps + 32  # with its two pointers and its alignment
-    return [
-        Offer(
-            f"one_channel(pixels={pixels})",
-            Kernel.of(_SOURCE, "one_channel", macros | {"PIXELS": pixels}),
-            partial(_grid, task, vector, pixels),
-        )
-        for pixels in _PIXELS_A_BLOCK
-        if pixels * bytes_a_pixel <= _SHARED_BYTES
-    ]
+    found = []
+    for pixels in _PIXELS_A_BLOCK:
+        if pixels * bytes_a_pixel <= _SHARED_BYTES:
+            kernel = Kernel.of(_SOURCE, "one_channel", macros | {"PIXELS": pixels})
+            passes = [Pass(kernel, partial(_grid, task, vector, pixels))]
+            found.append(Offer(f"one_channel(pixels={pixels})", passes))
+    return found
 
 
 def _grid(task: ConvTask, vector: int, pixels_a_block: int, places: Places) -> Grid:

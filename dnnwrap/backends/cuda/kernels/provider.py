@@ -1,5 +1,6 @@
 """Our kernels as candidates."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -7,7 +8,8 @@ from dnnwrap.backends.cuda.compiler import Loader
 from dnnwrap.backends.cuda.kernels import direct, float_gemm, move, one_channel, zero_gaps
 from dnnwrap.backends.cuda.kernels.arguments import launcher
 from dnnwrap.backends.cuda.kernels.offer import Offer
-from dnnwrap.planning.protocols import Candidate, Operation
+from dnnwrap.graph.ops import Shape
+from dnnwrap.planning.protocols import Candidate, Launch, Operation, Place, Places
 from dnnwrap.planning.tasks import Problem
 
 _MODULES = (move, zero_gaps, one_channel, float_gemm, direct)
@@ -25,8 +27,16 @@ class KernelProvider:
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         return [
-            Candidate(self.name, offer.engine, 0, partial(self._build, offer), True, offer.prospect)
+            Candidate(
+                self.name,
+                offer.engine,
+                offer.workspace,
+                partial(self._build, offer),
+                True,
+                offer.prospect,
+            )
             for offer in offers(problem)
+            if offer.workspace <= workspace_limit
         ]
 
     def recall(self, problem: Problem, engine: str, workspace_limit: int) -> Candidate | None:
@@ -34,5 +44,17 @@ class KernelProvider:
         return next((candidate for candidate in candidates if candidate.engine == engine), None)
 
     def _build(self, offer: Offer, owner: ExitStack) -> Operation:
-        function = self._loader.load(offer.kernel)
-        return Operation(lambda places, workspace_slot: launcher(function, *offer.grid(places)))
+        passes = [(self._loader.load(kernel), grid) for kernel, grid in offer.passes]
+
+        def bind(places: Places, workspace_slot: int) -> Launch:
+            workspace = Place(workspace_slot, Shape(1, 1, 1, offer.workspace), (0, 0, 0, 1))
+            places = [*places[:-1], {**places[-1], "workspace": workspace}]
+            launches = [launcher(function, *grid(places)) for function, grid in passes]
+
+            def launch_all(addresses: Sequence[int], stream: int) -> None:
+                for launch in launches:
+                    launch(addresses, stream)
+
+            return launches[0] if len(launches) == 1 else launch_all
+
+        return Operation(bind)

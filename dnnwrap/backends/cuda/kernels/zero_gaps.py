@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer
+from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
 from dnnwrap.planning.protocols import Places
 from dnnwrap.planning.tasks import GapTask, Problem
 
@@ -18,7 +18,7 @@ def offers(problem: Problem) -> list[Offer]:
     if len(problem) > 1 or not isinstance(task, GapTask):
         return []
     kernel = Kernel.of(_SOURCE, "zero_gaps", {"T": task.dtype.name})
-    return [Offer("zero_gaps", kernel, partial(_grid, task))]
+    return [Offer("zero_gaps", [Pass(kernel, partial(_grid, task))])]
 
 
 def _grid(task: GapTask, places: Places) -> Grid:
