@@ -71,6 +71,9 @@ class Kind:
     def is_writable(self, array: Any) -> bool:
         return array.flags.writeable and self.view(array).array is array
 
+    def mark_written(self, array: Any) -> None:
+        pass
+
     def needs_gradient(self, array: Any) -> bool:
         return False
 
@@ -98,10 +101,10 @@ class _Torch(Kind):
             address = array.data_ptr()
             aligned = address % ALIGNMENT == 0
             form = (array.shape, array.stride(), self._to_numpy[array.dtype], aligned)
-        except (KeyError, RuntimeError):
-            raise InputError(
-                f"a {array.layout} tensor of {array.dtype} is not supported."
-            ) from None
+        except KeyError:
+            raise InputError(f"a tensor of {array.dtype} is not supported.") from None
+        except RuntimeError as error:
+            raise InputError(f"only a plain, dense tensor is supported: {error}") from None
         if array.is_neg():
             return self.view(array.resolve_neg())
         if array.is_cuda:
@@ -126,6 +129,9 @@ class _Torch(Kind):
 
     def is_writable(self, array: Any) -> bool:
         return not array.is_neg()
+
+    def mark_written(self, array: Any) -> None:
+        self._torch.autograd.graph.increment_version(array)  # or a saved tensor goes stale unseen
 
     def needs_gradient(self, array: Any) -> bool:
         return array.requires_grad and self._torch.is_grad_enabled()
@@ -169,7 +175,10 @@ class _DLPack(Kind):
             )
         # NumPy's DLPack import lacks bfloat16, which `__array__` can give.
         convert = np.asarray if hasattr(array, "__array__") else np.from_dlpack
-        return super().view(convert(array))
+        try:
+            return super().view(convert(array))
+        except (RuntimeError, BufferError, TypeError) as error:
+            raise InputError(f"cannot read a {type(array).__name__}: {error}") from error
 
     def finish(self, result: Any) -> Any:
         return self._namespace.asarray(result)

@@ -14,7 +14,8 @@ LARGEST_INTEGER = 2**31 - 1  # cuDNN narrows sizes to 32 bits
 
 def integer(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}.")
+        given = f"the text {value!r}" if isinstance(value, str) else repr(value)
+        raise InputError(f"{name} must be an integer of at least {least}, not {given}.")
     if int(value) > LARGEST_INTEGER:
         raise InputError(f"{name} is {value}, over the limit of {LARGEST_INTEGER}.")
     return int(value)

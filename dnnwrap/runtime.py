@@ -171,7 +171,9 @@ def _out_view(program: Program, x: View, out: Any) -> View:
     if view.device != x.device:
         raise InputError(f"{program.name}: out must be on the same device as the input.")
     if not view.kind.is_writable(out):
-        raise InputError(f"{program.name}: out is read-only. Pass an array that can be written.")
+        raise InputError(
+            f"{program.name}: out is read-only, or cannot be written in place. Pass a plain, writable NumPy, PyTorch or CuPy array."
+        )
     if view.kind.needs_gradient(out):
         raise _gradient_error(program.name, "out")
     return view

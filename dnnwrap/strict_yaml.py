@@ -75,6 +75,9 @@ def read(path: Path) -> Section:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(part for part in (error.context, error.problem) if part)
+        if (at := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+            number = len(content[: at + 1].splitlines())
+            problem += f" (line {number} holds a no-break space, which is not a space in YAML)"
         raise InputError(f"{path}, line {line}: not valid YAML: {problem}.") from None
     except yaml.YAMLError:
         raise InputError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None

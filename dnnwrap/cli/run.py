@@ -1,7 +1,7 @@
 """dnnwrap run"""
 
+import io
 import os
-import uuid
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ import typer
 from numpy.typing import NDArray
 
 import dnnwrap
-from dnnwrap import checks, dtypes
+from dnnwrap import checks, dtypes, files
 from dnnwrap.cli import options, output
 
 
@@ -32,8 +32,9 @@ def run(
     """Run a model on audio or on features, and save each result as .npy."""
     targets = _targets(inputs, out)
     loaded = dnnwrap.load(model, weights, dtype, runtime, prefix=prefix)
-    is_random = loaded.weights_source == "random"
-    source = "random weights" if is_random else f"weights from {loaded.weights_source}"
+    is_random = loaded.origin.source == "random"
+    source = "random weights" if is_random else f"weights from {loaded.origin.source}"
+    source += "".join(f" and no {name}" for name in loaded.origin.left_out)
     output.note(f"{loaded.name} with {source}, in {loaded.dtype} on {runtime.device_description}")
 
     failures = 0
@@ -49,7 +50,7 @@ def run(
             output.note(f"error: {error}")
             failures += 1
         else:
-            print(f"{target}: {result.shape}")
+            (output.note if _is_special(target) else print)(f"{target}: {result.shape}")
     if failures:
         output.note(f"{failures} of {len(inputs)} inputs failed.")
         raise typer.Exit(output.FAILED)
@@ -59,6 +60,8 @@ def _targets(inputs: list[Path], out: str) -> list[Path]:
     is_folder = len(inputs) > 1 or not out or out.endswith(os.sep) or os.path.isdir(out)  # noqa: PTH112 (Path.is_dir can raise)
     if is_folder and (out.endswith(".npy") or os.path.isfile(out)):  # noqa: PTH113
         raise dnnwrap.InputError(f"with many inputs, -o must be a folder, not the file {out}.")
+    if not is_folder and not out.endswith(".npy") and not _is_special(Path(out)):
+        raise dnnwrap.InputError(f"-o must name a .npy file or end in {os.sep}, not {out}.")
     targets = [Path(out, f"{path.stem}.npy") for path in inputs] if is_folder else [Path(out)]
     sources = {os.path.realpath(path) for path in inputs}
     written: dict[Path, Path] = {}
@@ -73,21 +76,22 @@ def _targets(inputs: list[Path], out: str) -> list[Path]:
     return targets
 
 
+def _is_special(path: Path) -> bool:
+    """Whether it is a device or a pipe, which can be written but not replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)  # noqa: PTH110, PTH113
+
+
 def _save(target: Path, result: NDArray[Any]) -> None:
     """Whole or not at all. A .npy file has no bfloat16, so that is widened."""
     dtype = dtypes.FLOAT32 if result.dtype == dtypes.BFLOAT16 else result.dtype
+    content = io.BytesIO()
+    np.save(content, np.ascontiguousarray(result, dtype))
     try:
-        # A link is written through, and a device such as /dev/null is never replaced.
-        real = Path(os.path.realpath(target))
-        real.parent.mkdir(parents=True, exist_ok=True)
-        is_special = real.exists() and not real.is_file()
-        partial = real if is_special else real.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with partial.open("wb") as file:
-                np.save(file, np.ascontiguousarray(result, dtype))
-            partial.replace(real)
-        finally:
-            if not is_special:
-                partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise dnnwrap.InputError(f"cannot write {target}: {error.strerror or error}.") from None
+        if _is_special(target):
+            target.write_bytes(content.getbuffer())
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            files.write_whole(target.resolve(), content.getbuffer())
+    except (OSError, RuntimeError) as error:  # the latter for a loop of links
+        cause = getattr(error, "strerror", error)
+        raise dnnwrap.InputError(f"cannot write {target}: {cause}.") from None

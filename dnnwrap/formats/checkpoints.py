@@ -2,8 +2,6 @@
 
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -87,16 +85,13 @@ def _open_file(owner: ExitStack, path: Path) -> Mapping[str, Any]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    from safetensors import SafetensorError
-
-    damage = (SafetensorError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, TypeError)
     try:
         yield
     except Error:
         raise
     except OSError as error:
         raise InputError(f"cannot read the weights {path}: {error.strerror or error}.") from None
-    except (*damage, AttributeError) as error:  # the last from a dtype that NumPy lacks
+    except Exception as error:  # a damaged header can raise almost anything
         raise InputError(f"{path} is not a sound safetensors or npz file: {error}") from None
 
 

@@ -1,8 +1,8 @@
 """One item of a model's input, from an audio file or from saved features."""
 
+import io
 import os
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,26 +10,27 @@ from numpy.typing import NDArray
 from dnnwrap import checks, settings
 from dnnwrap.errors import InputError
 from dnnwrap.formats import audio, features
-from dnnwrap.nn.model import Interface, Model
+from dnnwrap.nn.model import Interface, Model, checked
 
 
 def read_input(model: Model, path: str | os.PathLike[str]) -> NDArray[Any]:
     """An item without a batch axis: a .npy file's array, or the model's features of audio."""
-    file, interface = settings.parse_path("an input", path), model.interface
-    with checks.blamed(str(file)):
+    interface, location = checked(model).interface, settings.parse_path("an input", path)
+    with checks.blamed(str(location)):
         try:
-            with file.open("rb") as opened:
-                is_npy = opened.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
-            return _saved(file, interface) if is_npy else _from_audio(file, interface)
+            with location.open("rb") as opened:
+                file: BinaryIO = opened if opened.seekable() else io.BytesIO(opened.read())
+                is_npy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+                file.seek(0)
+                return _saved(file, interface) if is_npy else _from_audio(file, interface)
         except OSError as error:
             raise InputError(f"cannot read it: {error.strerror or error}.") from None
 
 
-def _saved(file: Path, interface: Interface) -> NDArray[Any]:
+def _saved(file: BinaryIO, interface: Interface) -> NDArray[Any]:
     try:
-        # Mapped first, so that a damaged header cannot ask for more memory than the file has.
-        item = np.array(np.load(file, mmap_mode="r", allow_pickle=False))
-    except (ValueError, EOFError) as error:
+        item = np.load(file, allow_pickle=False)
+    except Exception as error:  # a damaged header can raise almost anything
         raise InputError(f"it is not a sound .npy file of numbers: {error}") from None
     names = interface.source.axis_names[1:]
     if item.ndim != len(names):
@@ -40,7 +41,7 @@ def _saved(file: Path, interface: Interface) -> NDArray[Any]:
     return item
 
 
-def _from_audio(file: Path, interface: Interface) -> NDArray[Any]:
+def _from_audio(file: BinaryIO, interface: Interface) -> NDArray[Any]:
     if interface.features is None:
         raise InputError(
             "it is not a .npy file, and the model's file names no audio features. Save the "

@@ -13,7 +13,7 @@ from dnnwrap.formats import model_file
 from dnnwrap.formats.assembly import Assembly, assemble
 from dnnwrap.formats.checkpoints import open_checkpoint
 from dnnwrap.formats.weights import find_optional, find_prefix, random_state
-from dnnwrap.nn.model import Model
+from dnnwrap.nn.model import Model, Origin
 from dnnwrap.planning.program import Port
 from dnnwrap.runtime import Runtime
 
@@ -46,14 +46,15 @@ def load(
         checkpoint = {} if is_random else open_checkpoint(owner, source)
         prefixes = _prefixes(assembly, None if is_random else checkpoint, prefix)
         layers = {name: layer for name, layer in assembly.layers.items() if name in prefixes}
-        loaded = Model(file.name, assembly.interface, layers, parsed, chosen)
+        left_out = [name for name in assembly.layers if name not in layers]
+        origin = Origin("a mapping" if isinstance(source, Mapping) else str(source), left_out)
+        loaded = Model(file.name, assembly.interface, layers, parsed, chosen, origin)
         state = {
             key: checkpoint[prefixes[name] + key]
             for name in ([] if is_random else layers)
             for key in _keys(assembly, name)
         }
         loaded.load_state_dict(random_state(loaded.weights()) if is_random else state)
-    loaded.weights_source = "a mapping" if isinstance(source, Mapping) else str(source)
     return loaded
 
 

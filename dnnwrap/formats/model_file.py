@@ -74,8 +74,9 @@ def _with_ancestors(path: Path) -> list[Section]:
 
 def _read_one(path: Path) -> Section:
     file = strict_yaml.read(path)
-    version = file.get("format", FORMAT)
-    if version != FORMAT or isinstance(version, bool):
+    with file.blamed("format"):
+        version = checks.integer("format", file.get("format", FORMAT))
+    if version != FORMAT:
         raise file.error(
             f"format is {version!r}, but this dnnwrap reads format {FORMAT}. Upgrade dnnwrap, or "
             "correct the number.",
@@ -101,7 +102,10 @@ def _filled(section: Section, params: dict[str, Any]) -> Section:
             return [fill(item) for item in value]
         if not isinstance(value, str) or not value.startswith("$"):
             return value
-        return params[checks.choice("parameter", value[1:], params)]
+        name = value[1:]
+        if name not in params:
+            raise InputError(f"unknown parameter {name!r}. {checks.suggestion(name, params)}")
+        return params[name]
 
     for key, value in section.items():
         with section.blamed(key):

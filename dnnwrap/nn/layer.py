@@ -61,6 +61,12 @@ class Layer(ABC):
         self._children: dict[str, Layer] = {}
         self._relatives: weakref.WeakSet[Layer] = weakref.WeakSet()  # those that share its weights
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # Plans are made from these once, so a new value would show and have no effect.
+        if not name.startswith("_") and name in self.__dict__:
+            raise AttributeError(f"{name} cannot be changed. Make a new {type(self).__name__}.")
+        super().__setattr__(name, value)
+
     @abstractmethod
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         """Append this layer's nodes, and return its result. Not public."""

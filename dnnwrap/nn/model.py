@@ -6,6 +6,7 @@ from typing import Any
 
 from dnnwrap import arrays
 from dnnwrap.dtypes import DType
+from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
 from dnnwrap.nn.layer import Layer
 from dnnwrap.planning.program import Port, Program
@@ -25,6 +26,14 @@ class Interface:
         return "time" in self.source.axis_names
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a model's weights were loaded from."""
+
+    source: str
+    left_out: list[str]  # optional layers that had none there
+
+
 class Model(Layer):
     """Made by `dnnwrap.load`."""
 
@@ -35,12 +44,13 @@ class Model(Layer):
         layers: Mapping[str, Layer],
         dtype: DType,
         runtime: Runtime,
+        origin: Origin,
     ) -> None:
         super().__init__(dtype)
         self.name = name
         self.runtime = runtime
         self.interface = interface
-        self.weights_source = ""  # where `load` took them from
+        self.origin = origin
         self._adopt(layers)
         self._forget_programs()
 
@@ -72,3 +82,9 @@ class Model(Layer):
 
     def _forget_programs(self) -> None:
         self._programs: list[Program] = []
+
+
+def checked(model: object) -> Model:
+    if not isinstance(model, Model):
+        raise InputError(f"expected a model from dnnwrap.load, not {type(model).__name__}.")
+    return model

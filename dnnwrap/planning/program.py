@@ -140,7 +140,7 @@ class Program:
             )
         if dtype not in dtypes.FLOATS:
             raise InputError(
-                f"{self.name}: the {port.name} has dtype {dtype}, but it must hold floats. "
+                f"{self.name}: the {port.name} has dtype {dtype}, but it must hold floats of 16, 32 or 64 bits. "
                 f"Convert it to {self.dtype}."
             )
         for axis, size in (("C", port.channels), ("W", port.columns)):

@@ -7,7 +7,7 @@ import numpy as np
 from dnnwrap import arrays, checks
 from dnnwrap.errors import InputError, LimitError
 from dnnwrap.graph.ops import Shape
-from dnnwrap.nn.model import Model
+from dnnwrap.nn.model import Model, checked
 from dnnwrap.planning.reports import Explanation
 
 _EXPLAIN_REPEATS = 10
@@ -51,9 +51,7 @@ def bench(
 
 
 def _measure(model: Model, batch: int, length: int, width: int | None, repeats: int) -> Explanation:
-    if not isinstance(model, Model):
-        raise InputError(f"expected a model from dnnwrap.load, not {type(model).__name__}.")
-    source = model.interface.source
+    source = checked(model).interface.source
     if width is not None and model.interface.has_time:
         raise InputError(f"{model.name} takes no width: only a model of images does.")
     rows = checks.integer("length", length)

@@ -126,3 +126,8 @@ def test_layers_that_do_not_chain(conv, second, words):
 def test_more_frames_than_positions():
     with refused("the input has 3001 frames, but the 1500 positions allow at most 3000"):
         dw.load("whisper-tiny", "random", device="cpu")(ones(1, 80, 3001))
+
+
+def test_a_layer_cannot_be_changed_behind_its_plans(conv):
+    with pytest.raises(AttributeError, match="activation cannot be changed"):
+        conv.activation = "relu"

@@ -36,7 +36,7 @@ def dnnwrap(tmp_path):
 
 def test_run_on_audio_says_that_the_weights_are_random_and_where_it_ran(dnnwrap, tmp_path):
     done = dnnwrap("run wenet-conv2d4 speech.wav -o y.npy --weights random")
-    assert "random weights" in done.stderr
+    assert "random weights and no global_cmvn" in done.stderr
     assert "on cpu" in done.stderr
     assert done.stdout == "y.npy: (78, 256)\n"
     assert np.load(tmp_path / "y.npy").shape == (78, 256)
@@ -64,10 +64,11 @@ def test_run_on_many_inputs_goes_on_past_a_bad_one(dnnwrap, tmp_path, dtype, sav
     [
         ("run wenet-conv2d4 speech.wav -o y.npy", "names no weights"),
         ("run wenet-conv2d4 speech.wav -o y.npy --weights random --device cuda", "needs a GPU"),
-        ("run wenet-conv2d4 speech.wav -o speech.wav --weights random", "would be overwritten"),
+        ("run wenet-conv2d4 x.npy -o x.npy --weights random", "would be overwritten"),
         ("run wenet-conv2d4 speech.wav -o speech.wav/y.npy --weights random", "cannot write"),
         ("run wenet-conv2d4 a/x.wav b/x.wav -o out --weights random", "would both be saved"),
         ("run wenet-conv2d4 a.wav b.wav -o y.npy --weights random", "must be a folder"),
+        ("run wenet-conv2d4 -o speech.wav b.wav --weights random", "must name a .npy file"),
         ("explain wenet-conv2d4 --config absent.yaml", "cannot read absent.yaml"),
         ("explain wenet-conv2d4 --arena-limit 1KiB", "arena_limit is 1 KiB"),
         ("bench wenet-conv2d4 --batch 1,x", "--batch must be integers"),

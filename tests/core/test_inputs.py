@@ -12,6 +12,11 @@ def wenet():
     return dw.load("wenet-conv2d4", "random", device="cpu")
 
 
+def write_half_a_flac(path):
+    soundfile.write(path, tone(64000), 16000)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
 def tone(rate):
     return 0.5 * np.sin(2 * np.pi * 1000 * np.arange(rate) / rate)
 
@@ -56,6 +61,8 @@ def test_npy_files_of_any_float_type_and_order(wenet, tmp_path, dtype, order):
         ("text.wav", lambda path: path.write_text("hello"), "nor audio that libsndfile reads"),
         ("empty.wav", lambda path: soundfile.write(path, [], 16000), "holds no samples"),
         ("long.wav", lambda path: soundfile.write(path, np.zeros(31 * 8000), 8000), "at most 30 s"),
+        ("cut.flac", write_half_a_flac, "cut short or damaged"),
+        ("header.npy", lambda path: path.write_bytes(b"\x93NUMPY\1\0\2\0{\n"), "not a sound"),
         ("batch.npy", lambda path: np.save(path, np.ones((1, 80, 9))), "without a batch axis"),
         ("objects.npy", lambda path: np.save(path, np.array([{}])), "not a sound .npy file"),
     ],
