@@ -8,6 +8,7 @@ from dnnwrap.nn.functional import conv1d, conv2d
 from dnnwrap.nn.linear import Linear
 from dnnwrap.nn.model import Model
 from dnnwrap.nn.sequential import Sequential
+from dnnwrap.nn.stream import Stream
 from dnnwrap.runtime import Runtime
 from dnnwrap.tools.diagnosis import doctor
 from dnnwrap.tools.measuring import bench, explain
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "Runtime",
     "Sequential",
+    "Stream",
     "bench",
     "conv1d",
     "conv2d",

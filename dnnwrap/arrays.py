@@ -68,6 +68,10 @@ class Kind:
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return self.view(array).array
 
+    def from_numpy(self, like: Any, values: NDArray[Any]) -> Any:
+        """Integers as an array on `like`'s device."""
+        return self.finish(values)
+
     def is_writable(self, array: Any) -> bool:
         return array.flags.writeable and self.view(array).array is array
 
@@ -127,6 +131,9 @@ class _Torch(Kind):
         on_host = self.view(array.detach().cpu())
         return on_host.host_array().copy()
 
+    def from_numpy(self, like: Any, values: NDArray[Any]) -> Any:
+        return self._torch.from_numpy(values).to(like.device)
+
     def is_writable(self, array: Any) -> bool:
         return not array.is_neg()
 
@@ -154,6 +161,10 @@ class _CuPy(Kind):
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return array.get()
+
+    def from_numpy(self, like: Any, values: NDArray[Any]) -> Any:
+        with like.device:
+            return self._cupy.asarray(values)
 
     def is_writable(self, array: Any) -> bool:
         return True

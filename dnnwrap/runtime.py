@@ -14,7 +14,9 @@ from dnnwrap.backends import devices
 from dnnwrap.errors import DeviceError, Error, InputError
 from dnnwrap.planning.executor import Executor
 from dnnwrap.planning.program import Program
-from dnnwrap.planning.reports import Explanation, Stats
+from dnnwrap.planning.reports import Stats
+from dnnwrap.planning.store import Store
+from dnnwrap.planning.work import Work
 from dnnwrap.settings import Settings
 
 Size = int | str
@@ -41,12 +43,13 @@ class Runtime:
     ) -> None:
         given = locals()
         self.settings = Settings.parse({name: given[name] for name in settings.NAMES})
+        self.store = Store(self.settings.cache_folder())
         self._executors: dict[int, Executor] = {}  # by the device of the input
         self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, _close_all, self._executors)
         self._finalizer.atexit = False  # the driver may be gone by then
         if self.settings.device != "auto" or self.settings.arena_size:
-            self._executor(HOST)
+            self.executor()
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -58,11 +61,11 @@ class Runtime:
     @property
     def device(self) -> str:
         """Where a call on host arrays runs: "cpu" or "cuda:N"."""
-        return self._executor(HOST).backend.name
+        return self.executor().backend.name
 
     @property
     def device_description(self) -> str:
-        return self._executor(HOST).backend.description
+        return self.executor().backend.description
 
     def stats(self) -> Stats:
         """The counters, summed over the devices that have been used."""
@@ -89,27 +92,28 @@ class Runtime:
         )
         return f"Runtime({', '.join(changed)})"
 
-    def execute(self, program: Program, inputs: list[View], out: Any = None) -> Any:
-        """Run a program for a layer or a model. Not public."""
-        x = inputs[0]
-        if x.kind.needs_gradient(x.array):
-            raise _gradient_error(program.name, "the input")
-        executor = self._executors.get(x.device) or self._executor(x.device)
-        for port, view in zip(program.ports[1:], inputs[1:], strict=True):
-            if view.device not in (HOST, executor.backend.device):
+    def execute(self, work: Work, inputs: list[View], out: Any = None) -> list[Any]:
+        """Run a layer or a model. Not public."""
+        x, program = inputs[0], work.program
+        executor = self._executors.get(x.device) or self.executor(x.device)
+        for index, view in enumerate(inputs):
+            if view.kind.needs_gradient(view.array):
+                raise _gradient_error(program.name, f"the {_role(program, index)}")
+            if view.device != x.device and view.device not in (HOST, executor.backend.device):
                 raise InputError(
-                    f"{program.name}: the {port.name} is on cuda:{view.device}, but the call runs "
-                    f"on {executor.backend.name}. Move it to the input's device."
+                    f"{program.name}: the {_role(program, index)} is on cuda:{view.device}, but "
+                    f"the call runs on {executor.backend.name}. Move it to the input's device."
                 )
-            if port.name == "residual" and view.kind.needs_gradient(view.array):
-                raise _gradient_error(program.name, "the residual")
-        return executor.run(program, inputs, None if out is None else _out_view(program, x, out))
+        if out is not None:
+            view = _out_view(program, x, out)
+            results = executor.run(work, inputs, view)
+            view.kind.mark_written(out)
+            return results
+        results = executor.run(work, inputs, None)
+        return [like.kind.finish(result) for like, result in zip(inputs, results, strict=False)]
 
-    def explain(self, program: Program, inputs: list[View], repeats: int) -> Explanation:
-        """Time a program's plan, for `dnnwrap.explain`. Not public."""
-        return self._executor(inputs[0].device).explain(program, inputs, repeats)
-
-    def _executor(self, input_device: int) -> Executor:
+    def executor(self, input_device: int = HOST) -> Executor:
+        """The one that runs calls on inputs from this device. Not public."""
         with self._lock:
             if not self._finalizer.alive:
                 raise Error("the runtime is closed. Make a new one.")
@@ -158,12 +162,17 @@ class Runtime:
                 f"providers={list(self.settings.providers)} cannot run on "
                 f"{'the CPU' if device == HOST else 'a GPU'}. Allow {' or '.join(usable)}."
             )
-        return Executor(devices.open_backend(device, self.settings), self.settings)
+        backend = devices.open_backend(device, self.settings, self.store)
+        return Executor(backend, self.settings, self.store)
 
 
 def _close_all(executors: dict[int, Executor]) -> None:
     for executor in {*executors.values()}:
         executor.close()
+
+
+def _role(program: Program, index: int) -> str:
+    return program.ports[index].name if index < len(program.ports) else f"item at index {index}"
 
 
 def _out_view(program: Program, x: View, out: Any) -> View:
@@ -172,7 +181,8 @@ def _out_view(program: Program, x: View, out: Any) -> View:
         raise InputError(f"{program.name}: out must be on the same device as the input.")
     if not view.kind.is_writable(out):
         raise InputError(
-            f"{program.name}: out is read-only, or cannot be written in place. Pass a plain, writable NumPy, PyTorch or CuPy array."
+            f"{program.name}: out is read-only, or cannot be written in place. Pass a plain, "
+            "writable NumPy, PyTorch or CuPy array."
         )
     if view.kind.needs_gradient(out):
         raise _gradient_error(program.name, "out")

@@ -77,7 +77,7 @@ def parse_size(name: str, value: object) -> int:
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         amount = float(digits) * (1024 if binary else 1000) ** power
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        amount = float(min(value, 2**62))
+        amount = float(value) if abs(value) < 2**62 else math.inf
     if not 0 <= amount < 2**62:
         raise InputError(
             f"{name} must be a number of bytes or a size such as '64MiB' or '2 GB', not {value!r}."

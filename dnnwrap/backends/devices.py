@@ -7,6 +7,7 @@ from dnnwrap import arrays
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.errors import DeviceError
 from dnnwrap.planning.protocols import Backend
+from dnnwrap.planning.store import Store
 from dnnwrap.settings import Settings
 
 _NO_DEVICE_STATUSES = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
@@ -48,10 +49,10 @@ def check_cuda_extra(driver: int | None) -> None:
         raise DeviceError(f"cuda.bindings {bindings.__version__} is too new for the driver. {cure}")
 
 
-def open_backend(device: int, settings: Settings) -> Backend:
+def open_backend(device: int, settings: Settings, store: Store) -> Backend:
     if device == arrays.HOST:
         return CpuBackend()
     check_cuda_extra(driver_version())
     from dnnwrap.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(device, settings)
+    return CudaBackend(device, settings, store)

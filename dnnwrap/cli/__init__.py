@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import dnnwrap
-from dnnwrap.cli import bench, doctor, explain, models, output, run
+from dnnwrap.cli import bench, doctor, explain, models, output, run, store, tune
 
 app = typer.Typer(
     help="Fast convolutional front-ends for encoders.",
@@ -17,7 +17,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, explain.explain, bench.bench, models.models, doctor.doctor):
+for command in (
+    run.run,
+    explain.explain,
+    bench.bench,
+    tune.tune,
+    store.store,
+    models.models,
+    doctor.doctor,
+):
     app.command()(command)
 
 

@@ -32,7 +32,7 @@ _RUNTIME_FLAGS: dict[str, tuple[type, str]] = {
     "providers": (str, "Some of cudnn, kernels and numpy, with commas between."),
     "allow_tf32": (bool, "Let float32 run as TF32."),
     "max_plans": (int, "The size of the plan cache."),
-    "cache_dir": (str, "Where compiled kernels are kept."),
+    "cache_dir": (str, "The folder that holds the tuning store."),
 }
 
 

@@ -1,5 +1,6 @@
 """The graph that every way into dnnwrap builds. It has no sizes until it is given an input's."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from dnnwrap.errors import InputError
 from dnnwrap.graph.ops import AddPositions, Op, Shape
-from dnnwrap.graph.window import LengthRule
+from dnnwrap.graph.window import LengthRule, Reach
 
 
 @dataclass(eq=False)
@@ -74,15 +75,38 @@ class Graph:
                         f"layer {node.layer!r}: an input of {size} {unit} is shorter than the "
                         f"kernel; at least {shortest} are needed. Pad the input to {shortest}."
                     )
-        rules = self.length_rules()
-        for node in self.nodes:
-            rule = rules[node.y]
-            if isinstance(node.op, AddPositions) and rule(x.rows) > node.op.count:
-                longest = (node.op.count + 1) * rule.stride - rule.offset - 1
+        for node, longest in self._longest_inputs():
+            if x.rows > longest:
+                assert isinstance(node.op, AddPositions)
                 raise InputError(
                     f"layer {node.layer!r}: the input has {x.rows} {units[0]}, but the "
                     f"{node.op.count} positions allow at most {longest}. Split the input."
                 )
+
+    def longest_input(self) -> int:
+        return min((size for _, size in self._longest_inputs()), default=sys.maxsize)
+
+    def reach(self) -> Reach:
+        """Which of the input's rows an output depends on, which windows and streams rest on."""
+        rules, spans = self.length_rules(), {self.x: (0, 0)}
+        for node in self.nodes:
+            if node.op.spans_time:
+                raise InputError(
+                    f"layer {node.layer!r} is a {node.op.label} over all of time, so no output is "
+                    "final before the input ends. Call the model on the whole input."
+                )
+            window, step = node.op.windows()[0], rules[node.operands["x"]].stride
+            read = [spans[value] for value in node.operands.values() if value in spans]
+            before, after = map(max, zip(*read, strict=True))
+            trailing = window.extent - 1 - window.before
+            spans[node.y] = before + window.before * step, after + trailing * step
+        return Reach(rules[self.y], *spans[self.y], self.shortest_input())
+
+    def _longest_inputs(self) -> Iterator[tuple[Node, int]]:
+        for node in self.nodes:
+            if isinstance(node.op, AddPositions):
+                rule = self.length_rules()[node.y]
+                yield node, (node.op.count + 1) * rule.stride - rule.offset - 1
 
     def _shortest_inputs(self, axis: int) -> Iterator[tuple[Node, int]]:
         producers = {node.y: node for node in self.nodes}

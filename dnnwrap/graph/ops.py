@@ -21,6 +21,7 @@ class Op:
 
     label: ClassVar[str]
     roles: ClassVar[tuple[str, ...]] = ()
+    spans_time: ClassVar[bool] = False  # every output row depends on every input row
 
     def output_shape(self, x: Shape) -> Shape:
         return x

@@ -39,3 +39,36 @@ class LengthRule:
     def then(self, window: Window) -> "LengthRule":
         growth = window.before + window.after - window.extent + window.stride
         return LengthRule(self.offset + growth * self.stride, self.stride * window.stride)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Output j depends on the input's rows from j * stride - before to j * stride + after."""
+
+    rule: LengthRule
+    before: int
+    after: int
+    shortest: int  # input that has any output
+
+    def outputs(self, length: int) -> int:
+        return self.rule(length) if length >= self.shortest else 0
+
+    def final_outputs(self, length: int) -> int:
+        """How many outputs no later row can change."""
+        return max(0, min(self.outputs(length), (length - 1 - self.after) // self.rule.stride + 1))
+
+    def span(self, first: int, end: int, length: int) -> tuple[int, int]:
+        """Rows that, run as an input by themselves, give the outputs from `first` up to `end`.
+
+        Their first output is the whole input's number `start // stride`. Outputs outside the
+        range may have read padding in place of rows, and must be dropped.
+        """
+        stride = self.rule.stride
+        start = max(0, min(first * stride - self.before, length - self.shortest)) // stride * stride
+        stop = max((end - 1) * stride + self.after + 1, start + self.shortest)
+        return start, min(stop, length)
+
+    def longest_span(self, outputs: int) -> int:
+        stride = self.rule.stride
+        lead = -(-self.before // stride) * stride
+        return max(lead + self.after + 1, self.shortest + stride - 1) + (outputs - 1) * stride

@@ -7,6 +7,7 @@ from dnnwrap import arrays
 from dnnwrap.dtypes import DType
 from dnnwrap.graph.graph import Graph, Value
 from dnnwrap.nn.layer import Layer
+from dnnwrap.planning.bare import Bare
 from dnnwrap.planning.program import Port, Program
 from dnnwrap.runtime import Runtime
 
@@ -15,7 +16,7 @@ class Block(Layer):
     def __init__(self, dtype: DType, runtime: Runtime) -> None:
         super().__init__(dtype)
         self.runtime = runtime
-        self._programs: dict[tuple[int, bool], Program] = {}
+        self._programs: dict[tuple[int, bool], Bare] = {}
 
     @abstractmethod
     def ports(self, rank: int) -> tuple[Port, Port]:
@@ -29,8 +30,8 @@ class Block(Layer):
         key = (len(inputs[0].form[0]), residual is not None)
         programs = self._programs
         if key not in programs:
-            programs[key] = self._program(*key)
-        return self.runtime.execute(programs[key], inputs, out)
+            programs[key] = Bare(self._program(*key))
+        return self.runtime.execute(programs[key], inputs, out)[0]
 
     def _program(self, rank: int, has_residual: bool) -> Program:
         name, graph = type(self).__name__, Graph()

@@ -12,6 +12,7 @@ from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
 from dnnwrap.nn import geometry
 from dnnwrap.nn.geometry import Ints, Padding
+from dnnwrap.planning.bare import Bare
 from dnnwrap.planning.program import Port, Program
 from dnnwrap.runtime import Runtime
 
@@ -77,20 +78,22 @@ def _convolve(
     runtime: Runtime | None,
 ) -> Any:
     x, weight, bias, residual = operands
+    if weight is None:
+        raise InputError(f"{name}: the weight is None, but must be an array.")
     inputs = [arrays.view(x), arrays.view(weight)]
     inputs += [arrays.view(each) for each in (bias, residual) if each is not None]
     dtype, given = inputs[0].form[2], (bias is not None, residual is not None)
     try:
-        program = _program(name, dtype, inputs[1].form[0], given, *options)
+        work = _work(name, dtype, inputs[1].form[0], given, *options)
     except TypeError:  # a list cannot be a key
-        program = _program(name, dtype, inputs[1].form[0], given, *map(_hashable, options))
-    for port, view in zip(program.ports, inputs, strict=True):
+        work = _work(name, dtype, inputs[1].form[0], given, *map(_hashable, options))
+    for port, view in zip(work.program.ports, inputs, strict=True):
         if view.form[2] != dtype:
             raise InputError(
                 f"{name}: the {port.name} has dtype {view.form[2]}, but the input has {dtype}. "
                 "Convert one of them."
             )
-    return runtimes.choose(runtime).execute(program, inputs, out)
+    return runtimes.choose(runtime).execute(work, inputs, out)[0]
 
 
 def _hashable(value: object) -> object:
@@ -100,9 +103,9 @@ def _hashable(value: object) -> object:
 
 
 @functools.lru_cache(_PROGRAMS_REMEMBERED, typed=True)
-def _program(
+def _work(
     name: str, dtype: DType, weight_dims: Dims, given: tuple[bool, bool], *options: Any
-) -> Program:
+) -> Bare:
     stride, padding, dilation, groups, activation, layout, out_layout, weight_layout = options
     space = _SPACES[name]
     with checks.blamed(name):
@@ -134,4 +137,4 @@ def _program(
         ports[bias] = Port("bias", "C", ("out_channels",), outputs)
     if residual:
         ports[residual] = result.as_residual()
-    return Program(name, graph, ports, result, dtype)
+    return Bare(Program(name, graph, ports, result, dtype))

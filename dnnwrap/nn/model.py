@@ -1,15 +1,20 @@
 """A whole front-end. Along time, the items of a batch run packed end to end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dnnwrap import arrays
+from dnnwrap import arrays, checks
 from dnnwrap.dtypes import DType
 from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
 from dnnwrap.nn.layer import Layer
+from dnnwrap.nn.lengths import Lengths
+from dnnwrap.nn.stream import Stream
+from dnnwrap.planning.bare import Bare
+from dnnwrap.planning.batches import Dense, Listed, Packed, Padded
 from dnnwrap.planning.program import Port, Program
+from dnnwrap.planning.warmup import Progress, warm_up
 from dnnwrap.runtime import Runtime
 
 
@@ -54,23 +59,60 @@ class Model(Layer):
         self._adopt(layers)
         self._forget_programs()
 
-    def __call__(self, x: Any, *, out: Any = None) -> Any:
-        """The output for a dense batch, as a new array of x's kind or else in `out`."""
-        return self.runtime.execute(self.program(), [arrays.view(x)], out)
+    def __call__(self, x: Any, lengths: Any = None, *, out: Any = None) -> Any:
+        """The output for a batch, as a new array of x's kind or else in `out`.
 
-    def program(self) -> Program:
+        With `lengths`, x is padded and the result is (output, its lengths). A list of items without
+        a batch axis gives a list.
+        """
+        if isinstance(x, list | tuple):
+            return self._call_on_items(x, lengths, out)
+        inputs = [arrays.view(x)]
+        if lengths is None:
+            return self.runtime.execute(self.dense_work(), inputs, out)[0]
+        with checks.blamed(self.name):
+            given = Lengths(lengths)
+        work = Padded(self._packed("take lengths"), given.values)
+        out_lengths = given.like(work.out_lengths)  # first, since a copy to a GPU waits for it
+        return self.runtime.execute(work, inputs, out)[0], out_lengths
+
+    def warmup(self, batch: int, length: int, *, progress: Progress | None = None) -> None:
+        """Plan and allocate for every batch up to this size, and keep the plans.
+
+        `progress` is called with the number of plans made and the number in all.
+        """
+        packed = self._packed("be warmed up for a range of sizes; call it once on each shape")
+        with checks.blamed(self.name):
+            batch, length = checks.integer("batch", batch), checks.integer("length", length)
+        packed.check_length(length)
+        warm_up(self.runtime.executor(), packed, batch, length, progress or (lambda *_: None))
+
+    def stream(self) -> Stream:
+        """Open a stream, which takes one item in chunks."""
+        return Stream(self.runtime, self._packed("stream"))
+
+    def dense_work(self) -> Bare | Dense:
         """Not public."""
-        programs = self._programs
-        if not programs:
+        works = self._works
+        if not works:
             graph, interface = Graph(), self.interface
             self.add_to(graph, self.name, graph.x)
-            in_time = {"packed": True, "units": ("frames", "frequencies")}
-            options: dict[str, Any] = in_time if interface.has_time else {}
-            inputs = {graph.x: interface.source}
-            programs.append(
-                Program(self.name, graph, inputs, interface.result, self.dtype, **options)
-            )
-        return programs[0]
+            ports = ({graph.x: interface.source}, interface.result)
+            program = Program(self.name, graph, *ports, self.dtype, packed=interface.has_time)
+            works.append(Dense(Packed(program)) if interface.has_time else Bare(program))
+        return works[0]
+
+    def _packed(self, purpose: str) -> Packed:
+        work = self.dense_work()
+        if not isinstance(work, Dense):
+            raise InputError(f"{self.name} has no time axis, so it cannot {purpose}.")
+        return work.packed
+
+    def _call_on_items(self, items: Sequence[Any], lengths: Any, out: Any) -> list[Any]:
+        if lengths is not None or out is not None:
+            raise InputError(f"{self.name}: a list of items takes neither lengths nor out.")
+        work = Listed(self._packed("take a list of items; stack them"))
+        return self.runtime.execute(work, [arrays.view(item) for item in items]) if items else []
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         for key, layer in self._children.items():
@@ -81,7 +123,7 @@ class Model(Layer):
         return f"<dnnwrap.Model {self.name!r} in {self.dtype}: {', '.join(self._children)}>"
 
     def _forget_programs(self) -> None:
-        self._programs: list[Program] = []
+        self._works: list[Bare | Dense] = []
 
 
 def checked(model: object) -> Model:

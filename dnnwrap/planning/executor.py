@@ -10,75 +10,99 @@ from typing import Any
 import numpy as np
 
 from dnnwrap import arrays
-from dnnwrap.arrays import View
-from dnnwrap.errors import Error
+from dnnwrap.arrays import HOST, View
+from dnnwrap.errors import Error, LimitError
+from dnnwrap.planning import staging
 from dnnwrap.planning.plan_cache import PlanCache
-from dnnwrap.planning.program import Call, Program
 from dnnwrap.planning.protocols import Backend
 from dnnwrap.planning.reports import Explanation, Stats, StepReport
+from dnnwrap.planning.staging import Staging
+from dnnwrap.planning.store import Store
 from dnnwrap.planning.timing import race
+from dnnwrap.planning.work import Checked, Turn, Work
 from dnnwrap.settings import Settings
+
+_BYTE = np.dtype(np.uint8)
 
 
 class Executor:
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: Settings, store: Store) -> None:
         self.backend = backend
         self._lock = threading.Lock()
         self._is_closed = False
+        self._staging = Staging(backend)
         try:
             with self._entered(backend.stream):
-                self._plans = PlanCache(backend, settings)
+                self._plans = PlanCache(backend, settings, store)
         except BaseException:
             backend.close()
             raise
 
-    def run(self, program: Program, inputs: list[View], out: View | None) -> Any:
-        """`out` is on the first input's device. The inputs are on this one or on the host."""
-        device, x = self.backend.device, inputs[0]
-        for view in inputs:
-            if view.device != device:
-                return self._run_with_copies(program, inputs, out)
-        call, result, address = _prepare(program, inputs, out)
-        if 0 not in call.result_shape:
-            addresses = [view.address for view in inputs]
-            addresses.append(address)
-            stream = x.kind.stream(device) if device != arrays.HOST else 0
-            # What `_entered` does, without the microseconds that a generator costs.
-            with self._lock:
-                self._check_open()
-                entered = self.backend.enter(stream)
-                try:
-                    self._plans.get(program, call).run(call, addresses, stream)
-                finally:
-                    self.backend.leave(stream, entered)
-        return result if out else x.kind.finish(result)
+    def run(self, work: Work, inputs: list[View], out: View | None) -> list[Any]:
+        """`out` is on the first input's device. The inputs are on this one or on the host.
 
-    def explain(self, program: Program, inputs: list[View], repeats: int) -> Explanation:
-        """Time each stage of a call's plan, and then the whole call `repeats` times."""
+        Each result is of the kind of the input with its index.
+        """
+        backend, x = self.backend, inputs[0]
+        checked = work.check(inputs, out)
+        for view in inputs:
+            if view.device != backend.device:
+                return self._run_with_copies(work, inputs, out)
+        results, targets = ([out.array], [out.address]) if out else _empty(work, checked, inputs)
+        stream = x.kind.stream(x.device) if x.device != HOST else 0
+        # What `_entered` does, without the microseconds that a generator costs.
+        with self._lock:
+            self._check_open()
+            entered = backend.enter(stream)
+            try:
+                for plan, call, addresses in work.turns(self._plans, checked, inputs, targets):
+                    plan.run(call, addresses, stream)
+            finally:
+                backend.leave(stream, entered)
+        return results
+
+    @contextmanager
+    def planning(self) -> Iterator[PlanCache]:
+        with self._entered(self.backend.stream):
+            yield self._plans
+
+    def explain(self, work: Work, x: View, repeats: int) -> Explanation:
+        """Time a call on a host array `repeats` times, and each stage of the first plan in it."""
         backend = self.backend
-        with self._entered(self._stream_of(inputs[0])), ExitStack() as owner:
-            inputs = [self._on_device(owner, view) for view in inputs]
-            call = program.call(tuple([view.form for view in inputs]))
+        [(dims, _)] = work.check([x], None).results
+        with self.planning() as plans, ExitStack() as owner:
+            size = math.prod(dims) * work.program.dtype.itemsize
+            address, target = self._staging.blocks(owner, [staging.nbytes(x), size])
+            staging.copy_in(backend, x, address)
+            inputs = [staging.on_device(x, backend.device, address)]
+            checked = work.check(inputs, None)
+
+            def turns() -> Iterator[Turn]:
+                return work.turns(plans, checked, inputs, [target])
+
+            def launch(_: Sequence[int], stream: int) -> None:
+                for plan, call, addresses in turns():
+                    plan.run(call, addresses, stream)
+
             start = time.perf_counter()
-            plan = self._plans.get(program, call)
+            sizes = [plan.arena_bytes for plan, _, _ in turns()]
             planning = time.perf_counter() - start
-            result = backend.allocate(owner, math.prod(call.result_shape) * program.dtype.itemsize)
-            own = [*(view.address for view in inputs), result]
-            backend.synchronize()
-            plan.run(call, own, backend.stream)
-            steps = []
-            for stage in plan.stages:
-                launch = stage.bind(None if stage.is_replayed else call)
-                [seconds] = race(backend, [launch], own + plan.addresses, stage.is_replayed)
-                facts = (stage.layer, stage.labels, stage.provider, stage.engine, stage.workspace)
-                steps.append(StepReport(*facts, seconds))
-            times = [
-                backend.time(lambda _, stream: plan.run(call, own, stream), own)
-                for _ in range(repeats)
-            ]
-        return Explanation(
-            backend.description, steps, plan.arena_bytes, float(np.median(times)), planning
-        )
+            suspended = turns()  # which keeps its first turn's addresses alive
+            steps = self._time_stages(next(suspended))
+            times = [backend.time(launch, ()) for _ in range(repeats + 1)][1:]
+        seconds = float(np.median(times))
+        return Explanation(backend.description, steps, len(sizes), max(sizes), seconds, planning)
+
+    def _time_stages(self, turn: Turn) -> list[StepReport]:
+        plan, call, addresses = turn
+        plan.run(call, addresses, self.backend.stream)
+        steps = []
+        for stage in plan.stages:
+            launch = stage.bind(None if stage.is_replayed else call)
+            [seconds] = race(self.backend, [launch], addresses + plan.addresses, stage.is_replayed)
+            facts = (stage.layer, stage.labels, stage.provider, stage.engine, stage.workspace)
+            steps.append(StepReport(*facts, seconds))
+        return steps
 
     def stats(self) -> Stats:
         plans = self._plans
@@ -86,7 +110,7 @@ class Executor:
             plans=len(plans),
             plan_hits=plans.hits,
             plan_misses=plans.misses,
-            tunings=plans.tuner.tunings,
+            tunings=plans.chooser.tuner.tunings,
             arena_bytes=0 if self._is_closed else plans.arena.size,
             arena_allocations=plans.arena_allocations,
         )
@@ -95,42 +119,36 @@ class Executor:
         with self._entered(self.backend.stream):
             self._is_closed = True
             self._plans.close()
+            self._staging.close()
         self.backend.close()
 
-    def _run_with_copies(self, program: Program, inputs: list[View], out: View | None) -> Any:
-        x, backend = inputs[0], self.backend
-        _check(program, inputs, out)
-        stream = self._stream_of(x)
-        with self._entered(stream), ExitStack() as owner:
-            moved = [self._on_device(owner, view) for view in inputs]
-            owner.callback(backend.synchronize)
-            on_host = x.device == arrays.HOST
-            call, result, address = _prepare(program, moved, None if on_host else out, like=x)
-            if 0 not in call.result_shape:
-                nbytes = math.prod(call.result_shape) * program.dtype.itemsize
-                target = backend.allocate(owner, nbytes) if on_host else address
-                addresses = [*(view.address for view in moved), target]
-                self._plans.get(program, call).run(call, addresses, stream)
-                if on_host:
-                    backend.read(target, arrays.at_address(address, (nbytes,), (1,), _BYTE), stream)
-        if out and on_host:
-            np.copyto(out.host_array(), arrays.view(result).host_array())
-        return out.array if out else x.kind.finish(result)
-
-    def _on_device(self, owner: ExitStack, view: View) -> View:
-        if view.device == self.backend.device:
-            return view
-        shape, strides, dtype, _ = view.form
-        # Keeping the order of its axes saves a pass on the host.
-        order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
-        address = self.backend.place(
-            owner, np.ascontiguousarray(view.host_array().transpose(order))
+    def _run_with_copies(self, work: Work, inputs: list[View], out: View | None) -> list[Any]:
+        backend, on_host = self.backend, inputs[0].device == HOST
+        stream = backend.stream if on_host else inputs[0].kind.stream(inputs[0].device)
+        direct_out = None if on_host else out
+        fresh = work.check(inputs, direct_out)
+        results, targets = (
+            ([direct_out.array], [direct_out.address])
+            if direct_out
+            else _empty(work, fresh, inputs)
         )
-        form = (shape, arrays.dense_strides(shape, order), dtype, True)
-        return view._replace(device=self.backend.device, address=address, form=form)
-
-    def _stream_of(self, x: View) -> int:
-        return self.backend.stream if x.device == arrays.HOST else x.kind.stream(x.device)
+        copied = [index for index, view in enumerate(inputs) if view.device == HOST]
+        sizes = [math.prod(dims) * work.program.dtype.itemsize for dims, _ in fresh.results]
+        with self._entered(stream), ExitStack() as owner:
+            wanted = [staging.nbytes(inputs[index]) for index in copied] + sizes * on_host
+            blocks, moved = self._staging.blocks(owner, wanted), list(inputs)
+            for index, address in zip(copied, blocks, strict=False):
+                staging.copy_in(backend, inputs[index], address)
+                moved[index] = staging.on_device(inputs[index], backend.device, address)
+            staged = blocks[len(copied) :]
+            turns = work.turns(self._plans, work.check(moved, direct_out), moved, staged or targets)
+            for plan, call, addresses in turns:
+                plan.run(call, addresses, stream)
+            for address, target, size in zip(staged, targets, sizes, strict=False):
+                backend.read(address, arrays.at_address(target, (size,), (1,), _BYTE), stream)
+        if out and on_host:
+            np.copyto(out.host_array(), arrays.view(results[0]).host_array())
+        return [out.array] if out else results
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -147,22 +165,16 @@ class Executor:
                 self.backend.leave(stream, entered)
 
 
-_BYTE = np.dtype(np.uint8)
-
-
-def _check(program: Program, inputs: Sequence[View], out: View | None) -> Call:
-    forms = tuple([view.form for view in inputs])
-    if out is None:
-        return program.call(forms)
-    return program.call(forms, out.form, any(out.overlaps(view) for view in inputs))
-
-
-def _prepare(
-    program: Program, inputs: Sequence[View], out: View | None, like: View | None = None
-) -> tuple[Call, Any, int]:
-    """The checked call, the array that will hold its result, and that array's address."""
-    call = _check(program, inputs, out)
-    if out:
-        return call, out.array, out.address
-    x = like or inputs[0]
-    return call, *x.kind.empty(x, call.result_shape, call.result_strides, program.dtype)
+def _empty(work: Work, checked: Checked, inputs: list[View]) -> tuple[list[Any], list[int]]:
+    """The arrays that will hold the results, and their addresses."""
+    results, addresses, dtype = [], [], work.program.dtype
+    for like, (dims, strides) in zip(inputs, checked.results, strict=False):
+        try:
+            result, address = like.kind.empty(like, dims, strides, dtype)
+        except Exception as error:  # each library has its own for running out of memory
+            raise LimitError(
+                f"{work.program.name}: cannot allocate a result of shape {dims}: {error}"
+            ) from error
+        results.append(result)
+        addresses.append(address)
+    return results, addresses

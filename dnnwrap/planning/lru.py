@@ -32,6 +32,10 @@ class LRU(Generic[K, V]):
         self._entries[key] = value
         return value
 
+    def take(self, key: K) -> V:
+        """Remove a value without releasing it."""
+        return self._entries.pop(key)
+
     def clear(self, where: Callable[[K], bool] = lambda key: True) -> None:
         for key in [key for key in self._entries if where(key)]:
             self._release(self._entries.pop(key))

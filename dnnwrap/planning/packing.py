@@ -1,47 +1,52 @@
 """The packed layout: a batch's items lie end to end along time, as one long item.
 
-Each item starts at a multiple of the total stride, so it starts on a row of every tensor. After it
-comes a gap, which is kept zero in the tensors that a padded layer reads. Every layer can then run
-on the packed tensor as it would on one input, and no item reaches another.
+Room is counted in units of the total stride, so that each item starts on a row of every tensor.
+After an item comes a gap, which is kept zero in the tensors that a padded layer reads. Every layer
+can then run on the packed tensor as it would on one input, and no item reaches another.
 """
 
-import math
+from bisect import bisect_left
 from collections import defaultdict
-from typing import NamedTuple
 
 from dnnwrap.graph.graph import Graph, Value
-from dnnwrap.graph.window import LengthRule
+
+# From this many units up, each doubling has this many buckets. Small work is bound by its
+# launches and not by its size, so it can afford more waste.
+_BUCKETS_A_DOUBLING = ((4096, 8), (256, 4), (16, 2), (1, 1))
 
 
-class Items(NamedTuple):
-    """Where the items lie in one tensor, in rows. Also the layout of the table in the arena."""
+def _buckets() -> list[int]:
+    sizes = [1]
+    while sizes[-1] < 2**31:
+        steps = next(steps for start, steps in _BUCKETS_A_DOUBLING if sizes[-1] >= start)
+        sizes.append(sizes[-1] + 2 ** (sizes[-1].bit_length() - 1) // steps)
+    return sizes
 
-    number: int
-    pitch: int  # from one item's start to the next one's
-    length: int
 
-    @property
-    def rows(self) -> int:
-        return self.number * self.pitch
-
-    def after(self, rule: LengthRule) -> "Items":
-        return Items(self.number, self.pitch // rule.stride, rule(self.length))
+_BUCKETS = _buckets()
 
 
 class Packer:
     def __init__(self, graph: Graph) -> None:
         self.rules = graph.length_rules()
-        self._stride = math.lcm(*(rule.stride for rule in self.rules.values()))
+        self.stride = self.rules[graph.y].stride  # so a unit is one row of the output
         # One gap serves as the padding after an item and before the next.
-        self._gaps: dict[Value, int] = defaultdict(int)
+        gaps: dict[Value, int] = defaultdict(int)
         for node in graph.nodes:
             x, window = node.operands["x"], node.op.windows()[0]
-            self._gaps[x] = max(self._gaps[x], window.before, window.after)
-
-    def pack(self, batch: int, length: int) -> Items:
-        """Where the items of a dense batch lie in the packed input."""
-        needed = max(
-            (rule(length) + self._gaps.get(value, 0)) * rule.stride
-            for value, rule in self.rules.items()
+            gaps[x] = max(gaps[x], window.before, window.after)
+        # The tensor with the most rows and gap for its stride decides an item's room.
+        self._margin = self.stride + max(
+            rule.offset + (gaps[value] - 1) * rule.stride for value, rule in self.rules.items()
         )
-        return Items(batch, -(-needed // self._stride) * self._stride, length)
+        self.buckets = _BUCKETS[bisect_left(_BUCKETS, self.units(graph.shortest_input())) :]
+
+    def units(self, length: int) -> int:
+        """The room that an item takes, with its gap."""
+        return (length + self._margin) // self.stride if length else 1
+
+    def longest_item(self, units: int) -> int:
+        return (units + 1) * self.stride - 1 - self._margin
+
+    def bucket(self, units: int) -> int:
+        return self.buckets[min(bisect_left(self.buckets, units), len(self.buckets) - 1)]

@@ -3,22 +3,21 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
-from typing import NamedTuple
 
 from dnnwrap.arrays import dense_strides
 from dnnwrap.errors import DeviceError
 from dnnwrap.graph.graph import Constant
-from dnnwrap.graph.window import LengthRule
 from dnnwrap.planning.arena_layout import Lifetime, lay_out
 from dnnwrap.planning.lru import LRU
 from dnnwrap.planning.program import Call
 from dnnwrap.planning.protocols import NO_SLOT, Backend, Launch, Operation, Place, Rejected
-from dnnwrap.planning.routes import Run
+from dnnwrap.planning.routes import Choice, Run
 from dnnwrap.planning.schedule import Buffer, Entry
-from dnnwrap.planning.tuner import Choice
 
 _BINDINGS_REMEMBERED = 32
+_SlotOf = Callable[[Buffer, int], int]  # for a buffer, from so many bytes on
 
 
 class Layout:
@@ -37,21 +36,6 @@ class Layout:
         self.workspace_offsets = offsets[len(tensors) :]
 
 
-class _Operand(NamedTuple):
-    """A place, before a call gives its own strides and items."""
-
-    place: Place
-    rule: LengthRule | None
-
-    def for_call(self, call: Call) -> Place:
-        slot = self.place.slot
-        if 0 <= slot < len(call.operands):
-            return Place(slot, *call.operands[slot])
-        if call.items and self.rule:
-            return self.place._replace(items=call.items.after(self.rule))
-        return self.place
-
-
 @dataclass(frozen=True)
 class Stage:
     """One built candidate. It holds nothing of the program, which may die before its plan."""
@@ -63,13 +47,17 @@ class Stage:
     workspace: int
     is_replayed: bool
     operation: Operation
-    operands: list[dict[str, _Operand]]
+    operands: list[dict[str, Place]]
     workspace_slot: int
 
     def bind(self, call: Call | None = None) -> Launch:
-        """A replayed stage needs no call: it is the same in all of them."""
+        """Only a call has the strides of the caller's tensors. A packed plan needs none."""
+        given = dict(enumerate(call.operands)) if call else {}
         places = [
-            {role: each.for_call(call) if call else each.place for role, each in task.items()}
+            {
+                role: Place(place.slot, *given[place.slot]) if place.slot in given else place
+                for role, place in task.items()
+            }
             for task in self.operands
         ]
         return self.operation.bind(places, self.workspace_slot)
@@ -86,26 +74,32 @@ class Plan:
         arena: int,
         caller_slots: int,
         locate: Callable[[Constant], int],
+        is_best: bool = True,
     ) -> None:
         self.arena_bytes = layout.nbytes
+        self.is_best = is_best
         self.addresses = [arena + offset for offset in layout.workspace_offsets]
-        slots = {}
-        for buffer in dict.fromkeys(buffer for run, _ in choices for buffer in run.buffers):
+
+        def slot_of(run: Run, buffer: Buffer, offset: int) -> int:
+            if buffer not in run.buffers:
+                return NO_SLOT
             if buffer.caller_slot is not None:
-                slots[buffer] = buffer.caller_slot
-                continue
-            slots[buffer] = caller_slots + len(self.addresses)
-            self.addresses.append(
+                return buffer.caller_slot
+            start = (
                 locate(buffer.constant)
                 if buffer.constant
                 else arena + layout.tensor_offsets[buffer]
             )
+            self.addresses.append(start + offset)
+            return caller_slots + len(self.addresses) - 1
 
         self._parts: list[Stage | Launch] = []
-        self._bindings: LRU[Call, list[Launch]] = LRU(_BINDINGS_REMEMBERED)
+        self._bindings: LRU[Call | None, list[Launch]] = LRU(_BINDINGS_REMEMBERED)
         with ExitStack() as owner:
             self.stages = [
-                _stage(owner, choice, slots, workspace_slot=caller_slots + index)
+                _stage(
+                    owner, choice, partial(slot_of, choice.run), workspace_slot=caller_slots + index
+                )
                 for index, choice in enumerate(choices)
             ]
             for is_replayed, stages in groupby(self.stages, lambda stage: stage.is_replayed):
@@ -117,7 +111,7 @@ class Plan:
                     self._parts.extend(stages)
             self._owner = owner.pop_all()
 
-    def run(self, call: Call, caller_addresses: list[int], stream: int) -> None:
+    def run(self, call: Call | None, caller_addresses: list[int], stream: int) -> None:
         launches = self._bindings.get(call)
         if launches is None:
             launches = [
@@ -132,9 +126,7 @@ class Plan:
         self._owner.close()
 
 
-def _stage(
-    owner: ExitStack, choice: Choice, slots: dict[Buffer, int], workspace_slot: int
-) -> Stage:
+def _stage(owner: ExitStack, choice: Choice, slot_of: _SlotOf, workspace_slot: int) -> Stage:
     run, candidate = choice
     layer = ", ".join(dict.fromkeys(entry.layer for entry in run.entries))
     try:
@@ -151,16 +143,21 @@ def _stage(
         candidate.workspace,
         run.is_replayed,
         operation,
-        [_operands(entry, slots) for entry in run.entries],
+        [_places(entry, slot_of) for entry in run.entries],
         workspace_slot,
     )
 
 
-def _operands(entry: Entry, slots: dict[Buffer, int]) -> dict[str, _Operand]:
-    operands = {}
+def _places(entry: Entry, slot_of: _SlotOf) -> dict[str, Place]:
+    places = {}
     for role, buffer in entry.buffers.items():
-        shape, strides = buffer.spec.shape, dense_strides(buffer.spec.shape)
+        shape, strides, offset = buffer.spec.shape, dense_strides(buffer.spec.shape), 0
+        if role == "x":
+            shape, offset = (
+                entry.task.shape,
+                entry.x_start * strides[1] * buffer.spec.dtype.itemsize,
+            )
         if role == "y" and entry.y_strides:
             shape, strides = entry.task.shape, entry.y_strides
-        operands[role] = _Operand(Place(slots.get(buffer, NO_SLOT), shape, strides), buffer.rule)
-    return operands
+        places[role] = Place(slot_of(buffer, offset), shape, strides)
+    return places

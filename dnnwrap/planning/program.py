@@ -1,6 +1,6 @@
-"""A program is a fused graph with the rules for calling it. A call is one checked use of it."""
+"""A program is a fused graph with the forms of its inputs and its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,10 +11,8 @@ from dnnwrap.errors import InputError
 from dnnwrap.graph.fusion import fuse
 from dnnwrap.graph.graph import Graph, Value
 from dnnwrap.graph.ops import Shape
-from dnnwrap.planning.packing import Items, Packer
+from dnnwrap.planning.packing import Packer
 from dnnwrap.planning.tasks import Access, Spec
-
-_CALLS_REMEMBERED = 256
 
 
 @dataclass(frozen=True)
@@ -44,26 +42,52 @@ class Port:
     def as_residual(self) -> "Port":
         return Port("residual", self.axes, self.axis_names)
 
+    def without_batch(self, name: str) -> "Port":
+        return Port(name, self.axes[1:], self.axis_names[1:], self.channels, self.columns)
+
+    def check(self, layer: str, form: Form) -> None:
+        dims, _, dtype, _ = form
+        expected = f"({', '.join(self.axis_names)})"
+        if len(dims) != len(self.axes):
+            raise InputError(
+                f"{layer}: the {self.name} has shape {tuple(dims)}, but it must have "
+                f"{len(self.axes)} axes: {expected}."
+            )
+        if dtype not in dtypes.FLOATS:
+            raise InputError(
+                f"{layer}: the {self.name} has dtype {dtype}, but it must hold floats of 16, 32 or "
+                "64 bits. Convert it to float32."
+            )
+        for axis, size in (("C", self.channels), ("W", self.columns)):
+            index = self.axes.find(axis)
+            if size is not None and index >= 0 and dims[index] != size:
+                raise InputError(
+                    f"{layer}: the {self.name} has shape {tuple(dims)}, so its "
+                    f"{self.axis_names[index]} axis is {dims[index]}, but it must be {size}. "
+                    f"The axes are {expected}."
+                )
+
     def _gather(self, values: Dims, default: int) -> Dims:
         return tuple(values[self.axes.index(a)] if a in self.axes else default for a in "NHWC")
 
 
 class Signature(NamedTuple):
-    """All that a plan depends on. For a packed program the shapes are the packed ones."""
+    """All that a plan depends on. For a packed program, that is its bucket's shape."""
 
     program: object  # its token
     inputs: tuple[Spec, ...]
-    output: Access
-    output_aliases_input: bool
+    output: Access = Access.DENSE
+    output_aliases_input: bool = False
+    kept_rows: range | None = None  # of the result, where a window's edges are dropped
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """One checked use of a program that runs on the caller's own tensors."""
+
     signature: Signature
     operands: tuple[tuple[Shape, Dims], ...]  # shape and strides of each input, then of the output
-    items: Items | None
-    result_shape: Dims
-    result_strides: Dims
+    results: tuple[tuple[Dims, Dims], ...] = ()  # the same, as the caller's array has them
 
 
 class Program:
@@ -76,7 +100,6 @@ class Program:
         dtype: DType,
         *,
         packed: bool = False,
-        units: tuple[str, str] = ("rows", "columns"),
     ) -> None:
         """`inputs` starts with `graph.x`. They may be of any float type, and are cast."""
         self.name = name
@@ -88,79 +111,22 @@ class Program:
         self.output = output
         self.dtype = dtype
         self.packer = Packer(graph) if packed else None
-        self._units = units
-        self._calls: dict[object, Call] = {}
 
-    def call(self, forms: tuple[Form, ...], out: Form | None = None, aliased: bool = False) -> Call:
-        key = (forms, out, aliased)
-        call = self._calls.get(key)
-        if call is None:
-            call = self._check(forms, out, aliased)
-            if len(self._calls) >= _CALLS_REMEMBERED:
-                self._calls.clear()  # cheap to refill, and safe between threads without a lock
-            self._calls[key] = call
-        return call
+    def packed_signature(self, bucket: int) -> Signature:
+        assert self.packer is not None
+        source = self.ports[0]
+        shape = Shape(1, bucket * self.packer.stride, source.columns or 1, source.channels or 1)
+        return Signature(self.token, (Spec(shape, self.dtype),))
 
-    def _check(self, forms: Sequence[Form], out: Form | None, aliased: bool) -> Call:
-        ports = self.ports
-        for port, form in zip(ports, forms, strict=True):
-            self._check_input(port, form)
-        x = ports[0].shape_from(forms[0][0])
-        self.graph.check_size(x, self._units)
-        dims = self.output.dims_of(self.graph.shapes(x)[self.graph.y])
-        for port, form in zip(ports, forms, strict=True):
-            if port.name == "residual":
-                self._check_like_result(port.name, form, dims)
-        if out is None:
-            out = (dims, self.output.result_strides(dims), self.dtype, True)
-        else:
-            self._check_out(out, dims)
-
-        operands, specs = [], []
-        for port, (sizes, strides, dtype, aligned) in zip(
-            (*ports, self.output), (*forms, out), strict=True
-        ):
-            shape, strides = port.shape_from(sizes), port.strides_from(strides)
-            operands.append((shape, strides))
-            specs.append(Spec(shape, dtype, Access.of(shape, strides, aligned)))
-        items = None
-        if self.packer:
-            items = self.packer.pack(x.batch, x.rows)
-            specs[0] = specs[0]._replace(shape=x._replace(batch=1, rows=items.rows))
-        signature = Signature(self.token, tuple(specs[:-1]), specs[-1].access, aliased)
-        return Call(signature, tuple(operands), items, dims, out[1])
-
-    def _check_input(self, port: Port, form: Form) -> None:
-        dims, _, dtype, _ = form
-        expected = f"({', '.join(port.axis_names)})"
-        if len(dims) != len(port.axes):
-            raise InputError(
-                f"{self.name}: the {port.name} has shape {tuple(dims)}, but it must have "
-                f"{len(port.axes)} axes: {expected}."
-            )
-        if dtype not in dtypes.FLOATS:
-            raise InputError(
-                f"{self.name}: the {port.name} has dtype {dtype}, but it must hold floats of 16, 32 or 64 bits. "
-                f"Convert it to {self.dtype}."
-            )
-        for axis, size in (("C", port.channels), ("W", port.columns)):
-            index = port.axes.find(axis)
-            if size is not None and index >= 0 and dims[index] != size:
-                raise InputError(
-                    f"{self.name}: the {port.name} has shape {tuple(dims)}, so its "
-                    f"{port.axis_names[index]} axis is {dims[index]}, but it must be {size}. "
-                    f"The axes are {expected}."
-                )
-
-    def _check_like_result(self, name: str, form: Form, dims: Dims) -> None:
+    def check_like_result(self, name: str, form: Form, dims: Dims) -> None:
         if tuple(form[0]) != dims:
             raise InputError(
                 f"{self.name}: {name} has shape {tuple(form[0])}, but the result has {dims}. "
                 "They must be the same."
             )
 
-    def _check_out(self, out: Form, dims: Dims) -> None:
-        self._check_like_result("out", out, dims)
+    def check_out(self, out: Form, dims: Dims) -> None:
+        self.check_like_result("out", out, dims)
         if out[2] != self.dtype:
             raise InputError(f"{self.name}: out has dtype {out[2]}, but must have {self.dtype}.")
         if may_repeat_elements(dims, out[1]):

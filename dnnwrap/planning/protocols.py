@@ -12,7 +12,6 @@ from dnnwrap.arrays import Dims
 from dnnwrap.dtypes import DType
 from dnnwrap.errors import DeviceError
 from dnnwrap.graph.ops import Shape
-from dnnwrap.planning.packing import Items
 from dnnwrap.planning.tasks import Problem
 
 
@@ -22,14 +21,6 @@ class Place(NamedTuple):
     slot: int
     shape: Shape
     strides: Dims
-    items: Items | None = None  # in a packed tensor, for launches that are bound to one call
-
-    def by_item(self) -> "Place":
-        """A packed tensor as a batch. Its rows take in the gaps, so they may pass its end."""
-        if self.items is None:
-            return self
-        shape = self.shape._replace(batch=self.items.number, rows=self.items.pitch)
-        return Place(self.slot, shape, (self.items.pitch * self.strides[1], *self.strides[1:]))
 
 
 NO_SLOT = -1  # of a tensor between the tasks of a problem, which is never stored
@@ -51,6 +42,7 @@ class Operation:
     # (places, the workspace's slot, addresses of scratch tensors). Raises Rejected. For code that
     # is not ours, and that our tests therefore cannot vouch for.
     verify: Callable[[Places, int, Sequence[int]], None] | None = None
+    serialize: Callable[[], bytes] | None = None  # for its candidate's `restore`
 
 
 class Prospect(enum.IntEnum):
@@ -71,6 +63,8 @@ class Candidate:
     build: Callable[[ExitStack], Operation]  # the stack releases what the operation holds
     compiles: bool = False  # slow to build, so worth a thread
     prospect: Prospect = Prospect.GOOD
+    # Only where each shape needs a compile of its own: build from what was serialized.
+    restore: Callable[[ExitStack, bytes], Operation] | None = None
 
 
 class Provider(Protocol):
@@ -79,8 +73,13 @@ class Provider(Protocol):
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         """The candidates that keep the numeric promises, the most promising first."""
 
-    def recall(self, problem: Problem, engine: str, workspace_limit: int) -> Candidate | None:
-        """A candidate by name, which may have been offered for a problem of another size."""
+    def recall(
+        self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
+    ) -> Candidate | None:
+        """A candidate by name, which may have been offered for a problem of another size.
+
+        It can be built once, before `owner` closes.
+        """
 
 
 class Arena(Protocol):
@@ -98,7 +97,10 @@ class Backend(Protocol):
     device: int
     name: str  # "cpu" or "cuda:N"
     description: str
+    identity: tuple[str, ...]  # the hardware, then the code; a change makes stored choices stale
     providers: Sequence[Provider]
+    # How many times faster a route must be that rounds a sum to a half before adding its bias.
+    early_rounding_handicap: float
     trial_limit: int  # bytes of activations past which a trial learns nothing more
     stream: int  # its own, for work that is not a caller's
 
@@ -116,6 +118,9 @@ class Backend(Protocol):
 
     def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
         """Put a contiguous array on the device, and return its address there."""
+
+    def write(self, address: int, data: NDArray[Any]) -> None:
+        """Copy a contiguous array to the device, and wait."""
 
     def read(self, address: int, into: NDArray[Any], stream: int) -> None:
         """Fill a contiguous array from the device once `stream` has finished, and wait."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from dnnwrap import dtypes
 from dnnwrap.graph.ops import Conv
+from dnnwrap.planning.protocols import Candidate
 from dnnwrap.planning.schedule import Buffer, Entry
-from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask, Problem
-
-_EPILOGUE_ROLES = ("bias", "residual")
+from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask, Problem, UnpackTask
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Run:
 
     @property
     def problem(self) -> Problem:
-        return tuple(entry.task for entry in self.entries)
+        return tuple([entry.task for entry in self.entries])
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -32,12 +32,19 @@ class Run:
         return all(buffer.caller_slot is None for buffer in self.buffers)
 
 
+class Choice(NamedTuple):
+    run: Run
+    candidate: Candidate
+
+
 class Route(NamedTuple):
     """Runs that do the work of the schedule's entries from `start` up to `end`."""
 
     start: int
     end: int
+    kind: str  # with `start`, its name in the tuning store
     runs: tuple[Run, ...]
+    rounds_early: bool = False  # a sum is rounded to a half before its bias or residual joins it
 
 
 def routes(entries: Sequence[Entry]) -> Iterator[Route]:
@@ -45,40 +52,60 @@ def routes(entries: Sequence[Entry]) -> Iterator[Route]:
     uses = Counter(buffer for entry in entries for buffer in entry.buffers.values())
     for index, entry in enumerate(entries):
         task, y = entry.task, entry.buffers["y"]
-        has_epilogue = isinstance(task, ConvTask) and bool(task.epilogue)
-        yield Route(index, index + 1, (Run((entry,)),))
-        if has_epilogue:
+        yield Route(index, index + 1, "alone", (Run((entry,)),))
+        following = entries[index + 1] if index + 1 < len(entries) else None
+        if following and (uses[y] > 2 or not _reads_all_of(following, y)):
+            following = None
+        if following:
+            yield Route(index, index + 2, "joined", (Run((entry, following)),))
+        if not isinstance(task, ConvTask):
+            continue
+
+        parts = {}
+        if task.epilogue.activation:
+            parts["activation"] = Epilogue(activation=task.epilogue.activation)
+        if task.epilogue.bias or task.epilogue.residual:
+            parts["epilogue"] = task.epilogue
+        for name, part in parts.items():
+            early = name == "epilogue" and task.dtype != dtypes.FLOAT32
             move = MoveTask(y.spec.shape, task.dtype, task.dtype)
             in_place = Entry(entry.layer, (), move, {"x": y, "y": y})
-            yield Route(index, index + 1, _with_epilogue_moved(entry, in_place))
+            yield Route(index, index + 1, f"{name} apart", _moved(part, entry, in_place), early)
+            if following and _can_take_epilogue(following):
+                yield Route(
+                    index, index + 2, f"{name} later", _moved(part, entry, following), early
+                )
 
-        following = entries[index + 1] if index + 1 < len(entries) else None
-        if following and following.buffers.get("x") is y and uses[y] == 2:
-            yield Route(index, index + 2, (Run((entry, following)),))
-            if has_epilogue and _can_take_epilogue(following):
-                yield Route(index, index + 2, _with_epilogue_moved(entry, following))
+
+def _reads_all_of(entry: Entry, buffer: Buffer) -> bool:
+    return entry.buffers.get("x") is buffer and entry.task.shape == buffer.spec.shape
 
 
 def _can_take_epilogue(entry: Entry) -> bool:
-    # A move normalizes before its epilogue, and must not write over a residual that it reads.
-    is_plain_move = isinstance(entry.task, MoveTask) and not entry.task.normalize
-    return is_plain_move and not entry.buffers["y"].overlaps_input
+    if isinstance(entry.task, MoveTask):
+        # A move normalizes before its epilogue, and must not write over a residual that it reads.
+        return not entry.task.normalize and not entry.buffers["y"].overlaps_input
+    return isinstance(entry.task, UnpackTask)
 
 
-def _with_epilogue_moved(conv: Entry, move: Entry) -> tuple[Run, Run]:
-    assert isinstance(conv.task, ConvTask) and isinstance(move.task, MoveTask)
-    cut = conv.labels.index(Conv.label) + 1
-    moved = {role: conv.buffers[role] for role in _EPILOGUE_ROLES if role in conv.buffers}
-    plain = replace(
+def _moved(part: Epilogue, conv: Entry, move: Entry) -> tuple[Run, Run]:
+    """The two entries, with the last `part` of the first one's epilogue in the second."""
+    assert isinstance(conv.task, ConvTask) and isinstance(move.task, MoveTask | UnpackTask)
+    is_whole = part == conv.task.epilogue
+    cut = conv.labels.index(Conv.label) + 1 if is_whole else -1
+    rest = Epilogue() if is_whole else replace(conv.task.epilogue, activation=None)
+    roles = part.operands(conv.task.shape, conv.task.dtype)
+    first = replace(
         conv,
         labels=conv.labels[:cut],
-        task=replace(conv.task, epilogue=Epilogue()),
-        buffers={role: buffer for role, buffer in conv.buffers.items() if role not in moved},
+        task=replace(conv.task, epilogue=rest),
+        buffers={role: buffer for role, buffer in conv.buffers.items() if role not in roles},
     )
-    finishing = replace(
+    second = replace(
         move,
+        layer=", ".join(dict.fromkeys((conv.layer, move.layer))),
         labels=conv.labels[cut:] + move.labels,
-        task=replace(move.task, epilogue=conv.task.epilogue),
-        buffers=move.buffers | moved,
+        task=replace(move.task, epilogue=part),
+        buffers=move.buffers | {role: conv.buffers[role] for role in roles},
     )
-    return Run((plain,)), Run((finishing,))
+    return Run((first,)), Run((second,))

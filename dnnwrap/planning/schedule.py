@@ -1,22 +1,24 @@
 """A program's steps for one signature, as tasks on buffers, with the moves that they need."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dnnwrap.arrays import Dims, dense_strides
 from dnnwrap.graph.fusion import Step
 from dnnwrap.graph.graph import Constant, Value
 from dnnwrap.graph.ops import AddPositions, Conv, Flatten, Normalize, Shape
-from dnnwrap.graph.window import LengthRule
+from dnnwrap.planning.packing import Packer
 from dnnwrap.planning.program import Program, Signature
 from dnnwrap.planning.tasks import (
-    ITEM_TABLE,
     Access,
     ConvTask,
     Epilogue,
     GapTask,
     MoveTask,
+    PackTask,
     Spec,
     Task,
+    UnpackTask,
+    table_spec,
 )
 
 
@@ -27,7 +29,6 @@ class Buffer:
     spec: Spec
     caller_slot: int | None = None
     constant: Constant | None = None
-    rule: LengthRule | None = None  # of a packed tensor
     overlaps_input: bool = False  # of the caller's `out`
 
     @property
@@ -41,6 +42,7 @@ class Entry:
     labels: tuple[str, ...]
     task: Task
     buffers: dict[str, Buffer]  # by role
+    x_start: int = 0  # rows of x before the first that the task reads
     y_strides: Dims | None = None  # where the task writes y in another order than y is read in
 
 
@@ -53,105 +55,96 @@ class _Scheduler:
         self.entries: list[Entry] = []
         self._program = program
         self._dtype = program.dtype
-        self._packed = program.packer is not None
-        self._rules = program.packer.rules if program.packer else {}
         self._shapes = program.graph.shapes(signature.inputs[0].shape)
         self._buffers: dict[Value, Buffer] = {}
-        self._zero_gaps: set[Buffer] = set()
-        self._item_table: Buffer | None = None
+        if program.packer:
+            self._add_packed(program.packer, signature.inputs[0])
+        else:
+            self._add_bare(signature)
 
-        # The moves at both ends do the elementwise work next to them as they go.
-        steps = list(program.steps)
+    def _add_packed(self, packer: Packer, source: Spec) -> None:
+        # Packing and unpacking do the elementwise work next to them as they go.
+        graph, steps = self._program.graph, list(self._program.steps)
         first = steps.pop(0) if isinstance(steps[0].ops[0], Normalize) else None
         last = steps.pop() if steps and isinstance(steps[-1].ops[0], AddPositions) else None
+        table = Buffer(table_spec(source.shape.rows // packer.stride))
 
+        packed = first.y if first else graph.x
+        pack = PackTask(source.shape, self._dtype, packer.stride, normalize=bool(first))
+        ends = {"x": Buffer(source, caller_slot=0), "table": table, "y": self._buffer(packed)}
+        self._add_end("input", "pack", pack, ends, first)
+
+        has_zero_gaps = {packed}
+        for step in steps:
+            x = step.operands["x"]
+            if step.ops[0].windows()[0].is_padded and x not in has_zero_gaps:
+                has_zero_gaps.add(x)
+                rule = packer.rules[x]
+                gaps = GapTask(self._shapes[x], self._dtype, rule, packer.stride // rule.stride)
+                buffers = {"table": table, "y": self._buffer(x)}
+                self.entries.append(Entry(step.layer, ("zero gaps",), gaps, buffers))
+            self._add_step(step)
+
+        result = self._buffer(last.operands["x"] if last else graph.y)
+        unpack = UnpackTask(result.spec.shape, self._dtype, positions=bool(last))
+        ends = {"x": result, "table": table, "y": Buffer(result.spec, caller_slot=1)}
+        self._add_end("output", "unpack", unpack, ends, last)
+
+    def _add_end(
+        self, layer: str, label: str, task: Task, buffers: dict[str, Buffer], step: Step | None
+    ) -> None:
+        if step is None:
+            self.entries.append(Entry(layer, (label,), task, buffers))
+        else:
+            tables = {
+                role: self._buffer(each) for role, each in step.operands.items() if role != "x"
+            }
+            self.entries.append(Entry(step.layer, (*step.labels, label), task, buffers | tables))
+
+    def _add_bare(self, signature: Signature) -> None:
+        program, kept = self._program, signature.kept_rows
         # The main input goes last, so that its move lies next to the step that reads it.
-        for slot, value in reversed(list(enumerate(program.inputs))):
-            self._shapes[value] = signature.inputs[slot].shape
+        for slot, (value, port) in reversed(list(enumerate(program.inputs.items()))):
             given = Buffer(signature.inputs[slot], caller_slot=slot)
-            self._add_input(value, given, None if slot else first)
+            self._shapes[value] = given.spec.shape
+            if given.spec.access is Access.DENSE and given.spec.dtype == self._dtype:
+                self._buffers[value] = given
+            else:
+                self._add_copy(port.name, "copy in", given, self._buffer(value))
 
         y = program.graph.y
-        result = Spec(self._shapes[y], self._dtype, signature.output)
+        shape = self._shapes[y]._replace(rows=len(kept)) if kept else self._shapes[y]
+        result = Spec(shape, self._dtype, signature.output)
         output = Buffer(result, len(program.inputs), overlaps_input=signature.output_aliases_input)
-        is_direct = (
-            not self._packed
-            and signature.output is Access.DENSE
-            and not output.overlaps_input
-            and isinstance(program.steps[-1].ops[0], Conv)
-        )
+        is_direct = signature.output is Access.DENSE and not output.overlaps_input and not kept
         if is_direct:
             self._buffers[y] = output
-        for step in steps:
+        for step in program.steps:
             self._add_step(step)
         if not is_direct:
-            self._add_output(y, output, last)
+            self._add_copy(
+                "output", "copy out", self._buffers[y], output, kept.start if kept else 0
+            )
 
-    def _add_input(self, value: Value, given: Buffer, step: Step | None) -> None:
-        spec = given.spec
-        is_ready = spec.access is Access.DENSE and spec.dtype == self._dtype
-        if is_ready and not self._packed and step is None:
-            self._buffers[value] = given
-            return
-        staged = self._buffer(step.y if step else value)
-        name = self._program.inputs[value].name
-        self._add_move(name, ("pack" if self._packed else "copy in",), given, staged, step)
-        self._zero_gaps.add(staged)
-
-    def _add_output(self, y: Value, output: Buffer, step: Step | None) -> None:
-        x = self._buffers[step.operands["x"] if step else y]
-        self._add_move("output", ("unpack" if self._packed else "copy out",), x, output, step)
-
-    def _add_move(
-        self, layer: str, labels: tuple[str, ...], x: Buffer, y: Buffer, step: Step | None
-    ) -> None:
-        operands = step.operands if step else {}
-        tables = {role: self._buffer(value) for role, value in operands.items() if role != "x"}
-        task = MoveTask(
-            x.spec.shape,
-            self._dtype,
-            x.spec.dtype,
-            x.spec.access,
-            y.spec.access,
-            normalize="mean" in tables,
-            positions="positions" in tables,
-        )
-        if step:
-            layer, labels = step.layer, step.labels + labels
-        self.entries.append(Entry(layer, labels, task, {"x": x, **tables, "y": y}))
+    def _add_copy(self, layer: str, label: str, x: Buffer, y: Buffer, x_start: int = 0) -> None:
+        task = MoveTask(y.spec.shape, self._dtype, x.spec.dtype, x.spec.access, y.spec.access)
+        self.entries.append(Entry(layer, (label,), task, {"x": x, "y": y}, x_start))
 
     def _add_step(self, step: Step) -> None:
-        x, y, op = self._buffer(step.operands["x"]), self._buffer(step.y), step.ops[0]
+        buffers = {role: self._buffer(value) for role, value in step.operands.items()}
+        buffers["y"] = self._buffer(step.y)
+        op, shape, dtype, y_strides = step.ops[0], buffers["x"].spec.shape, self._dtype, None
+        task: Task
         if isinstance(op, Conv):
-            if self._packed and op.rows.is_padded:
-                self._clear_gaps(step.layer, x)
-            buffers = {role: self._buffer(value) for role, value in step.operands.items()}
             epilogue = Epilogue("bias" in buffers, "residual" in buffers, step.activation)
-            task = ConvTask(x.spec.shape, self._dtype, op, epilogue)
-            self.entries.append(Entry(step.layer, step.labels, task, buffers | {"y": y}))
+            task = ConvTask(shape, dtype, op, epilogue)
         elif isinstance(op, Flatten):
-            move = MoveTask(x.spec.shape, self._dtype, self._dtype, target=Access.PLANAR)
-            strides = dense_strides(x.spec.shape, order=(0, 1, 3, 2))
-            self.entries.append(Entry(step.layer, step.labels, move, {"x": x, "y": y}, strides))
+            task = MoveTask(shape, dtype, dtype, target=Access.PLANAR)
+            y_strides = dense_strides(shape, order=(0, 1, 3, 2))
         else:
-            self._add_move(step.layer, (), x, y, step)
-
-    def _clear_gaps(self, layer: str, x: Buffer) -> None:
-        if x in self._zero_gaps:
-            return
-        if self._item_table is None:
-            self._item_table = Buffer(ITEM_TABLE)
-            pack = self.entries[0]
-            assert isinstance(pack.task, MoveTask)
-            self.entries[0] = replace(
-                pack,
-                task=replace(pack.task, writes_items=True),
-                buffers=pack.buffers | {"items": self._item_table},
-            )
-        assert x.rule is not None
-        task = GapTask(x.spec.shape, self._dtype, x.rule)
-        self.entries.append(Entry(layer, ("zero gaps",), task, {"items": self._item_table, "y": x}))
-        self._zero_gaps.add(x)
+            assert isinstance(op, Normalize)
+            task = MoveTask(shape, dtype, dtype, normalize=True)
+        self.entries.append(Entry(step.layer, step.labels, task, buffers, y_strides=y_strides))
 
     def _buffer(self, value: Value) -> Buffer:
         if value not in self._buffers:
@@ -159,6 +152,5 @@ class _Scheduler:
                 spec = Spec(Shape(*value.data.shape), value.data.dtype)
                 self._buffers[value] = Buffer(spec, constant=value)
             else:
-                spec = Spec(self._shapes[value], self._dtype)
-                self._buffers[value] = Buffer(spec, rule=self._rules.get(value))
+                self._buffers[value] = Buffer(Spec(self._shapes[value], self._dtype))
         return self._buffers[value]

@@ -10,7 +10,7 @@ from dnnwrap.arrays import Dims, dense_strides
 from dnnwrap.dtypes import DType
 from dnnwrap.graph.ops import Conv, Shape
 from dnnwrap.graph.window import LengthRule
-from dnnwrap.planning.packing import Items
+from dnnwrap.planning import rounds
 
 
 class Access(enum.IntEnum):
@@ -39,8 +39,14 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-# The first launch leaves the call's `Items` here, for launches that a replay cannot pass them to.
-ITEM_TABLE = Spec(Shape(1, 1, 1, len(Items._fields)), dtypes.INT64)
+def table_spec(segments: int = 1) -> Spec:
+    """The copy of a round's table that the first launch leaves in the arena for the others."""
+    return Spec(Shape(1, 1, 1, rounds.table_words(segments)), dtypes.INT64)
+
+
+def _statistics(shape: Shape, is_wanted: bool) -> dict[str, Spec]:
+    table = Spec(shape._replace(batch=1, rows=1), dtypes.FLOAT32)
+    return {"mean": table, "scale": table} if is_wanted else {}
 
 
 @dataclass(frozen=True)
@@ -84,10 +90,7 @@ class ConvTask:
 
 @dataclass(frozen=True)
 class MoveTask:
-    """y = epilogue((x - mean) * scale) + positions, between any strides, item by item.
-
-    It packs and unpacks: rows of y past the end of an item of x become zero.
-    """
+    """y = epilogue((x - mean) * scale), between any strides."""
 
     shape: Shape
     dtype: DType  # of y
@@ -96,20 +99,46 @@ class MoveTask:
     target: Access = Access.DENSE
     normalize: bool = False
     epilogue: Epilogue = Epilogue()
-    positions: bool = False
-    writes_items: bool = False
 
     def operands(self) -> dict[str, Spec]:
-        operands = {"x": Spec(self.shape, self.source_dtype, self.source)}
-        if self.normalize:
-            table = Spec(self.shape._replace(batch=1, rows=1), dtypes.FLOAT32)
-            operands |= {"mean": table, "scale": table}
-        operands |= self.epilogue.operands(self.shape, self.dtype)
+        return {
+            "x": Spec(self.shape, self.source_dtype, self.source),
+            **_statistics(self.shape, self.normalize),
+            **self.epilogue.operands(self.shape, self.dtype),
+            "y": Spec(self.shape, self.dtype, self.target),
+        }
+
+
+@dataclass(frozen=True)
+class PackTask:
+    """y = (x - mean) * scale, packed, and zero between the items. x is a round's sources."""
+
+    shape: Shape
+    dtype: DType
+    unit: int  # in rows
+    normalize: bool = False
+
+    def operands(self) -> dict[str, Spec]:
+        packed = Spec(self.shape, self.dtype)
+        statistics = _statistics(self.shape, self.normalize)
+        return {"x": packed, **statistics, "table": table_spec(), "y": packed}
+
+
+@dataclass(frozen=True)
+class UnpackTask:
+    """y = epilogue(x) + positions, from the packed x. y is a round's targets."""
+
+    shape: Shape
+    dtype: DType
+    epilogue: Epilogue = Epilogue()
+    positions: bool = False
+
+    def operands(self) -> dict[str, Spec]:
+        packed = Spec(self.shape, self.dtype)
+        operands = {"x": packed, **self.epilogue.operands(self.shape, self.dtype)}
         if self.positions:
-            operands["positions"] = Spec(self.shape._replace(batch=1), self.dtype)
-        if self.writes_items:
-            operands["items"] = ITEM_TABLE
-        return operands | {"y": Spec(self.shape, self.dtype, self.target)}
+            operands["positions"] = packed
+        return operands | {"table": table_spec(), "y": packed}
 
 
 @dataclass(frozen=True)
@@ -118,13 +147,14 @@ class GapTask:
 
     shape: Shape
     dtype: DType
-    rule: LengthRule  # from the items in the table to those of y
+    rule: LengthRule  # from a piece's length to its rows in y
+    unit: int  # in rows of y
 
     def operands(self) -> dict[str, Spec]:
-        return {"items": ITEM_TABLE, "y": Spec(self.shape, self.dtype)}
+        return {"table": table_spec(), "y": Spec(self.shape, self.dtype)}
 
 
-Task = ConvTask | MoveTask | GapTask
+Task = ConvTask | MoveTask | PackTask | UnpackTask | GapTask
 # A run of tasks. Each one's y is the next one's x, and nothing else reads it.
 Problem = tuple[Task, ...]
 

@@ -4,12 +4,22 @@ import math
 from contextlib import ExitStack
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dnnwrap import dtypes
 from dnnwrap.arrays import dense_strides
-from dnnwrap.planning.packing import Items
+from dnnwrap.planning import rounds
 from dnnwrap.planning.protocols import NO_SLOT, Backend, Place
-from dnnwrap.planning.tasks import Access, ConvTask, GapTask, Problem, Spec, Task, with_input_shape
+from dnnwrap.planning.tasks import (
+    Access,
+    ConvTask,
+    GapTask,
+    PackTask,
+    Problem,
+    Spec,
+    Task,
+    UnpackTask,
+    with_input_shape,
+)
 
 
 class Trial:
@@ -46,6 +56,9 @@ def shrunk_to_fit(problem: Problem, nbytes: int) -> Problem:
         if isinstance(task, ConvTask):
             rows, columns = task.conv.windows()
             least = [1, rows.shortest_input(least[1]), columns.shortest_input(least[2])]
+    first = problem[0]
+    if isinstance(first, PackTask | GapTask):  # these work in whole units of whole rows
+        least[1:] = max(least[1], first.unit), first.shape.columns
     for axis, name in enumerate(("batch", "rows", "columns")):
         while activation_bytes(problem) > nbytes and problem[0].shape[axis] > least[axis]:
             half = max(problem[0].shape[axis] // 2, least[axis])
@@ -58,13 +71,27 @@ def _is_link(problem: Problem, index: int, role: str) -> bool:
 
 
 def _scratch(backend: Backend, owner: ExitStack, task: Task, role: str, spec: Spec) -> int:
-    if role == "items" and isinstance(task, GapTask):
-        pitch = task.shape.rows * task.rule.stride
-        one_row_short = Items(1, pitch, pitch - task.rule.stride - task.rule.offset)
-        return backend.place(owner, np.array(one_row_short, dtypes.INT64))
+    if role == "table" and isinstance(task, GapTask):
+        units = task.shape.rows // task.unit
+        one_row_short = max(0, (units * task.unit - 1) * task.rule.stride - task.rule.offset)
+        return backend.place(owner, _table(spec, 0, one_row_short, units))
     address = backend.allocate(owner, spec.nbytes)
-    if role not in ("items", "y"):
+    if role not in ("table", "y"):
         # Zeros would run faster than real data does.
         fan_in = task.conv.fan_in if role == "weight" and isinstance(task, ConvTask) else 1
         backend.fill_random(address, math.prod(spec.shape), spec.dtype, fan_in**-0.5)
-    return address
+    if (role, type(task)) not in (("x", PackTask), ("y", UnpackTask)):
+        return address
+    units = spec.shape.rows // (task.unit if isinstance(task, PackTask) else 1)
+    table = _table(spec, address, spec.shape.rows, units)
+    owner.callback(lambda: table)  # which keeps it alive
+    return table.ctypes.data
+
+
+def _table(spec: Spec, address: int, length: int, units: int) -> NDArray[np.int64]:
+    """The round of one item that lies densely at an address."""
+    size, rows = spec.dtype.itemsize, spec.shape.rows
+    _, row, column, _ = (stride * size for stride in dense_strides(spec.shape))
+    type = rounds.SOURCE_TYPES.index(spec.dtype) if address else 0
+    piece = rounds.Piece(address, type, row, size, length, address, 0, rows, rows)
+    return np.array(rounds.repeated(piece, units, 1, rounds.Strides(0, 0, row, column, size, True)))

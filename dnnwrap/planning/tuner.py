@@ -28,14 +28,28 @@ from dnnwrap.planning.timing import race
 from dnnwrap.planning.trial import Trial, activation_bytes, shrunk_to_fit
 from dnnwrap.settings import Settings, format_size
 
-_OUTCOMES_REMEMBERED = 4096
+_OUTCOMES_REMEMBERED = 1024
 _UNTIMED_COST = 1.0  # with no times, the route with the fewest launches wins
 _LAST_RESORT_COST = 1e6
 
 
-class Choice(NamedTuple):
-    run: Run
-    candidate: Candidate
+class Pick(NamedTuple):
+    """A candidate by name."""
+
+    provider: str
+    engine: str
+    compiles_each_shape: bool
+
+
+class Leg(NamedTuple):
+    """A route by name, with a pick for each of its runs."""
+
+    start: int
+    kind: str
+    picks: tuple[Pick, ...]
+
+
+Solution = tuple[Leg, ...]
 
 
 class _Contender(NamedTuple):
@@ -45,7 +59,7 @@ class _Contender(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    winner: Candidate | None
+    winner: Pick | None
     cost: float  # in seconds, where it was timed
     rejections: Counter[str]
 
@@ -53,47 +67,73 @@ class _Outcome(NamedTuple):
 class Tuner:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.tunings = 0
+        self._races = 0
         self._backend = backend
         self._settings = settings
-        self._outcomes: LRU[tuple[Problem, int, bool], _Outcome] = LRU(_OUTCOMES_REMEMBERED)
+        self._outcomes: LRU[tuple[Problem, int, bool, bool], _Outcome] = LRU(_OUTCOMES_REMEMBERED)
 
-    def choose(self, entries: Sequence[Entry], workspace_limit: int) -> list[Choice]:
-        """The cheapest way through a schedule: a shortest path whose edges are routes."""
-        best: dict[int, tuple[float, list[Choice]]] = {0: (0.0, [])}
-        for start, end, runs in routes(entries):
-            if start not in best:
+    def solve(self, entries: Sequence[Entry], workspace_limit: int) -> list[Solution]:
+        """The fastest way; and after it, if that one compiles for each shape, one that does not."""
+        races, paths = self._races, self._paths(entries, workspace_limit, may_compile=True)
+        if len(entries) not in paths:
+            raise self._no_candidate(entries[max(paths)], workspace_limit)
+        solutions = [paths[len(entries)][1]]
+        if any(pick.compiles_each_shape for leg in solutions[0] for pick in leg.picks):
+            paths = self._paths(entries, workspace_limit, may_compile=False)
+            cost, solution = paths.get(len(entries), (math.inf, ()))
+            if cost < _LAST_RESORT_COST:
+                solutions.append(solution)
+        self.tunings += self._races > races
+        return solutions
+
+    def _paths(
+        self, entries: Sequence[Entry], workspace_limit: int, may_compile: bool
+    ) -> dict[int, tuple[float, Solution]]:
+        """The cheapest way to each entry that can be reached. The edges are routes."""
+        best: dict[int, tuple[float, Solution]] = {0: (0.0, ())}
+        for start, end, kind, runs, rounds_early in routes(entries):
+            handicap = self._backend.early_rounding_handicap if rounds_early else 1
+            if start not in best or math.isinf(handicap):
                 continue
-            cost, choices = best[start]
+            (cost, legs), picks = best[start], []
             for run in runs:
-                winner, run_cost, _ = self._outcome(run, workspace_limit)
-                cost += run_cost
+                winner, run_cost, _ = self._outcome(run, workspace_limit, may_compile)
+                cost += run_cost * handicap
                 if winner is None:
                     break
-                choices = [*choices, Choice(run, winner)]
+                picks.append(winner)
             # A tie goes to the later route, which leaves an epilogue with its convolution.
             if math.isfinite(cost) and cost <= best.get(end, (math.inf,))[0]:
-                best[end] = cost, choices
-        if len(entries) not in best:
-            raise self._no_candidate(entries[max(best)], workspace_limit)
-        return best[len(entries)][1]
+                best[end] = cost, (*legs, Leg(start, kind, tuple(picks)))
+        return best
 
-    def _outcome(self, run: Run, workspace_limit: int) -> _Outcome:
-        key = (run.problem, workspace_limit, run.is_replayed)
+    def _outcome(self, run: Run, workspace_limit: int, may_compile: bool = True) -> _Outcome:
+        if not may_compile:
+            outcome = self._outcome(run, workspace_limit)
+            if not (outcome.winner and outcome.winner.compiles_each_shape):
+                return outcome
+        key = (run.problem, workspace_limit, run.is_replayed, may_compile)
         return self._outcomes.get(key) or self._outcomes.add(key, self._contest(*key))
 
-    def _contest(self, problem: Problem, workspace_limit: int, replayed: bool) -> _Outcome:
+    def _contest(
+        self, problem: Problem, workspace_limit: int, replayed: bool, may_compile: bool
+    ) -> _Outcome:
         offers = [
             candidate
             for provider in self._providers(problem).values()
             for candidate in provider.candidates(problem, workspace_limit)
+            if may_compile or not candidate.restore
         ]
-        rejections: Counter[str] = Counter()
         offers.sort(key=attrgetter("prospect"))
+        rejections: Counter[str] = Counter()
         contenders = [offer for offer in offers if offer.prospect is not Prospect.LAST_RESORT]
-        if contenders and (best := self._best(problem, contenders, replayed, rejections)):
-            return _Outcome(*best, rejections)
-        last_resort = next(iter(offers[len(contenders) :]), None)
-        return _Outcome(last_resort, _LAST_RESORT_COST if last_resort else math.inf, rejections)
+        best = self._best(problem, contenders, replayed, rejections) if contenders else None
+        if best is None and len(offers) == len(contenders):
+            return _Outcome(None, math.inf, rejections)
+        winner, cost = best or (offers[len(contenders)], _LAST_RESORT_COST)
+        return _Outcome(
+            Pick(winner.provider, winner.engine, bool(winner.restore)), cost, rejections
+        )
 
     def _providers(self, problem: Problem) -> dict[str, Provider]:
         # The setting pins who convolves. Packing and epilogues are needed whoever does.
@@ -112,20 +152,18 @@ class Tuner:
         room = min(self._settings.arena_limit - workspace, self._backend.trial_limit)
         tried = shrunk_to_fit(problem, room)
         providers = self._providers(problem)
-        stand_ins = {}
-        for offer in offers:
-            recall = providers[offer.provider].recall
-            if stand_in := offer if tried == problem else recall(tried, offer.engine, workspace):
-                stand_ins[offer] = stand_in
-
         self._backend.synchronize()  # earlier work would be timed too
         with ExitStack() as owner:
+            stand_ins = {offer: offer for offer in offers if tried == problem}
+            for offer in offers if tried != problem else ():
+                if found := providers[offer.provider].recall(owner, tried, offer.engine, workspace):
+                    stand_ins[offer] = found
             trial = Trial(self._backend, owner, tried, workspace)
             running = self._running(owner.enter_context(ExitStack()), trial, stand_ins, rejections)
             owner.callback(self._backend.synchronize)
             ranked: Iterable[tuple[_Contender, float]] = zip(running, repeat(_UNTIMED_COST))
             if self._settings.tune != "heuristic" and (field := list(running)):
-                self.tunings += 1
+                self._races += 1
                 launches = [contender.launch for contender in field]
                 scale = activation_bytes(problem) / activation_bytes(tried)
                 seconds = race(self._backend, launches, trial.addresses, replayed)

@@ -63,4 +63,4 @@ def _measure(model: Model, batch: int, length: int, width: int | None, repeats: 
         x = np.random.default_rng(0).standard_normal(dims, np.float32).astype(model.dtype)
     except (MemoryError, ValueError):
         raise LimitError(f"an input of shape {dims} does not fit in memory.") from None
-    return model.runtime.explain(model.program(), [arrays.view(x)], repeats)
+    return model.runtime.executor().explain(model.dense_work(), arrays.view(x), repeats)

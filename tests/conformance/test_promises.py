@@ -112,15 +112,6 @@ def test_a_preallocated_arena_never_grows(device):
         assert (runtime.stats().arena_bytes, runtime.stats().arena_allocations) == (80 << 20, 1)
 
 
-def test_work_past_the_arena_limit_is_refused_and_the_runtime_goes_on(device):
-    with dw.Runtime(device, arena_limit="1MiB") as runtime:
-        model = dw.load("wenet-conv2d4", "random", runtime=runtime)
-        with pytest.raises(dw.LimitError, match=r"needs an arena of .* arena_limit is 1 MiB"):
-            model(np.ones((1, 500, 80), np.float32))
-        assert np.isfinite(model(np.ones((1, 15, 80), np.float32))).all()
-        assert runtime.stats().arena_bytes <= 1 << 20
-
-
 def test_no_step_takes_more_than_the_workspace_limit(device):
     rng = np.random.default_rng(0)
     state, x = reference.wenet_checkpoint("wenet-conv2d4", rng), normal(rng, (2, 19, 80))

@@ -76,7 +76,7 @@ def test_a_variant_overrides_parameters_and_finds_files_beside_itself(load, tmp_
         ("conv2d", "conv3d", "line 5: unknown layer type 'conv3d'"),
         ("$width", "$with", "line 7: unknown parameter 'with'. Did you mean 'width'?"),
         ("$width", "$Width", "unknown parameter 'Width'"),
-        ("params: ", "params:\xa0", "line 2 holds a no-break space"),
+        ("format: ", "format:\xa0", "line 1 holds a no-break space"),
         ("    kernel_size: 3\n", "", "line 5: the key 'kernel_size' is missing"),
         ("kernel_size: 3", "kernel_size: 3.5", "line 5: layer 'conv': Conv2d: kernel_size must be"),
         ("kernel_size: 3", "kernel_size: 11", "it receives 9 frequencies, but its kernel needs 11"),

@@ -10,7 +10,15 @@ from dnnwrap.backends.cuda.kernels import probe, provider
 from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
 from dnnwrap.graph.window import LengthRule, Window
-from dnnwrap.planning.tasks import Access, ConvTask, Epilogue, GapTask, MoveTask
+from dnnwrap.planning.tasks import (
+    Access,
+    ConvTask,
+    Epilogue,
+    GapTask,
+    MoveTask,
+    PackTask,
+    UnpackTask,
+)
 
 FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
 STEM, FULL = Conv(1, 256, Window(3, 2), Window(3, 2)), Epilogue(True, True, "relu")
@@ -23,14 +31,14 @@ def kernels():
     ]
     found = []
     for dtype in (FLOAT32, FLOAT16, BFLOAT16):
-        conv, pack = (
-            ConvTask(FRAMES, dtype, STEM, FULL),
-            MoveTask(FRAMES, dtype, FLOAT64, normalize=True),
-        )
-        problems += [(conv,), (pack, conv), (pack,), (GapTask(WIDE, dtype, LengthRule()),)]
-        problems += [(MoveTask(WIDE, dtype, dtype, Access.PLANAR, epilogue=FULL, positions=True),)]
+        conv, pack = ConvTask(FRAMES, dtype, STEM, FULL), PackTask(FRAMES, dtype, 4, normalize=True)
+        problems += [(conv,), (MoveTask(FRAMES, dtype, FLOAT64), conv), (pack, conv), (pack,)]
+        problems += [
+            (GapTask(WIDE, dtype, LengthRule(), 1),),
+            (UnpackTask(WIDE, dtype, FULL, True),),
+        ]
+        problems += [(MoveTask(WIDE, dtype, dtype, Access.PLANAR, normalize=True, epilogue=FULL),)]
         found += [probe.kernel(function, dtype, FULL) for function in ("fill", "sample")]
-    problems += [(MoveTask(WIDE._replace(batch=64), FLOAT16, FLOAT16, positions=True),)]
     offers = [offer for problem in problems for offer in provider.offers(problem)]
     return dict.fromkeys(found + [each.kernel for offer in offers for each in offer.passes])
 

@@ -4,11 +4,9 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap import arrays
 from dnnwrap.backends.cuda.cudnn import descriptors, engines, library, operation_graph
 from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
@@ -36,19 +34,18 @@ def assert_plans(h100, task, count=2):
     assert candidates
     for candidate in candidates[:count]:
         with ExitStack() as owner:
-            _, workspace = engines.build_plan(
+            config = engines.configure(
                 owner, h100, task, engines.Engine.named(candidate.engine)
-            )
+            ).config
+            workspace = engines.plan_workspace(engines.build_plan(owner, h100, config))
         assert workspace <= candidate.workspace <= LIMIT
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", [summary.name for summary in dw.list_models()])
 def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
-    model = dw.load(name, "random", dtype, device="cpu")
-    source, program = model.interface.source, model.program()
-    x = np.empty(source.dims_of(Shape(2, 1000, source.columns, source.channels)), np.float32)
-    entries = schedule(program, program.call((arrays.view(x).form,)).signature)
+    program = dw.load(name, "random", dtype, device="cpu").dense_work().program
+    entries = schedule(program, program.packed_signature(512))
     problems = {run.problem for route in routes(entries) for run in route.runs}
     tasks = [task for task, *rest in problems if isinstance(task, ConvTask) and not rest]
     assert len(tasks) >= 4
@@ -95,6 +92,21 @@ def test_engines_are_dropped_by_workspace_and_by_numerics(h100):
     assert not kept(0, allow_tf32=True) & hungry
 
 
+def test_an_engine_is_recalled_at_another_size_and_its_plan_survives_as_json(h100):
+    provider, other = CudnnProvider(h100, Settings()), SHAPE._replace(rows=777)
+    name = provider.candidates((ConvTask(SHAPE, FLOAT16, CONV, FUSED),), LIMIT)[0].engine
+    task = ConvTask(other, FLOAT16, CONV, FUSED)
+    with ExitStack() as owner:
+        recalled = provider.recall(owner, (task,), name, LIMIT)
+        config = engines.configure(owner, h100, task, engines.Engine.named(name)).config
+        saved = engines.serialize_plan(engines.build_plan(owner, h100, config))
+        assert (
+            engines.plan_workspace(engines.restore_plan(owner, h100, saved)) == recalled.workspace
+        )
+        with pytest.raises(dw.DeviceError):
+            engines.restore_plan(owner, h100, b"{}\0")
+
+
 def test_a_failure_carries_cudnns_own_words():
     with ExitStack() as owner, pytest.raises(dw.DeviceError) as raised:
         descriptors.make(owner, Kind.TENSOR, {Attr.TENSOR_UNIQUE_ID: 1})
@@ -107,8 +119,9 @@ def test_every_descriptor_is_released(h100, monkeypatch):
         real = getattr(functions, name)
         monkeypatch.setattr(functions, name, lambda *a, n=name, f=real: calls.update([n]) or f(*a))
     assert_plans(h100, ConvTask(SHAPE, FLOAT16, CONV, FUSED))
-    with pytest.raises(dw.DeviceError):
-        engines.describe(h100, ConvTask(SHAPE, FLOAT16, CONV), engines.Engine(9999, ()))
+    with ExitStack() as owner:
+        task = ConvTask(SHAPE, FLOAT16, CONV)
+        assert CudnnProvider(h100, Settings()).recall(owner, (task,), "eng9999", LIMIT) is None
     created, destroyed = calls.values()
     assert created == destroyed > 0
 

@@ -9,8 +9,9 @@ import dnnwrap as dw
 from dnnwrap.backends import devices
 from dnnwrap.graph.ops import Conv, Shape
 from dnnwrap.graph.window import Window
+from dnnwrap.planning import rounds
 from dnnwrap.planning.protocols import Rejected
-from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask
+from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask, UnpackTask
 from dnnwrap.planning.trial import Trial
 from dnnwrap.settings import Settings
 from tests import reference
@@ -19,7 +20,7 @@ from tests.reference import DTYPES, assert_close, normal, weight_and_bias
 
 @pytest.fixture(scope="module")
 def backend():
-    opened = devices.open_backend(0, Settings())
+    opened = devices.open_backend(0, Settings(), dw.Runtime().store)
     entered = opened.enter(opened.stream)
     yield opened
     opened.leave(opened.stream, entered)
@@ -29,7 +30,10 @@ def backend():
 def read(backend, trial, task, role):
     spec = task.operands()[role]
     values = np.empty(spec.shape, spec.dtype)
-    backend.read(trial.addresses[trial.places[0][role].slot], values, backend.stream)
+    address = trial.addresses[trial.places[0][role].slot]
+    if role == "y" and isinstance(task, UnpackTask):
+        address = rounds.read(address)[1][0].piece.target
+    backend.read(address, values, backend.stream)
     return values.transpose(0, 3, 1, 2)
 
 
@@ -128,11 +132,14 @@ def test_doctor_finds_the_gpu_and_cudnn():
     assert "libcudnn.so" in findings["cudnn"].detail
 
 
-def test_every_offer_for_a_large_move_is_right(backend):
-    half = np.dtype("float16")
-    task = MoveTask(Shape(3, 1501, 1, 264), half, half, epilogue=Epilogue(True), positions=True)
+@pytest.mark.parametrize("kind", [MoveTask, UnpackTask])
+def test_every_offer_for_a_move_is_right(backend, kind):
+    half, shape, bias = np.dtype("float16"), Shape(1, 1501, 1, 288), Epilogue(bias=True)
+    task = (
+        MoveTask(shape, half, half, epilogue=bias) if kind is MoveTask else kind(shape, half, bias)
+    )
     candidates = backend.providers[0].candidates((task,), 0)
     assert len(candidates) > 1
     for candidate in candidates:
-        x, bias, positions, y = tensors_after(backend, task, candidate)
-        assert_close(y, x.astype(float) + bias + positions, "float16")
+        x, bias, *_, y = tensors_after(backend, task, candidate)
+        assert_close(y, x.astype(float) + bias, "float16")

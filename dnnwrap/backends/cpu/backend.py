@@ -1,7 +1,9 @@
 """Host memory and a clock, behind the backend interface."""
 
 import ctypes
+import math
 import mmap
+import platform
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -26,9 +28,11 @@ class CpuBackend:
     description = "cpu (NumPy)"
     trial_limit = 4 << 20  # the engines work in tiles, so their time grows evenly past this
     stream = 0
+    early_rounding_handicap = math.inf  # every epilogue can be fused here
 
     def __init__(self) -> None:
         self.providers: Sequence[Provider] = [NumPyProvider()]
+        self.identity: tuple[str, ...] = (f"{platform.machine()} CPU", f"NumPy {np.__version__}")
 
     def enter(self, stream: int) -> None:
         pass
@@ -62,6 +66,9 @@ class CpuBackend:
     def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
         owner.callback(lambda: data)  # the array itself serves, so keep it alive
         return data.ctypes.data
+
+    def write(self, address: int, data: NDArray[Any]) -> None:
+        ctypes.memmove(address, data.ctypes.data, data.nbytes)
 
     def read(self, address: int, into: NDArray[Any], stream: int) -> None:
         ctypes.memmove(into.ctypes.data, address, into.nbytes)

@@ -1,32 +1,88 @@
-"""Packing, unpacking and zeroing gaps."""
+"""Copying, packing, unpacking and zeroing gaps."""
 
 import numpy as np
 
+from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cpu import epilogue
-from dnnwrap.backends.cpu.epilogue import Tensors
-from dnnwrap.planning.packing import Items
-from dnnwrap.planning.tasks import GapTask, MoveTask
+from dnnwrap.backends.cpu.epilogue import Array, Tensors
+from dnnwrap.planning import rounds
+from dnnwrap.planning.tasks import GapTask, MoveTask, PackTask, UnpackTask
 
 _VALUES_A_TILE = 1 << 18
 
 
 def move(task: MoveTask, tensors: Tensors) -> None:
     x, y = tensors["x"], tensors["y"]
-    batch, _, columns, channels = y.shape
-    rows = min(x.shape[1], y.shape[1])
-    for tile in epilogue.tiles(batch, rows, max(1, _VALUES_A_TILE // (columns * channels))):
-        values = x[tile].astype(np.float32)
-        if task.normalize:
-            values -= tensors["mean"]
-            values *= tensors["scale"]
+    for tile in epilogue.tiles(len(y), y.shape[1], _rows_a_tile(y)):
+        values = _normalized(x[tile], tensors)
         epilogue.apply(task.epilogue, values, tensors, tile)
-        if task.positions:
-            values += tensors["positions"][:, tile[1]].astype(np.float32, copy=False)
         y[tile] = values
-    y[:, rows:] = 0
+
+
+def pack(task: PackTask, tensors: Tensors) -> None:
+    address, y = tensors["x"].ctypes.data, tensors["y"][0]
+    header, segments = rounds.read(address)
+    if "table" in tensors:
+        words = (rounds.table_words(header.segments),)
+        tensors["table"].ravel()[: words[0]] = arrays.at_address(address, words, (1,), dtypes.INT64)
+    y[...] = 0  # what the arena held could be denormal, which is slow
+    inner = y[0].size
+    for piece, start, item in _items(header, segments):
+        rows, kept = y[start * task.unit :][: piece.length], piece.history_rows
+        dtype = rounds.SOURCE_TYPES[piece.type]
+        source = piece.source + item * header.strides.source_item + kept * piece.row_stride
+        strides = (piece.row_stride // dtype.itemsize, piece.inner_stride // dtype.itemsize)
+        history = arrays.at_address(piece.history, (kept, inner), (inner, 1), dtypes.FLOAT32)
+        given = arrays.at_address(source, (piece.length - kept, inner), strides, dtype)
+        for target, values in ((rows[:kept], history), (rows[kept:], given)):
+            target[...] = _normalized(values.reshape(target.shape), tensors)
+
+
+def unpack(task: UnpackTask, tensors: Tensors) -> None:
+    x = tensors["x"]
+    # A GPU reads a table of several segments from the arena, where it has to have survived.
+    header, segments = rounds.read(tensors["y"].ctypes.data)
+    if header.segments > 1:
+        _, segments = rounds.read(tensors["table"].ctypes.data)
+    strides = tuple(stride // task.dtype.itemsize for stride in header.strides[2:5])
+    for piece, start, item in _items(header, segments):
+        target = piece.target + item * header.strides.target_item
+        y = arrays.at_address(target, (piece.written, *x.shape[2:]), strides, task.dtype)
+        y[piece.valid :] = 0
+        for row in range(0, piece.valid, _rows_a_tile(x)):
+            count, first = min(_rows_a_tile(x), piece.valid - row), start + piece.skip + row
+            tile = (slice(0, 1), slice(first, first + count))
+            values = x[tile].astype(np.float32)
+            epilogue.apply(task.epilogue, values, tensors, tile)
+            if task.positions:
+                values += tensors["positions"][:, piece.position + row :][:, :count]
+            y[row : row + count] = values[0]
 
 
 def zero_gaps(task: GapTask, tensors: Tensors) -> None:
-    number, pitch, length = Items(*tensors["items"].ravel().tolist()).after(task.rule)
-    for start in range(0, number * pitch, pitch):
-        tensors["y"][0, start + length : start + pitch] = 0
+    header, segments = rounds.read(tensors["table"].ctypes.data)
+    for piece, start, pitch, _ in segments:
+        rows = task.rule(piece.length) if piece.length else 0
+        for item in range(header.items // header.segments):
+            first = (start + item * pitch) * task.unit
+            tensors["y"][0, first + rows : first + pitch * task.unit] = 0
+
+
+def _items(
+    header: rounds.Header, segments: list[rounds.Segment]
+) -> list[tuple[rounds.Piece, int, int]]:
+    """Each item's piece, its first unit, and its number among the repeats of its segment."""
+    repeats = range(header.items // header.segments)
+    return [(piece, start + i * pitch, i) for piece, start, pitch, _ in segments for i in repeats]
+
+
+def _normalized(x: Array, tensors: Tensors) -> Array:
+    values = x.astype(np.float32)
+    if "mean" in tensors:
+        values -= tensors["mean"][0, 0]
+        values *= tensors["scale"][0, 0]
+    return values
+
+
+def _rows_a_tile(tensor: Array) -> int:
+    return max(1, _VALUES_A_TILE // tensor[0, 0].size)

@@ -1,6 +1,7 @@
 """NumPy's candidates: one for each task."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -8,9 +9,15 @@ import numpy as np
 from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cpu import conv, moves
 from dnnwrap.backends.cpu.epilogue import Tensors
-from dnnwrap.planning.packing import Items
 from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places
-from dnnwrap.planning.tasks import ConvTask, GapTask, MoveTask, Problem, Task
+from dnnwrap.planning.tasks import ConvTask, GapTask, MoveTask, PackTask, Problem, Task, UnpackTask
+
+_MOVES: dict[type, Callable[..., None]] = {
+    MoveTask: moves.move,
+    PackTask: moves.pack,
+    UnpackTask: moves.unpack,
+    GapTask: moves.zero_gaps,
+}
 
 
 class NumPyProvider:
@@ -18,10 +25,9 @@ class NumPyProvider:
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         match problem:
-            case (MoveTask() as move,):
-                return [self._candidate("move", move, partial(moves.move, move))]
-            case (GapTask() as gaps,):
-                return [self._candidate("zero_gaps", gaps, partial(moves.zero_gaps, gaps))]
+            case (task,) if type(task) in _MOVES:
+                function = _MOVES[type(task)]
+                return [self._candidate(function.__name__, task, partial(function, task))]
             case (ConvTask() as task,):
                 tile = conv.gemm_tile(task, workspace_limit)
                 if tile is None:
@@ -30,7 +36,9 @@ class NumPyProvider:
                 return [self._candidate("gemm", task, gemm, conv.gemm_workspace(task, tile))]
         return []
 
-    def recall(self, problem: Problem, engine: str, workspace_limit: int) -> Candidate | None:
+    def recall(
+        self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
+    ) -> Candidate | None:
         # There is only ever one, and it is right for any size.
         return next(iter(self.candidates(problem, workspace_limit)), None)
 
@@ -49,20 +57,16 @@ def _bind(
     workspace_slot: int,
 ) -> Launch:
     specs = task.operands()
-    by_role = {role: place.by_item() for role, place in places[0].items()}
-    items = places[0]["y"].items or Items(0, 0, 0)
 
     def launch(addresses: Sequence[int], stream: int) -> None:
         tensors = {
             role: arrays.at_address(addresses[slot], shape, strides, specs[role].dtype)
-            for role, (slot, shape, strides, _) in by_role.items()
+            for role, (slot, shape, strides) in places[0].items()
         }
         floats = (workspace // dtypes.FLOAT32.itemsize,)
         tensors["workspace"] = arrays.at_address(
             addresses[workspace_slot], floats, (1,), dtypes.FLOAT32
         )
-        if isinstance(task, MoveTask) and task.writes_items:
-            tensors["items"][...] = items
         with np.errstate(all="ignore"):  # NaN and infinity pass quietly, as on a GPU
             function(tensors)
 

@@ -7,15 +7,17 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dnnwrap.backends.cuda import driver
-from dnnwrap.backends.cuda.compiler import Loader
+from dnnwrap.backends.cuda.compiler import Loader, nvrtc_version
+from dnnwrap.backends.cuda.cudnn import library
 from dnnwrap.backends.cuda.cudnn.library import Handle
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.backends.cuda.kernels.probe import Probe
-from dnnwrap.backends.cuda.kernels.provider import KernelProvider
+from dnnwrap.backends.cuda.kernels.provider import KernelProvider, source_digest
 from dnnwrap.backends.cuda.memory import MappedArena
 from dnnwrap.dtypes import DType
 from dnnwrap.errors import DeviceError
 from dnnwrap.planning.protocols import Launch, Provider
+from dnnwrap.planning.store import Store
 from dnnwrap.settings import Settings
 
 OLDEST_CAPABILITY = (8, 0)
@@ -24,8 +26,9 @@ _LEGACY_STREAM = 0
 
 class CudaBackend:
     trial_limit = 1 << 62  # engines change rank with size, so only the real size tells
+    early_rounding_handicap = 2.0
 
-    def __init__(self, device: int, settings: Settings) -> None:
+    def __init__(self, device: int, settings: Settings, store: Store) -> None:
         count = driver.device_count()
         if device >= count:
             raise DeviceError(f"there is no cuda:{device}; the last GPU is cuda:{count - 1}.")
@@ -46,11 +49,15 @@ class CudaBackend:
                 self._done = driver.create_event(owner, timed=False)
                 self._start = driver.create_event(owner, timed=True)
                 self._end = driver.create_event(owner, timed=True)
-                loader = Loader(owner, "sm_{}{}".format(*facts.capability), settings.cache_folder())
+                loader = Loader(owner, "sm_{}{}".format(*facts.capability), store)
                 self._probe = Probe(owner, loader, self.stream)
                 providers: list[Provider] = [KernelProvider(loader)]
+                versions = []
                 if "cudnn" in settings.providers:
                     providers.append(CudnnProvider(Handle(owner), settings, self._probe))
+                    versions.append(f"cuDNN {library.load().version}")
+                versions += [f"NVRTC {nvrtc_version()}", source_digest()]
+                self.identity: tuple[str, ...] = (facts.name, *versions)
                 self.providers: Sequence[Provider] = providers
                 self._owner = owner.pop_all()
             self._retained = retained.pop_all()
@@ -99,8 +106,11 @@ class CudaBackend:
 
     def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
         address = driver.allocate(owner, data.nbytes)
-        driver.copy_to_device(address, data.ctypes.data, data.nbytes, self.stream)
+        self.write(address, data)
         return address
+
+    def write(self, address: int, data: NDArray[Any]) -> None:
+        driver.copy_to_device(address, data.ctypes.data, data.nbytes, self.stream)
 
     def read(self, address: int, into: NDArray[Any], stream: int) -> None:
         driver.copy_to_host(into.ctypes.data, address, into.nbytes, stream)

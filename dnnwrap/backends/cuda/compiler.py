@@ -3,15 +3,14 @@
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda import driver
 from dnnwrap.errors import DeviceError
-
-_CACHE_BYTES = 64 << 20
+from dnnwrap.planning.store import Store
 
 
 @dataclass(frozen=True)
@@ -40,15 +39,22 @@ def _with_includes(path: Path) -> str:
     )
 
 
-def compile_kernel(kernel: Kernel, architecture: str, cache: Any = None) -> bytes:
-    from cuda.core import Program, ProgramOptions
+def nvrtc_version() -> str:
+    from cuda.bindings import nvrtc
+
+    try:
+        return "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
+    except RuntimeError as error:
+        raise DeviceError(f"cannot load NVRTC ({error}). Reinstall the CUDA extra.") from error
+
+
+def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
+    from cuda.core import Program, ProgramOptions  # slow to import, and a warm store never needs it
 
     options = ProgramOptions(name=kernel.path.name, arch=architecture, std="c++17")
     try:
-        return bytes(Program(kernel.source(), "c++", options).compile("cubin", cache=cache).code)
+        return bytes(Program(kernel.source(), "c++", options).compile("cubin").code)
     except Exception as error:  # cuda.core does not export its error classes
-        if cache is not None:
-            return compile_kernel(kernel, architecture)  # a broken cache is only a miss
         raise DeviceError(
             f"NVRTC cannot compile {kernel.path.name} for {architecture}: {error}"
         ) from error
@@ -57,19 +63,12 @@ def compile_kernel(kernel: Kernel, architecture: str, cache: Any = None) -> byte
 class Loader:
     """Compiles and loads each kernel once, for any number of threads."""
 
-    def __init__(self, owner: ExitStack, architecture: str, cache_folder: Path) -> None:
-        from cuda.core.utils import FileStreamProgramCache
-
+    def __init__(self, owner: ExitStack, architecture: str, store: Store) -> None:
         self._modules = owner.enter_context(ExitStack())
         self._architecture = architecture
+        self._store = store
         self._functions: dict[Kernel, Future[Any]] = {}
         self._lock = threading.Lock()
-        self._cache = None
-        with suppress(OSError):
-            cache_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._cache = FileStreamProgramCache(
-                cache_folder / "kernels", max_size_bytes=_CACHE_BYTES
-            )
 
     def load(self, kernel: Kernel) -> Any:
         mine: Future[Any] = Future()
@@ -77,9 +76,18 @@ class Loader:
             future = self._functions.setdefault(kernel, mine)
         if future is mine:
             try:
-                cubin = compile_kernel(kernel, self._architecture, self._cache)
-                mine.set_result(driver.load_function(self._modules, cubin, kernel.function))
+                mine.set_result(
+                    driver.load_function(self._modules, self._cubin(kernel), kernel.function)
+                )
             except BaseException as error:
                 del self._functions[kernel]  # a later call may try again
                 mine.set_exception(error)
         return future.result()
+
+    def _cubin(self, kernel: Kernel) -> bytes:
+        key = (kernel.source(), self._architecture, nvrtc_version())
+        cubin = self._store.read("kernel", key)
+        if cubin is None:
+            cubin = compile_kernel(kernel, self._architecture)
+            self._store.write("kernel", key, f"{kernel.path.stem} for {self._architecture}", cubin)
+        return cubin

@@ -30,7 +30,7 @@ def make(owner: ExitStack, kind: Kind, attributes: Mapping[Attr, object]) -> Des
     cudnn, descriptor = library.load(), blank(owner, kind)
     for attr, value in attributes.items():
         values = value if isinstance(value, list | tuple | bytes) else (value,)
-        array = (attr.type.ctype * len(values))(*values)
+        array = values if isinstance(values, bytes) else (attr.type.ctype * len(values))(*values)
         set_attribute = cudnn.c.cudnnBackendSetAttribute
         if status := set_attribute(descriptor, attr.code, attr.type.code, len(array), array):
             cudnn.check(status, f"set {attr.name} to {value!r}")

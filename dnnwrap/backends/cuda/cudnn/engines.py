@@ -51,6 +51,12 @@ class Offer(NamedTuple):
     compiles: bool
 
 
+class Configured(NamedTuple):
+    config: Descriptor
+    workspace: int
+    compiles: bool
+
+
 def offers(target: Target, task: ConvTask, modes: Sequence[Heuristic]) -> list[Offer]:
     """What the heuristics suggest, best first."""
     found: dict[Engine, Offer] = {}
@@ -65,23 +71,37 @@ def offers(target: Target, task: ConvTask, modes: Sequence[Heuristic]) -> list[O
     return list(found.values())
 
 
-def describe(target: Target, task: ConvTask, engine: Engine) -> Offer:
-    with ExitStack() as owner:
-        knobs = [blank(owner, Kind.KNOB_CHOICE) for _ in range(_MOST_KNOBS)]
-        return _described(owner, _config(owner, target, task, engine), knobs)
+def _workspace(config: Descriptor) -> int:
+    return descriptors.value(config, Attr.ENGINECFG_WORKSPACE_SIZE)
 
 
-def build_plan(
-    owner: ExitStack, target: Target, task: ConvTask, engine: Engine
-) -> tuple[Descriptor, int]:
-    """An execution plan, and the workspace that it needs."""
-    attributes: dict[Attr, object] = {
-        Attr.EXECUTION_PLAN_ENGINE_CONFIG: _config(owner, target, task, engine),
-        **_profile(target, Attr.EXECUTION_PLAN_DEVICEPROP),
-        **_handle(target, Attr.EXECUTION_PLAN_HANDLE),
-    }
-    plan = make(owner, Kind.EXECUTION_PLAN, attributes)
-    return plan, descriptors.value(plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
+def _compiles(engine: Descriptor) -> bool:
+    return BehaviorNote.RUNTIME_COMPILATION in descriptors.values(engine, Attr.ENGINE_BEHAVIOR_NOTE)
+
+
+def build_plan(owner: ExitStack, target: Target, config: Descriptor) -> Descriptor:
+    return _plan(owner, target, {Attr.EXECUTION_PLAN_ENGINE_CONFIG: config})
+
+
+def restore_plan(owner: ExitStack, target: Target, saved: bytes) -> Descriptor:
+    return _plan(owner, target, {Attr.EXECUTION_PLAN_JSON_REPRESENTATION: saved})
+
+
+def serialize_plan(plan: Descriptor) -> bytes:
+    """As JSON, with any kernel that was compiled for it."""
+    attr = Attr.EXECUTION_PLAN_JSON_REPRESENTATION
+    return descriptors.values(plan, attr, descriptors.count(plan, attr))
+
+
+def plan_workspace(plan: Descriptor) -> int:
+    return descriptors.value(plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE)
+
+
+def _plan(owner: ExitStack, target: Target, content: dict[Attr, object]) -> Descriptor:
+    device = _profile(target, Attr.EXECUTION_PLAN_DEVICEPROP) | _handle(
+        target, Attr.EXECUTION_PLAN_HANDLE
+    )
+    return make(owner, Kind.EXECUTION_PLAN, device | content)
 
 
 def _handle(target: Target, attr: Attr) -> dict[Attr, object]:
@@ -121,19 +141,20 @@ def _described(owner: ExitStack, config: Descriptor, blank_knobs: Sequence[Descr
     )
     return Offer(
         Engine(descriptors.value(engine, Attr.ENGINE_GLOBAL_INDEX), tuple(knobs)),
-        descriptors.value(config, Attr.ENGINECFG_WORKSPACE_SIZE),
+        _workspace(config),
         frozenset(descriptors.values(engine, Attr.ENGINE_NUMERICAL_NOTE)),
-        BehaviorNote.RUNTIME_COMPILATION in descriptors.values(engine, Attr.ENGINE_BEHAVIOR_NOTE),
+        _compiles(engine),
     )
 
 
-def _config(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) -> Descriptor:
+def configure(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) -> Configured:
     identity = {
         Attr.ENGINE_OPERATION_GRAPH: _graph(owner, target, task),
         Attr.ENGINE_GLOBAL_INDEX: engine.number,
         **_profile(target, Attr.ENGINE_DEVICEPROP),
     }
-    attributes: dict[Attr, object] = {Attr.ENGINECFG_ENGINE: make(owner, Kind.ENGINE, identity)}
+    made = make(owner, Kind.ENGINE, identity)
+    attributes: dict[Attr, object] = {Attr.ENGINECFG_ENGINE: made}
     if engine.knobs:
         attributes[Attr.ENGINECFG_KNOB_CHOICES] = [
             make(
@@ -143,4 +164,5 @@ def _config(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) ->
             )
             for k, v in engine.knobs
         ]
-    return make(owner, Kind.ENGINECFG, attributes)
+    config = make(owner, Kind.ENGINECFG, attributes)
+    return Configured(config, _workspace(config), _compiles(made))

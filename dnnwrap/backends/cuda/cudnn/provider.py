@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from dnnwrap import dtypes
@@ -28,10 +29,11 @@ _FORBIDDEN_NOTES = frozenset(
         NumericalNote.WINOGRAD,
     }
 )
-# An engine that compiles at run time takes about a second to build, which small work never repays.
+# An engine that compiles at run time takes about a second to build. It seldom beats a precompiled
+# one, so it competes only where there is none, and small work tries few.
 _LARGE_MULTIPLY_ADDS = 1 << 30
 _COMPILED_FOR_SMALL, _COMPILED_FOR_LARGE = 2, 8
-_VARIANT_PACKS_KEPT = 16
+_VARIANT_PACKS_KEPT = 64
 
 
 class CudnnProvider:
@@ -56,20 +58,37 @@ class CudnnProvider:
             if self._is_admissible(offer, task, workspace_limit)
         ]
         if not searches:
-            most = _COMPILED_FOR_LARGE if is_large else _COMPILED_FOR_SMALL
+            has_precompiled = any(not offer.compiles for offer in offers)
+            most = (
+                0 if has_precompiled else _COMPILED_FOR_LARGE if is_large else _COMPILED_FOR_SMALL
+            )
             surplus = [offer for offer in offers if offer.compiles][most:]
             offers = [offer for offer in offers if offer not in surplus]
-        return [self._candidate(offer, task) for offer in offers]
+        return [
+            self._candidate(task, offer.engine, offer.workspace, offer.compiles) for offer in offers
+        ]
 
-    def recall(self, problem: Problem, engine: str, workspace_limit: int) -> Candidate | None:
-        [task] = problem
+    def recall(
+        self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
+    ) -> Candidate | None:
+        """An engine's numerics were checked when it was offered, and hold for every size."""
+        [task], named, held = problem, Engine.named(engine), owner.enter_context(ExitStack())
         assert isinstance(task, ConvTask)
         try:
-            offer = engines.describe(self._target, task, Engine.named(engine))
+            config, workspace, compiles = engines.configure(held, self._target, task, named)
         except CudnnError:
             return None
-        is_admissible = self._is_admissible(offer, task, workspace_limit)
-        return self._candidate(offer, task) if is_admissible else None
+        if workspace > workspace_limit:
+            return None
+        candidate = self._candidate(task, named, workspace, compiles)
+
+        def build(plan_owner: ExitStack) -> Operation:
+            """Configuring is most of what a new shape costs, so it is not done again."""
+            plan_owner.enter_context(held.pop_all())
+            plan = engines.build_plan(plan_owner, self._target, config)
+            return self._operation(plan_owner, task, plan, workspace)
+
+        return candidate if compiles else replace(candidate, build=build)
 
     def _is_admissible(self, offer: Offer, task: ConvTask, workspace_limit: int) -> bool:
         forbidden = set(_FORBIDDEN_NOTES)
@@ -77,15 +96,29 @@ class CudnnProvider:
             forbidden.add(NumericalNote.TENSOR_CORE)
         return offer.workspace <= workspace_limit and not offer.numerical_notes & forbidden
 
-    def _candidate(self, offer: Offer, task: ConvTask) -> Candidate:
-        build = partial(self._build, offer, task)
-        return Candidate(self.name, offer.engine.name, offer.workspace, build, offer.compiles)
+    def _candidate(
+        self, task: ConvTask, engine: Engine, workspace: int, compiles: bool
+    ) -> Candidate:
+        def build(owner: ExitStack, saved: bytes | None = None) -> Operation:
+            handle = self._target
+            assert isinstance(handle, Handle)
+            with handle.for_a_worker() if compiles else nullcontext(handle) as target:
+                if saved is None:
+                    config = engines.configure(owner, target, task, engine).config
+                    plan = engines.build_plan(owner, target, config)
+                else:
+                    plan = engines.restore_plan(owner, target, saved)
+            return self._operation(owner, task, plan, workspace)
 
-    def _build(self, offer: Offer, task: ConvTask, owner: ExitStack) -> Operation:
+        restore = build if compiles else None
+        return Candidate(self.name, engine.name, workspace, build, compiles, restore=restore)
+
+    def _operation(
+        self, owner: ExitStack, task: ConvTask, plan: Descriptor, workspace: int
+    ) -> Operation:
         handle, probe = self._target, self._probe
         assert isinstance(handle, Handle) and probe is not None
-        plan, workspace = engines.build_plan(owner, handle, task, offer.engine)
-        if workspace > offer.workspace:
+        if engines.plan_workspace(plan) > workspace:
             raise Rejected("its plan needs more workspace than its engine declared")
         bind = _Executable(owner, handle, plan, list(task.operands())).bind
 
@@ -93,7 +126,7 @@ class CudnnProvider:
             launch = bind(places, workspace_slot)
             probe.check(task, launch, places[0], addresses, self._settings.allow_tf32)
 
-        return Operation(bind, verify)
+        return Operation(bind, verify, partial(engines.serialize_plan, plan))
 
 
 class _Executable:

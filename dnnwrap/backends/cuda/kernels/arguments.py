@@ -10,11 +10,14 @@ from dnnwrap import arrays
 from dnnwrap.backends.cuda import driver
 from dnnwrap.dtypes import DType
 from dnnwrap.graph.ops import Conv, Shape
-from dnnwrap.planning.packing import Items
+from dnnwrap.planning import rounds
 from dnnwrap.planning.protocols import Launch, Place
 from dnnwrap.planning.tasks import Epilogue
 
 ByRole = Mapping[str, Place]
+Macros = dict[str, str | int]
+
+_BLANK_ROUND = (ctypes.c_int64 * rounds.table_words(1))()
 
 
 class Slot(NamedTuple):
@@ -26,17 +29,20 @@ class Slot(NamedTuple):
 Field = int | float | Slot | Sequence["Field"]
 
 
-def launcher(function: Any, blocks: int, threads: int, fields: Field) -> Launch:
+def launcher(
+    function: Any, blocks: int, threads: int, fields: Field, round_slot: int | None = None
+) -> Launch:
+    """A kernel may take a `Round` after its struct: the one in `round_slot`, or else a blank."""
     flat = list(_flattened(fields))
-    pointers = [
-        (index, field.number) for index, field in enumerate(flat) if isinstance(field, Slot)
-    ]
+    pointers = [(index, field.number) for index, field in enumerate(flat) if type(field) is Slot]
     words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
-    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
+    arguments = (ctypes.c_void_p * 2)(ctypes.addressof(words), ctypes.addressof(_BLANK_ROUND))
 
     def launch(addresses: Sequence[int], stream: int) -> None:
         for index, slot in pointers:
             words[index] = addresses[slot]
+        if round_slot is not None:
+            arguments[1] = addresses[round_slot]
         driver.launch(function, blocks, threads, stream, ctypes.addressof(arguments))
 
     return launch
@@ -61,7 +67,7 @@ def pointer(places: ByRole, role: str) -> Field:
 
 
 def tensor(places: ByRole, role: str) -> Field:
-    return pointer(places, role), places[role].by_item().strides if role in places else (0,) * 4
+    return pointer(places, role), places[role].strides if role in places else (0,) * 4
 
 
 def divisor(value: int) -> Field:
@@ -83,11 +89,7 @@ def epilogue(places: ByRole) -> Field:
     return pointer(places, "bias"), tensor(places, "residual")
 
 
-def item_table(pack: ByRole) -> Field:
-    return pointer(pack, "items"), pack["y"].items or Items(0, 0, 0)
-
-
-def epilogue_macros(dtype: DType, epilogue: Epilogue) -> dict[str, str | int]:
+def epilogue_macros(dtype: DType, epilogue: Epilogue) -> Macros:
     return {
         "T": dtype.name,
         "ACTIVATION": epilogue.activation or "identity",

@@ -1,5 +1,5 @@
 // Types, conversions and indexing for all kernels. No CUDA header is needed, so none is installed.
-// Each kernel takes one struct of 8-byte fields, which arguments.py fills in the same order.
+// Each kernel takes a struct of 8-byte fields, which its .py file fills in the same order.
 
 using i64 = long long;
 using u64 = unsigned long long;
@@ -80,6 +80,11 @@ struct Divisor {
     index = quotient + is_short;
     return is_short ? remainder - value : remainder;
   }
+
+  DEVICE i64 quotient(i64 index) const {
+    split(index);
+    return index;
+  }
 };
 
 struct Pixel { i64 item, row, column; };
@@ -115,17 +120,10 @@ struct Window {
   DEVICE bool holds(i64 position) const { return u64(position) < u64(length); }
 };
 
-// Where the items lie in the packed input, in rows.
-struct Items { i64 number, pitch, length; };
-
-// A call's items, on their way to the table that the replayed launches read.
-struct ItemTable {
-  Items* table;  // null where nothing reads it
-  Items items;
-
-  DEVICE void write() const {
-    if (table && blockIdx.x == 0 && threadIdx.x == 0) *table = items;
-  }
-};
+template <int N>
+DEVICE void normalize(const float* mean, const float* scale, float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = (values[i] - mean[i]) * scale[i];
+}
 
 DEVICE i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -3,11 +3,12 @@
 import math
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
-from dnnwrap.planning.protocols import Places, Prospect
+from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.planning.protocols import Launch, Places, Prospect
 from dnnwrap.planning.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -19,7 +20,7 @@ def offers(problem: Problem) -> list[Offer]:
     if len(problem) > 1 or not isinstance(task, ConvTask):
         return []
     kernel = Kernel.of(_SOURCE, "direct", struct.epilogue_macros(task.dtype, task.epilogue))
-    return [Offer("direct", [Pass(kernel, partial(_grid, task))], Prospect.LAST_RESORT)]
+    return [Offer("direct", [Pass(kernel, partial(_bind, task))], Prospect.LAST_RESORT)]
 
 
 def fields(task: ConvTask, by_role: struct.ByRole) -> struct.Field:
@@ -38,6 +39,8 @@ def fields(task: ConvTask, by_role: struct.ByRole) -> struct.Field:
     )
 
 
-def _grid(task: ConvTask, places: Places) -> Grid:
+def _bind(task: ConvTask, function: Any, places: Places) -> Launch:
     outputs = math.prod(task.conv.output_shape(task.shape))
-    return Grid(struct.ceil_div(outputs, _THREADS), _THREADS, fields(task, places[0]))
+    return struct.launcher(
+        function, struct.ceil_div(outputs, _THREADS), _THREADS, fields(task, places[0])
+    )

@@ -3,13 +3,13 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
-from dnnwrap.planning.protocols import Places, Prospect
+from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.planning.protocols import Launch, Places, Prospect
 from dnnwrap.planning.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -52,7 +52,7 @@ def _offer(task: ConvTask, knobs: _Knobs) -> Offer:
     if parts > 1:
         blocks["add_parts"] = struct.ceil_div(math.prod(y.shape) // _VECTOR, _THREADS)
     passes = [
-        Pass(Kernel.of(_SOURCE, function, macros), partial(_grid, task, knobs, count))
+        Pass(Kernel.of(_SOURCE, function, macros), partial(_bind, task, knobs, count))
         for function, count in blocks.items()
     ]
     split = f", blocks={knobs.blocks}" if knobs.blocks else ""
@@ -72,7 +72,7 @@ def _parts(task: ConvTask, knobs: _Knobs) -> int:
     return max(1, min(most, knobs.blocks // math.prod(_tiles(task, knobs))))
 
 
-def _grid(task: ConvTask, knobs: _Knobs, blocks: int, places: Places) -> Grid:
+def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, places: Places) -> Launch:
     [by_role] = places
     y = task.conv.output_shape(task.shape)
     fields = (
@@ -88,4 +88,4 @@ def _grid(task: ConvTask, knobs: _Knobs, blocks: int, places: Places) -> Grid:
         struct.divisor(_parts(task, knobs)),
         struct.pointer(by_role, "workspace"),
     )
-    return Grid(blocks, _THREADS, fields)
+    return struct.launcher(function, blocks, _THREADS, fields)

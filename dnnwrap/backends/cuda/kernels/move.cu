@@ -1,6 +1,5 @@
-// y = epilogue((x - mean) * scale) + positions, between any strides. Rows past x's become zero.
-// Macros: SOURCE, NORMALIZE, POSITIONS, VECTOR, VECTOR_STEPS, SOURCE_PLANAR, TARGET_PLANAR, and
-// the epilogue's.
+// y = epilogue((x - mean) * scale), between any strides.
+// Macros: SOURCE, NORMALIZE, VECTOR, STEPS, SOURCE_PLANAR, TARGET_PLANAR, and the epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
 
@@ -10,48 +9,37 @@ constexpr int TILE = 64;
 struct Move {
   Tensor<const SOURCE> x;
   Tensor<T> y;
-  i64 x_rows;
-  Pixels pixels;  // of y
+  Pixels pixels;
   i64 channels;
   Divisor parts;  // of a pixel's channels: vectors, or tiles
   const float* mean;
   const float* scale;
   Epilogue epilogue;
-  const T* positions;
-  ItemTable items;
 
   template <int N>
   DEVICE void transform(Pixel pixel, i64 channel, float (&values)[N]) const {
     const i64 in_row = pixel.column * channels + channel;
-    if (NORMALIZE) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = (values[i] - mean[in_row + i]) * scale[in_row + i];
-    }
+    if (NORMALIZE) normalize(mean + in_row, scale + in_row, values);
     epilogue.apply(pixel, channel, values);
-    if (POSITIONS) add(positions + pixel.row * pixels.columns.value * channels + in_row, values);
   }
 };
 
-// A thread moves VECTOR_STEPS vectors of VECTOR channels, and loads them all before it stores any.
+// A thread moves STEPS vectors of VECTOR channels, and loads them all before it stores any.
 extern "C" __global__ void __launch_bounds__(THREADS) move_vectors(const Move move) {
-  move.items.write();
-  T* targets[VECTOR_STEPS] = {};
-  float values[VECTOR_STEPS][VECTOR] = {};
+  T* targets[STEPS] = {};
+  float values[STEPS][VECTOR] = {};
 #pragma unroll
-  for (int step = 0; step < VECTOR_STEPS; ++step) {
-    i64 index = (i64(blockIdx.x) * VECTOR_STEPS + step) * THREADS + threadIdx.x;
+  for (int step = 0; step < STEPS; ++step) {
+    i64 index = (i64(blockIdx.x) * STEPS + step) * THREADS + threadIdx.x;
     const i64 channel = move.parts.split(index) * VECTOR;
     // Past the end, the last pixel is read again: a branch would keep the loads apart.
     const Pixel pixel = move.pixels[min(index, move.pixels.count - 1)];
-    const Pixel source = {pixel.item, min(pixel.row, move.x_rows - 1), pixel.column};
     if (index < move.pixels.count) targets[step] = move.y.at(pixel, channel);
-    load(move.x.at(source, channel), values[step]);
-    move.transform(source, channel, values[step]);
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) values[step][i] = pixel.row < move.x_rows ? values[step][i] : 0;
+    load(move.x.at(pixel, channel), values[step]);
+    move.transform(pixel, channel, values[step]);
   }
 #pragma unroll
-  for (int step = 0; step < VECTOR_STEPS; ++step) {
+  for (int step = 0; step < STEPS; ++step) {
     if (targets[step]) store(targets[step], values[step]);
   }
 }
@@ -71,13 +59,12 @@ struct Cell {
 
 // A block moves TILE pixels by TILE channels, turning them in shared memory.
 extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move) {
-  constexpr int STEPS = TILE * TILE / THREADS;
+  constexpr int CELLS = TILE * TILE / THREADS;
   __shared__ float tile[TILE][TILE + 1];
   __shared__ Pixel pixels[TILE];
-  __shared__ const SOURCE* sources[TILE];  // null past the end of an item
-  __shared__ T* targets[TILE];             // null past the end of y
+  __shared__ const SOURCE* sources[TILE];  // both null past the end of y
+  __shared__ T* targets[TILE];
 
-  move.items.write();
   i64 pixel_tile = blockIdx.x;
   const i64 first_channel = move.parts.split(pixel_tile) * TILE;
   const int channels = min(i64(TILE), move.channels - first_channel);
@@ -85,22 +72,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move
     const i64 index = pixel_tile * TILE + threadIdx.x;
     const Pixel pixel = pixels[threadIdx.x] = move.pixels[index];
     const bool exists = index < move.pixels.count;
-    sources[threadIdx.x] = exists && pixel.row < move.x_rows ? move.x.at(pixel, first_channel) : nullptr;
+    sources[threadIdx.x] = exists ? move.x.at(pixel, first_channel) : nullptr;
     targets[threadIdx.x] = exists ? move.y.at(pixel, first_channel) : nullptr;
   }
   __syncthreads();
 
   // All loads are issued before any is used.
-  SOURCE loaded[STEPS] = {};
+  SOURCE loaded[CELLS] = {};
 #pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
+  for (int step = 0; step < CELLS; ++step) {
     const Cell<SOURCE_PLANAR> cell(step);
     const SOURCE* source = sources[cell.pixel];
     if (source && cell.channel < channels) loaded[step] = source[cell.channel * move.x.channel_stride];
   }
   // The transform's tables are channels-last, so it goes on the side that is too.
 #pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
+  for (int step = 0; step < CELLS; ++step) {
     const Cell<SOURCE_PLANAR> cell(step);
     float value[1] = {to_float(loaded[step])};
     if (!SOURCE_PLANAR && sources[cell.pixel] && cell.channel < channels) {
@@ -111,14 +98,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move
   __syncthreads();
 
 #pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
+  for (int step = 0; step < CELLS; ++step) {
     const Cell<TARGET_PLANAR> cell(step);
     T* target = targets[cell.pixel];
     if (!target || cell.channel >= channels) continue;
     float value[1] = {tile[cell.pixel][cell.channel]};
-    if (SOURCE_PLANAR && sources[cell.pixel]) {
-      move.transform(pixels[cell.pixel], first_channel + cell.channel, value);
-    }
+    if (SOURCE_PLANAR) move.transform(pixels[cell.pixel], first_channel + cell.channel, value);
     store(target + cell.channel * move.y.channel_stride, value);
   }
 }

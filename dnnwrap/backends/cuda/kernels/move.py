@@ -1,19 +1,19 @@
-"""Packing, unpacking, changes of layout and dtype, and an epilogue on its own."""
+"""Changes of layout and dtype, and an epilogue on its own."""
 
 import math
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
-from dnnwrap.planning.protocols import Places
+from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.planning.protocols import Launch, Places
 from dnnwrap.planning.tasks import Access, MoveTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _TILE = 256, 64
 _FEWEST_CHANNELS_FOR_TILES = 8
-_MANY_VALUES = 1 << 20  # with fewer, more loads in a thread only leave the GPU emptier
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -23,27 +23,25 @@ def offers(problem: Problem) -> list[Offer]:
     channels, ends = task.shape.channels, {task.source, task.target}
     is_tiled = Access.PLANAR in ends and channels >= _FEWEST_CHANNELS_FOR_TILES
     vector = struct.widest_vector(channels, task.dtype) if ends == {Access.DENSE} else 1
-    macros: dict[str, str | int] = struct.epilogue_macros(task.dtype, task.epilogue) | {
+    macros: struct.Macros = struct.epilogue_macros(task.dtype, task.epilogue) | {
         "SOURCE": task.source_dtype.name,
         "NORMALIZE": task.normalize,
-        "POSITIONS": task.positions,
         "VECTOR": vector,
         "SOURCE_PLANAR": task.source is Access.PLANAR,
         "TARGET_PLANAR": task.target is Access.PLANAR,
     }
     function = "move_tiles" if is_tiled else "move_vectors"
-    is_large = not is_tiled and math.prod(task.shape) >= _MANY_VALUES
     found = []
-    for steps in (1, 2, 4) if is_large else (1,):
-        kernel = Kernel.of(_SOURCE, function, macros | {"VECTOR_STEPS": steps})
+    for steps in (1, 2) if vector > 1 else (1,):
+        kernel = Kernel.of(_SOURCE, function, macros | {"STEPS": steps})
         name = function if steps == 1 else f"{function}(steps={steps})"
-        found.append(Offer(name, [Pass(kernel, partial(_grid, is_tiled, vector, steps))]))
+        found.append(Offer(name, [Pass(kernel, partial(_bind, is_tiled, vector, steps))]))
     return found
 
 
-def _grid(is_tiled: bool, vector: int, steps: int, places: Places) -> Grid:
+def _bind(is_tiled: bool, vector: int, steps: int, function: Any, places: Places) -> Launch:
     [by_role] = places
-    x, y = by_role["x"].by_item().shape, by_role["y"].by_item().shape
+    y = by_role["x"].shape
     pixels, parts = math.prod(y[:3]), struct.ceil_div(y.channels, _TILE if is_tiled else vector)
     blocks = (
         struct.ceil_div(pixels, _TILE) * parts
@@ -53,14 +51,11 @@ def _grid(is_tiled: bool, vector: int, steps: int, places: Places) -> Grid:
     fields = (
         struct.tensor(by_role, "x"),
         struct.tensor(by_role, "y"),
-        x.rows,
         struct.pixels(y),
         y.channels,
         struct.divisor(parts),
         struct.pointer(by_role, "mean"),
         struct.pointer(by_role, "scale"),
         struct.epilogue(by_role),
-        struct.pointer(by_role, "positions"),
-        struct.item_table(by_role),
     )
-    return Grid(blocks, _THREADS, fields)
+    return struct.launcher(function, blocks, _THREADS, fields)

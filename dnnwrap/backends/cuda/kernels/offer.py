@@ -1,22 +1,16 @@
 """What a kernel's module hands to the provider."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels.arguments import Field
-from dnnwrap.planning.protocols import Places, Prospect
-
-
-class Grid(NamedTuple):
-    blocks: int
-    threads: int
-    fields: Field
+from dnnwrap.planning.protocols import Launch, Places, Prospect
 
 
 class Pass(NamedTuple):
     kernel: Kernel
-    grid: Callable[[Places], Grid]  # the last task's places include a "workspace"
+    # (the loaded function, places). The last task's places include a "workspace".
+    bind: Callable[[Any, Places], Launch]
 
 
 class Offer(NamedTuple):

@@ -4,12 +4,15 @@
 // A block gathers the windows of PIXELS output pixels into shared memory, reading x through any
 // strides and normalizing it on the way. Each thread then keeps the weights of VECTOR output
 // channels in registers, and runs them over those windows.
-// Macros: SOURCE, NORMALIZE, KERNEL_ROWS, KERNEL_COLUMNS, VECTOR, PIXELS, and the epilogue's.
+// When PACKED, x is a round's pieces and y is the packed tensor.
+// Macros: SOURCE, PACKED, NORMALIZE, KERNEL_ROWS, KERNEL_COLUMNS, VECTOR, PIXELS, and the epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
+#include "round.cuh"
 
 constexpr int THREADS = 128;
 constexpr int TAPS = KERNEL_ROWS * KERNEL_COLUMNS;
+constexpr int BLOCKS_AN_SM = TAPS * VECTOR <= 80 && TAPS <= 12 ? 4 : 1;  // where that spills nothing
 
 struct OneChannel {
   Tensor<const SOURCE> x;
@@ -23,7 +26,30 @@ struct OneChannel {
   i64 channels;
   i64 lanes;       // threads that share a pixel
   Divisor blocks;  // blocks that share a pixel, where it has more channels than one block holds
-  ItemTable items;
+  Round* table;
+  Divisor unit;  // in rows of y
+
+  DEVICE Cell cell(Window along_rows, Pixel pixel, int tap) const {
+    const i64 row = along_rows.position(pixel.row, tap / KERNEL_COLUMNS);
+    const i64 column = columns.position(pixel.column, tap % KERNEL_COLUMNS);
+    return {row, int(column), along_rows.holds(row) && columns.holds(column)};
+  }
+
+  DEVICE void gather(const Round& round, Pixel pixel, float (&taps)[TAPS]) const {
+    Window along_rows = rows;
+    if (PACKED) {
+      const Segment segment = round.holding(table, unit.quotient(pixel.row));
+      along_rows.length = segment.length;
+      pixel.row -= segment.start * unit.value;
+      segment.read([&](int tap) { return cell(along_rows, pixel, tap); }, columns.length, taps);
+    }
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) {
+      const Cell at = cell(along_rows, pixel, tap);
+      if (!PACKED) taps[tap] = at.is_there ? to_float(*x.at({pixel.item, at.row, at.inner})) : 0;
+      if (NORMALIZE && at.is_there) taps[tap] = (taps[tap] - mean[at.inner]) * scale[at.inner];
+    }
+  }
 };
 
 struct alignas(16) Patch {
@@ -31,17 +57,21 @@ struct alignas(16) Patch {
   float taps[TAPS];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) one_channel(const OneChannel conv) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
+one_channel(const OneChannel conv, const Round round) {
   __shared__ Patch patches[PIXELS];
   __shared__ const T* residuals[RESIDUAL ? PIXELS : 1];
 
-  conv.items.write();
+  if (PACKED) round.publish(conv.table);
   i64 pixel_block = blockIdx.x;
   const int lanes = conv.lanes, pixels_a_step = THREADS / lanes;
   const i64 channel = (conv.blocks.split(pixel_block) * lanes + threadIdx.x % lanes) * VECTOR;
   const int first_patch = threadIdx.x / lanes;
   const bool has_work = channel < conv.channels && first_patch < pixels_a_step;
-  const int count = min(i64(PIXELS), conv.pixels.count - pixel_block * PIXELS);
+  // The rest of a bucket, past the last item, is left as it is.
+  const i64 used = PACKED ? round.units * conv.unit.value * conv.pixels.columns.value : conv.pixels.count;
+  const int count = min(i64(PIXELS), min(used, conv.pixels.count) - pixel_block * PIXELS);
+  if (count <= 0) return;
 
   // The weights of VECTOR channels lie together, as TAPS vectors. They load during the gather.
   float weights[TAPS][VECTOR], bias[VECTOR] = {};
@@ -55,17 +85,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) one_channel(const OneChann
     const Pixel pixel = conv.pixels[pixel_block * PIXELS + i];
     patches[i].target = conv.y.at(pixel);
     if (RESIDUAL) residuals[i] = conv.epilogue.residual.at(pixel);
+    float taps[TAPS];
+    conv.gather(round, pixel, taps);
 #pragma unroll
-    for (int tap = 0; tap < TAPS; ++tap) {
-      const i64 row = conv.rows.position(pixel.row, tap / KERNEL_COLUMNS);
-      const i64 column = conv.columns.position(pixel.column, tap % KERNEL_COLUMNS);
-      float value = 0;
-      if (conv.rows.holds(row) && conv.columns.holds(column)) {
-        value = to_float(*conv.x.at({pixel.item, row, column}));
-        if (NORMALIZE) value = (value - conv.mean[column]) * conv.scale[column];
-      }
-      patches[i].taps[tap] = value;
-    }
+    for (int tap = 0; tap < TAPS; ++tap) patches[i].taps[tap] = taps[tap];
   }
   __syncthreads();
   if (!has_work) return;

@@ -1,22 +1,36 @@
 """Our kernels as candidates."""
 
+import hashlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from dnnwrap.backends.cuda.compiler import Loader
-from dnnwrap.backends.cuda.kernels import direct, float_gemm, move, one_channel, zero_gaps
-from dnnwrap.backends.cuda.kernels.arguments import launcher
+from dnnwrap.backends.cuda.kernels import (
+    direct,
+    float_gemm,
+    move,
+    one_channel,
+    pack,
+    unpack,
+    zero_gaps,
+)
 from dnnwrap.backends.cuda.kernels.offer import Offer
 from dnnwrap.graph.ops import Shape
 from dnnwrap.planning.protocols import Candidate, Launch, Operation, Place, Places
 from dnnwrap.planning.tasks import Problem
 
-_MODULES = (move, zero_gaps, one_channel, float_gemm, direct)
+_MODULES = (move, pack, unpack, zero_gaps, one_channel, float_gemm, direct)
 
 
 def offers(problem: Problem) -> list[Offer]:
     return [offer for module in _MODULES for offer in module.offers(problem)]
+
+
+def source_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.cu*"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 class KernelProvider:
@@ -39,17 +53,19 @@ class KernelProvider:
             if offer.workspace <= workspace_limit
         ]
 
-    def recall(self, problem: Problem, engine: str, workspace_limit: int) -> Candidate | None:
+    def recall(
+        self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
+    ) -> Candidate | None:
         candidates = self.candidates(problem, workspace_limit)
         return next((candidate for candidate in candidates if candidate.engine == engine), None)
 
     def _build(self, offer: Offer, owner: ExitStack) -> Operation:
-        passes = [(self._loader.load(kernel), grid) for kernel, grid in offer.passes]
+        passes = [(self._loader.load(each.kernel), each) for each in offer.passes]
 
         def bind(places: Places, workspace_slot: int) -> Launch:
             workspace = Place(workspace_slot, Shape(1, 1, 1, offer.workspace), (0, 0, 0, 1))
             places = [*places[:-1], {**places[-1], "workspace": workspace}]
-            launches = [launcher(function, *grid(places)) for function, grid in passes]
+            launches = [each.bind(function, places) for function, each in passes]
 
             def launch_all(addresses: Sequence[int], stream: int) -> None:
                 for launch in launches:

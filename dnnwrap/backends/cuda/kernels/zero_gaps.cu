@@ -1,21 +1,23 @@
 // Zero the rows between the items of a packed tensor. Macro: T.
 #include "common.cuh"
+#include "round.cuh"
 
 struct Gaps {
   T* y;
   i64 rows, row_size;
-  const Items* input_items;
-  i64 offset, stride;  // y has (length + offset) / stride rows for each item of the input
+  const Round* table;
+  i64 offset, stride;  // y has (length + offset) / stride rows for a piece of that length
+  i64 unit;            // in rows of y
 };
 
-// The grid cannot depend on the items, since a replay keeps it.
+// A block takes an item at a time. The grid cannot depend on the items, since a replay keeps it.
 extern "C" __global__ void zero_gaps(const Gaps gaps) {
-  const Items items = *gaps.input_items;
-  const i64 pitch = items.pitch / gaps.stride;
-  const i64 length = (items.length + gaps.offset) / gaps.stride;
-  const i64 gap_size = (pitch - length) * gaps.row_size;
-  for (i64 i = thread_index(); i < items.number * gap_size; i += i64(gridDim.x) * blockDim.x) {
-    const i64 element = (i / gap_size * pitch + length) * gaps.row_size + i % gap_size;
-    if (element < gaps.rows * gaps.row_size) gaps.y[element] = T{};
+  const Round& round = *gaps.table;
+  for (i64 item = blockIdx.x; item < round.items; item += gridDim.x) {
+    const Segment segment = round.segment_count == 1 ? round.repeat(item) : round.segments()[item];
+    const i64 rows = segment.length ? (segment.length + gaps.offset) / gaps.stride : 0;
+    const i64 start = (segment.start * gaps.unit + rows) * gaps.row_size;
+    const i64 end = min((segment.start + segment.pitch) * gaps.unit, gaps.rows) * gaps.row_size;
+    for (i64 i = start + threadIdx.x; i < end; i += blockDim.x) gaps.y[i] = T{};
   }
 }

@@ -2,11 +2,12 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Grid, Offer, Pass
-from dnnwrap.planning.protocols import Places
+from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.planning.protocols import Launch, Places
 from dnnwrap.planning.tasks import GapTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -18,17 +19,18 @@ def offers(problem: Problem) -> list[Offer]:
     if len(problem) > 1 or not isinstance(task, GapTask):
         return []
     kernel = Kernel.of(_SOURCE, "zero_gaps", {"T": task.dtype.name})
-    return [Offer("zero_gaps", [Pass(kernel, partial(_grid, task))])]
+    return [Offer("zero_gaps", [Pass(kernel, partial(_bind, task))])]
 
 
-def _grid(task: GapTask, places: Places) -> Grid:
+def _bind(task: GapTask, function: Any, places: Places) -> Launch:
     [by_role] = places
     fields = (
         struct.pointer(by_role, "y"),
         task.shape.rows,
         task.shape.columns * task.shape.channels,
-        struct.pointer(by_role, "items"),
+        struct.pointer(by_role, "table"),
         task.rule.offset,
         task.rule.stride,
+        task.unit,
     )
-    return Grid(_BLOCKS, _THREADS, fields)
+    return struct.launcher(function, _BLOCKS, _THREADS, fields)

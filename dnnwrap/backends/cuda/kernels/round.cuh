@@ -1,0 +1,99 @@
+// A round's table, field for field as planning/rounds.py has it. Strides are in bytes.
+
+enum SourceType { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
+
+// Which value of a piece to read. One that is not there reads as zero.
+struct Cell {
+  i64 row;
+  int inner;  // its frequency or its channel
+  bool is_there;
+};
+
+struct Segment {
+  const char* source;
+  i64 type, row_stride, inner_stride, length;
+  char* target;
+  i64 skip, valid, written, position;
+  const float* history;
+  i64 history_rows;
+  i64 start, pitch, written_before;
+
+  // Reads cell(0) to cell(N - 1). The type is settled first, so that the loads go out together.
+  template <int N, typename Cells>
+  DEVICE void read(Cells cell, int row_size, float (&values)[N]) const {
+    switch (type) {
+      case FLOAT32: read_source<float32>(cell, values); break;
+      case FLOAT16: read_source<float16>(cell, values); break;
+      case BFLOAT16: read_source<bfloat16>(cell, values); break;
+      default: read_source<float64>(cell, values);
+    }
+    if (history_rows == 0) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Cell at = cell(i);
+      if (at.is_there && at.row < history_rows) values[i] = history[at.row * row_size + at.inner];
+    }
+  }
+
+  template <typename Element, int N, typename Cells>
+  DEVICE void read_source(Cells cell, float (&values)[N]) const {
+    Element loaded[N] = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Cell at = cell(i);
+      const char* address = source + at.row * row_stride + at.inner * inner_stride;
+      if (at.is_there && at.row >= history_rows) loaded[i] = *reinterpret_cast<const Element*>(address);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = to_float(loaded[i]);
+  }
+};
+
+// A launch gets the header and the first segment as an argument. Where there are more segments,
+// the whole table has been uploaded to the arena.
+struct Round {
+  i64 segment_count, items, units, written;
+  i64 source_item_stride;
+  i64 target_item_stride, target_row_stride, target_column_stride, target_channel_stride;
+  i64 is_dense;
+  Segment first;
+
+  // Of a table in the arena, where the others follow the first.
+  DEVICE const Segment* segments() const { return &first; }
+
+  // Leaves a lone segment where the replayed launches look for it.
+  DEVICE void publish(Round* table) const {
+    if (table && segment_count == 1 && blockIdx.x == 0 && threadIdx.x == 0) *table = *this;
+  }
+
+  // A lone segment's repeat as a segment of its own.
+  DEVICE Segment repeat(i64 item) const {
+    Segment segment = first;
+    segment.source += item * source_item_stride;
+    segment.target += item * target_item_stride;
+    segment.start += item * first.pitch;
+    segment.written_before += item * first.written;
+    return segment;
+  }
+
+  // The item that lies in a unit of the packed tensors.
+  DEVICE Segment holding(const Round* table, i64 unit) const {
+    if (segment_count == 1) return repeat(items > 1 ? unsigned(unit) / unsigned(first.pitch) : 0);
+    return table->last_from<&Segment::start>(segment_count, unit);
+  }
+
+  // The item that writes a row, where the rows of all targets are counted in order.
+  DEVICE Segment writing(const Round* table, i64 row) const {
+    if (segment_count == 1) return repeat(items > 1 ? unsigned(row) / unsigned(first.written) : 0);
+    return table->last_from<&Segment::written_before>(segment_count, row);
+  }
+
+  template <i64 Segment::*FIELD>
+  DEVICE const Segment& last_from(int count, i64 value) const {
+    int low = 0;
+    for (; count > 1; count -= count / 2) {
+      if (segments()[low + count / 2].*FIELD <= value) low += count / 2;
+    }
+    return segments()[low];
+  }
+};

@@ -1,0 +1,39 @@
+"""Getting a round's table to the arena, before the launch that packs."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dnnwrap.backends.cuda import driver
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.planning import rounds
+from dnnwrap.planning.protocols import Launch, Places
+
+_WORDS = 510  # with two more, the 4 KiB that a kernel's arguments may take
+_THREADS, _WORD_BYTES = 512, 8
+_KERNEL = Kernel.of(Path(__file__).with_suffix(".cu"), "upload", {"WORDS": _WORDS})
+
+
+def _bind(function: Any, places: Places) -> Launch:
+    pack, words = places[0], (ctypes.c_uint64 * (2 + _WORDS))()
+    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
+    source, read_word = pack["x"].slot, ctypes.c_int64.from_address
+
+    def launch(addresses: Sequence[int], stream: int) -> None:
+        segments = read_word(addresses[source]).value
+        if segments == 1:
+            return  # the next launch's own argument holds all of it
+        total = rounds.table_words(segments)
+        for done in range(0, total, _WORDS):
+            count, offset = min(_WORDS, total - done), done * _WORD_BYTES
+            words[0], words[1] = addresses[pack["table"].slot] + offset, count
+            start = ctypes.addressof(words) + 2 * _WORD_BYTES
+            ctypes.memmove(start, addresses[source] + offset, count * _WORD_BYTES)
+            driver.launch(function, 1, _THREADS, stream, ctypes.addressof(arguments))
+
+    return launch
+
+
+PASS = Pass(_KERNEL, _bind)

@@ -1,0 +1,45 @@
+"""The lengths of a padded batch, as the caller holds them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dnnwrap import arrays
+from dnnwrap.errors import InputError
+
+
+class Lengths:
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        if isinstance(given, Sequence):
+            self.values = [each if type(each) is int else _integer(each) for each in given]
+            return
+        if not hasattr(given, "shape"):
+            raise InputError(f"lengths must be a list or an array, not {type(given).__name__}.")
+        on_host = np.asarray(given) if isinstance(given, np.generic) else arrays.to_numpy(given)
+        if on_host.ndim != 1 or (on_host.dtype.kind not in "iu" and on_host.size):
+            raise InputError(
+                f"lengths must be one integer for each item, not {on_host.dtype} of shape "
+                f"{on_host.shape}. Give them in frames."
+            )
+        self._dtype = on_host.dtype
+        self.values = on_host.tolist()
+
+    def like(self, values: list[int]) -> Any:
+        """Other lengths, of the same kind and on the same device."""
+        if isinstance(self._given, Sequence):
+            return tuple(values) if isinstance(self._given, tuple) else values
+        try:
+            array = np.array(values, self._dtype)
+        except OverflowError:  # padding can make an output longer than its input
+            array = np.array(values)
+        return arrays.kind_of(self._given).from_numpy(self._given, array)
+
+
+def _integer(value: Any) -> int:
+    """From a NumPy or PyTorch scalar too."""
+    plain = value.item() if getattr(value, "shape", None) == () else value
+    if type(plain) is not int:
+        raise InputError(f"lengths must be integers, not {value!r}. Give them in frames.")
+    return plain

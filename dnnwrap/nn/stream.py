@@ -1,0 +1,53 @@
+"""One item, run as its chunks arrive."""
+
+from typing import Any
+
+import numpy as np
+
+from dnnwrap import arrays
+from dnnwrap.arrays import View
+from dnnwrap.errors import InputError
+from dnnwrap.planning.batches import Packed
+from dnnwrap.planning.streaming import Streamed
+from dnnwrap.runtime import Runtime
+
+
+class Stream:
+    """Made by `Model.stream`. Its results, joined along time, are those of the whole input."""
+
+    def __init__(self, runtime: Runtime, packed: Packed) -> None:
+        self._runtime = runtime
+        self._name = packed.program.name
+        self._work: Streamed | None = Streamed(packed)
+        dims = packed.program.ports[0].dims_of(packed.frame._replace(rows=0))[1:]
+        self._no_frames = arrays.view(np.empty(dims, np.float32))  # of the last chunk's kind
+
+    def push(self, chunk: Any) -> Any:
+        """Take more frames, without a batch axis. Returns the outputs that are now final."""
+        view = arrays.view(chunk)
+        [result] = self._runtime.execute(self._open_work(), [view])
+        last = self._no_frames
+        if (view.kind is not last.kind or view.device != last.device) and 0 not in view.form[0]:
+            self._no_frames = _like(view, last)
+        return result
+
+    def flush(self) -> Any:
+        """End the stream. Returns the rest of the outputs."""
+        work = self._open_work()
+        work.is_ending = True
+        try:
+            [result] = self._runtime.execute(work, [self._no_frames])
+        finally:
+            work.is_ending = False
+        self._work = None
+        return result
+
+    def _open_work(self) -> Streamed:
+        if self._work is None:
+            raise InputError(f"{self._name}: the stream was flushed. Open another with stream().")
+        return self._work
+
+
+def _like(chunk: View, no_frames: View) -> View:
+    array, address = chunk.kind.empty(chunk, *no_frames.form[:3])
+    return View(chunk.kind, array, chunk.device, address, no_frames.form)

@@ -1,0 +1,162 @@
+"""Calls that run on the caller's own tensors, with a plan for each exact shape."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dnnwrap import arrays
+from dnnwrap.arrays import Dims, Form, View
+from dnnwrap.dtypes import DType
+from dnnwrap.errors import LimitError
+from dnnwrap.graph.ops import Shape
+from dnnwrap.planning.plan_cache import PlanCache
+from dnnwrap.planning.program import Call, Program, Signature
+from dnnwrap.planning.tasks import Access, Spec
+from dnnwrap.planning.work import Turn
+
+_CALLS_REMEMBERED = 256
+_BATCH, _ROWS = 0, 1
+
+
+class _Tensor(NamedTuple):
+    shape: Shape
+    strides: Dims
+    dtype: DType
+    address: int
+
+    def part(self, axis: int, start: int, stop: int) -> "_Tensor":
+        shape = self.shape._replace(**{Shape._fields[axis]: stop - start})
+        offset = start * self.strides[axis] * self.dtype.itemsize
+        return self._replace(shape=shape, address=self.address + offset)
+
+    def spec(self) -> Spec:
+        is_aligned = self.address % arrays.ALIGNMENT == 0
+        return Spec(self.shape, self.dtype, Access.of(self.shape, self.strides, is_aligned))
+
+
+class Bare:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._calls: dict[object, Call] = {}
+
+    def check(self, inputs: list[View], out: View | None) -> Call:
+        forms = tuple([view.form for view in inputs])
+        key = (forms, out.form, any(map(out.overlaps, inputs))) if out else (forms, None, False)
+        call = self._calls.get(key)
+        if call is None:
+            call = self.call(*key)
+            if len(self._calls) >= _CALLS_REMEMBERED:
+                self._calls.clear()  # cheap to refill, and safe between threads without a lock
+            self._calls[key] = call
+        return call
+
+    def call(self, forms: Sequence[Form], out: Form | None = None, aliased: bool = False) -> Call:
+        program, ports = self.program, self.program.ports
+        for port, form in zip(ports, forms, strict=True):
+            port.check(program.name, form)
+        x = ports[0].shape_from(forms[0][0])
+        program.graph.check_size(x, ("rows", "columns"))
+        dims = program.output.dims_of(program.graph.shapes(x)[program.graph.y])
+        for port, form in zip(ports, forms, strict=True):
+            if port.name == "residual":
+                program.check_like_result(port.name, form, dims)
+        if out is None:
+            out = (dims, program.output.result_strides(dims), program.dtype, True)
+        else:
+            program.check_out(out, dims)
+        tensors = [
+            _Tensor(port.shape_from(sizes), port.strides_from(strides), dtype, int(not aligned))
+            for port, (sizes, strides, dtype, aligned) in zip(
+                (*ports, program.output), (*forms, out), strict=True
+            )
+        ]
+        return self._call(tensors, aliased, results=((dims, out[1]),))
+
+    def turns(
+        self, plans: PlanCache, call: Call, inputs: list[View], targets: list[int]
+    ) -> Iterator[Turn]:
+        if 0 in call.results[0][0]:
+            return
+        addresses = [view.address for view in inputs] + targets
+        if plan := plans.get(self.program, call.signature):
+            yield plan, call, addresses
+            return
+        types = [*(spec.dtype for spec in call.signature.inputs), self.program.dtype]
+        tensors = [
+            _Tensor(*operand, dtype, address)
+            for operand, dtype, address in zip(call.operands, types, addresses, strict=True)
+        ]
+        is_aliased = call.signature.output_aliases_input
+        if is_aliased:
+            self._check_splits_safely(tensors, inputs)
+        yield from self._split(plans, tensors, is_aliased, range(tensors[-1].shape.rows))
+
+    def _call(
+        self,
+        tensors: Sequence[_Tensor],
+        aliased: bool,
+        kept_rows: range | None = None,
+        results: tuple[tuple[Dims, Dims], ...] = (),
+    ) -> Call:
+        *inputs, output = (tensor.spec() for tensor in tensors)
+        signature = Signature(self.program.token, tuple(inputs), output.access, aliased, kept_rows)
+        return Call(signature, tuple((each.shape, each.strides) for each in tensors), results)
+
+    def _split(
+        self, plans: PlanCache, whole: list[_Tensor], aliased: bool, rows: range
+    ) -> Iterator[Turn]:
+        """These rows of the result. Work that is too large is halved: its batch, then its rows."""
+        tensors, kept_rows = self._window(whole, rows)
+        call, batch = self._call(tensors, aliased, kept_rows), whole[0].shape.batch
+        if plan := plans.get(self.program, call.signature):
+            yield plan, call, [tensor.address for tensor in tensors]
+        elif batch > 1:
+            for half in ((0, batch // 2), (batch // 2, batch)):
+                yield from self._split(
+                    plans, self._parts(whole, _BATCH, *[half] * 3), aliased, rows
+                )
+        else:
+            if len(rows) == whole[-1].shape.rows:
+                self._check_a_row_fits(plans, whole, aliased)
+            if len(rows) == 1:  # where the alignment of a row far from the edges costs a copy
+                plans.check_fits(self.program, [call.signature])
+            yield from self._split(plans, whole, aliased, rows[: len(rows) // 2])
+            yield from self._split(plans, whole, aliased, rows[len(rows) // 2 :])
+
+    def _window(self, whole: list[_Tensor], rows: range) -> tuple[list[_Tensor], range | None]:
+        if len(rows) == whole[-1].shape.rows:
+            return whole, None
+        reach = self.program.graph.reach()
+        start, stop = reach.span(rows.start, rows.stop, whole[0].shape.rows)
+        first, count = start // reach.rule.stride, reach.rule(stop - start)
+        bounds = (start, stop), (first, first + count), (rows.start, rows.stop)
+        kept = None if count == len(rows) else range(rows.start - first, rows.stop - first)
+        return self._parts(whole, _ROWS, *bounds), kept
+
+    def _parts(self, whole: list[_Tensor], axis: int, *bounds: tuple[int, int]) -> list[_Tensor]:
+        """`bounds` are those of the input, the residual and the result. Weights stay whole."""
+        by_name = dict(zip(("input", "residual", "result"), bounds, strict=True))
+        return [
+            tensor.part(axis, *by_name[port.name]) if port.name in by_name else tensor
+            for port, tensor in zip((*self.program.ports, self.program.output), whole, strict=True)
+        ]
+
+    def _check_a_row_fits(self, plans: PlanCache, whole: list[_Tensor], aliased: bool) -> None:
+        """Before anything is written. Only the rows near an edge differ from the middle one."""
+        count, reach = whole[-1].shape.rows, self.program.graph.reach()
+        edge = reach.before + abs(reach.after) + abs(reach.rule.offset) + reach.shortest
+        near = min(count, edge // reach.rule.stride + 2)
+        signatures = set()
+        for row in {*range(near), *range(count - near, count)}:
+            tensors, kept_rows = self._window(whole, range(row, row + 1))
+            signatures.add(self._call(tensors, aliased, kept_rows).signature)
+        plans.check_fits(self.program, signatures)
+
+    def _check_splits_safely(self, tensors: list[_Tensor], inputs: list[View]) -> None:
+        out = tensors[-1]
+        written = inputs[0]._replace(address=out.address, form=(*out[:3], True))
+        for port, tensor, view in zip(self.program.ports, tensors, inputs, strict=False):
+            if written.overlaps(view) and (port.name != "residual" or tensor != out):
+                raise LimitError(
+                    f"{self.program.name}: out overlaps the {port.name}, and the work is too large "
+                    "for arena_limit to run in one piece. Pass another out, or raise the limit."
+                )

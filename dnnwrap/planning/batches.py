@@ -1,0 +1,243 @@
+"""Calls of a model with a time axis, whose items run packed, in as many rounds as they need."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from dnnwrap.arrays import Dims, Form, View
+from dnnwrap.errors import InputError
+from dnnwrap.planning import rounds
+from dnnwrap.planning.plan_cache import PlanCache
+from dnnwrap.planning.program import Port, Program, Signature
+from dnnwrap.planning.rounds import Piece, Strides
+from dnnwrap.planning.tasks import Access
+from dnnwrap.planning.work import Turn
+
+_TYPES = {dtype: (index, dtype.itemsize) for index, dtype in enumerate(rounds.SOURCE_TYPES)}
+_UNITS = ("frames", "frequencies")
+
+
+class Source(NamedTuple):
+    """A checked input. The fields after the first are a `Piece`'s."""
+
+    item_stride: int
+    type: int
+    row_stride: int
+    inner_stride: int
+    length: int
+
+
+class Reader:
+    """Checks the forms of a port's arrays. It runs on every call, so it works little out."""
+
+    def __init__(self, layer: str, port: Port) -> None:
+        self._layer, self._port = layer, port
+        self._rank, self._time = len(port.axes), port.axes.index("H")
+        self._inner = max(port.axes.find("W"), port.axes.find("C"))
+        self._size = port.columns or port.channels
+
+    def __call__(self, form: Form, name: str = "") -> Source:
+        dims, strides, dtype, _ = form
+        inner, found = self._inner, _TYPES.get(dtype)
+        if found is None or len(dims) != self._rank or (inner >= 0 and dims[inner] != self._size):
+            replace(self._port, name=name or self._port.name).check(self._layer, form)
+        assert found is not None
+        type, size = found
+        time = self._time
+        return Source(
+            strides[0] * size, type, strides[time] * size, strides[inner] * size, dims[time]
+        )
+
+
+class Packed:
+    """What all the ways of calling one packed program share."""
+
+    def __init__(self, program: Program) -> None:
+        assert program.packer is not None
+        self.program, self.packer, self.reach = program, program.packer, program.graph.reach()
+        self.longest = program.graph.longest_input()
+        source = program.ports[0]
+        self.read_batch = Reader(program.name, source)
+        self.read_item = Reader(program.name, source.without_batch("item"))
+        self.frame = program.packed_signature(1).inputs[0].shape
+        self.row_size = self.frame.columns * self.frame.channels
+        *_, self._columns, self._channels = program.graph.shapes(self.frame)[program.graph.y]
+        self._is_flat = len(program.output.axes) == 3
+        size = program.dtype.itemsize
+        self._row = (self._columns * self._channels * size, self._channels * size, size, True)
+        self.item_strides = Strides(0, 0, *self._row)
+        self._signatures: dict[int, Signature] = {}
+
+    def check_length(self, length: int) -> None:
+        if not self.reach.shortest <= length <= self.longest:
+            self.program.graph.check_size(self.frame._replace(rows=length), _UNITS)
+
+    def item_result(self, rows: int) -> tuple[Dims, Dims]:
+        columns, channels = self._columns, self._channels
+        if self._is_flat:
+            return (rows, channels), (channels, 1)
+        return (channels, rows, columns), (1, columns * channels, channels)
+
+    def batch_result(
+        self, x: View, source: Source, rows: int, out: View | None
+    ) -> tuple[tuple[Dims, Dims], Strides]:
+        dims, strides = self.item_result(rows)
+        dims, step = (x.form[0][0], *dims), max(rows, 1) * self._columns * self._channels
+        program, size = self.program, self.program.dtype.itemsize
+        if out is None:
+            return (dims, (step, *strides)), Strides(source.item_stride, step * size, *self._row)
+        program.check_out(out.form, dims)
+        if out.overlaps(x):
+            raise InputError(f"{program.name}: out overlaps the input. Pass another array.")
+        given = program.output.strides_from(out.form[1])
+        is_dense = Access.of(program.output.shape_from(dims), given, out.form[3]) is Access.DENSE
+        in_bytes = (source.item_stride, *(stride * size for stride in given), is_dense)
+        return (dims, out.form[1]), Strides._make(in_bytes)
+
+    def turn(self, plans: PlanCache, table: "array[int]") -> Turn:
+        bucket = self.packer.bucket(table[rounds.UNITS])
+        signature = self._signatures.get(bucket)
+        if signature is None:
+            signature = self._signatures[bucket] = self.program.packed_signature(bucket)
+        plan, address = plans.get(self.program, signature), table.buffer_info()[0]
+        assert plan is not None  # no round is larger than the capacity
+        return plan, None, [address, address]
+
+    def turns(self, plans: PlanCache, pieces: Sequence[Piece], strides: Strides) -> Iterator[Turn]:
+        capacity = plans.capacity(self.program)
+        longest = self.packer.longest_item(capacity)
+        most = max([piece.length for piece in pieces], default=0)
+        fitting: Iterable[Piece] = pieces
+        if most > longest or not capacity:
+            self.check_window_fits(plans, most)
+            fitting = (
+                window
+                for piece in pieces
+                for window in (
+                    rounds.windows(piece, self.reach, longest, strides, self.row_size)
+                    if piece.length > longest
+                    else [piece]
+                )
+            )
+        for table in rounds.tables(fitting, self.packer, capacity, strides):
+            yield self.turn(plans, table)
+
+    def check_window_fits(self, plans: PlanCache, length: int) -> None:
+        least = self.packer.bucket(self.packer.units(min(length, self.reach.longest_span(1))))
+        plans.check_fits(self.program, [self.program.packed_signature(least)])
+
+
+class _Batch(NamedTuple):
+    results: Sequence[tuple[Dims, Dims]]
+    source: Source
+    rows: int  # of the result
+    strides: Strides
+
+
+class Dense:
+    """A batch whose items all have its length."""
+
+    def __init__(self, packed: Packed) -> None:
+        self.program, self.packed = packed.program, packed
+
+    def check(self, inputs: list[View], out: View | None) -> _Batch:
+        packed, x = self.packed, inputs[0]
+        source = packed.read_batch(x.form)
+        packed.check_length(source.length)
+        rows = packed.reach.rule(source.length)
+        result, strides = packed.batch_result(x, source, rows, out)
+        return _Batch((result,), source, rows, strides)
+
+    def turns(
+        self, plans: PlanCache, batch: _Batch, inputs: list[View], targets: list[int]
+    ) -> Iterator[Turn]:
+        packed, (_, source, rows, strides) = self.packed, batch
+        count, pitch = inputs[0].form[0][0], packed.packer.units(source.length)
+        step = plans.capacity(self.program) // pitch
+        for item in range(0, count, step or 1):
+            address = inputs[0].address + item * strides.source_item
+            piece = Piece(
+                address, *source[1:], targets[0] + item * strides.target_item, 0, rows, rows
+            )
+            if step:
+                table = rounds.repeated(piece, pitch, min(step, count - item), strides)
+                yield packed.turn(plans, table)
+            else:
+                yield from packed.turns(plans, [piece], strides)
+
+
+class Padded:
+    """A batch with a length for each item. One that is too short has no output."""
+
+    def __init__(self, packed: Packed, lengths: list[int]) -> None:
+        self.program, self._packed, self._lengths = packed.program, packed, lengths
+        self.out_lengths = list(map(packed.reach.outputs, lengths))
+
+    def check(self, inputs: list[View], out: View | None) -> _Batch:
+        packed, x, lengths = self._packed, inputs[0], self._lengths
+        source, count = packed.read_batch(x.form), x.form[0][0]
+        if len(lengths) != count:
+            raise InputError(
+                f"{self.program.name}: there are {len(lengths)} lengths for a batch of {count}."
+            )
+        if lengths and not 0 <= min(lengths) <= max(lengths) <= source.length:
+            index = next(i for i, length in enumerate(lengths) if not 0 <= length <= source.length)
+            raise InputError(
+                f"{self.program.name}: lengths[{index}] is {lengths[index]}, but must be from 0 to "
+                f"{source.length}, the input's length."
+            )
+        packed.check_length(max(packed.reach.shortest, *lengths, 0))
+        rows = packed.reach.outputs(source.length)
+        result, strides = packed.batch_result(x, source, rows, out)
+        return _Batch((result,), source, rows, strides)
+
+    def turns(
+        self, plans: PlanCache, batch: _Batch, inputs: list[View], targets: list[int]
+    ) -> Iterator[Turn]:
+        _, (source_step, type, row_stride, inner_stride, _), rows, strides = batch
+        source, target, pieces = inputs[0].address, targets[0], []
+        for length, valid in zip(self._lengths, self.out_lengths, strict=True):
+            used = length if valid else 0
+            pieces.append(
+                Piece(source, type, row_stride, inner_stride, used, target, 0, valid, rows)
+            )
+            source, target = source + source_step, target + strides.target_item
+        return self._packed.turns(plans, pieces if rows else [], strides)
+
+
+class _Items(NamedTuple):
+    results: Sequence[tuple[Dims, Dims]]
+    sources: list[Source]
+    rows: list[int]
+
+
+class Listed:
+    """Items in arrays of their own. One that is too short has an empty output."""
+
+    def __init__(self, packed: Packed) -> None:
+        self.program, self._packed = packed.program, packed
+
+    def check(self, inputs: list[View], out: View | None) -> _Items:
+        packed, sources = self._packed, []
+        for index, view in enumerate(inputs):
+            if view.device != inputs[0].device:
+                raise InputError(
+                    f"{self.program.name}: items 0 and {index} are on different devices."
+                )
+            sources.append(packed.read_item(view.form, f"item at index {index}"))
+        packed.check_length(max(packed.reach.shortest, *(source.length for source in sources)))
+        rows = [packed.reach.outputs(source.length) for source in sources]
+        return _Items(list(map(packed.item_result, rows)), sources, rows)
+
+    def turns(
+        self, plans: PlanCache, items: _Items, inputs: list[View], targets: list[int]
+    ) -> Iterator[Turn]:
+        pieces = [
+            Piece(view.address, *source[1:], target, 0, rows, rows)
+            for view, source, target, rows in zip(
+                inputs, items.sources, targets, items.rows, strict=True
+            )
+            if rows
+        ]
+        return self._packed.turns(plans, pieces, self._packed.item_strides)

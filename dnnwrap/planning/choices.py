@@ -1,0 +1,155 @@
+"""Tuning once for a size class, and remembering the outcome in memory and in the store."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from dnnwrap.errors import DeviceError
+from dnnwrap.graph.ops import Shape
+from dnnwrap.planning.lru import LRU
+from dnnwrap.planning.protocols import Backend, Candidate, Operation, Rejected
+from dnnwrap.planning.routes import Choice, Run, routes
+from dnnwrap.planning.schedule import Entry
+from dnnwrap.planning.store import Store
+from dnnwrap.planning.tuner import Leg, Pick, Solution, Tuner
+from dnnwrap.settings import TUNE_MODES, Settings
+
+_CLASSES_REMEMBERED = 1024
+_MOST_SOLUTIONS = 8  # more than two only where a size or a limit rules the first ones out
+
+
+def size_class(size: int) -> int:
+    """The power of four at or above a size."""
+    return 4 ** (((size - 1).bit_length() + 1) // 2)
+
+
+def class_of_shape(x: Shape) -> tuple[int, ...]:
+    return size_class(math.prod(x[:3])), size_class(x.columns)
+
+
+class Chosen(NamedTuple):
+    choices: list[Choice]
+    is_best: bool  # or else a faster way was passed over, because it would have had to compile
+
+
+class Chooser:
+    def __init__(self, backend: Backend, settings: Settings, store: Store) -> None:
+        self.tuner = Tuner(backend, settings)
+        self._backend = backend
+        self._settings = settings
+        self._store = store
+        self._providers = {provider.name: provider for provider in backend.providers}
+        self._classes: LRU[object, list[Solution]] = LRU(_CLASSES_REMEMBERED)
+
+    def choose(
+        self,
+        owner: ExitStack,
+        name: str,
+        entries: Sequence[Entry],
+        size: tuple[int, ...],
+        workspace_limit: int,
+        may_compile: bool,
+    ) -> Chosen:
+        """The candidates for a schedule whose class is `size`. They are built within `owner`."""
+        key = (size, *map(_without_size, entries))
+        solutions = self._classes.get(key)
+        if solutions is None:
+            solutions = self._classes.add(key, self._stored(key))
+        runs = {(route.start, route.kind): route.runs for route in routes(entries)}
+        recall = partial(self._recall, owner, name, runs, workspace_limit)
+
+        postponed = []
+        for solution in solutions:
+            if not may_compile and self._would_compile(runs, solution):
+                postponed.append(solution)
+            elif choices := recall(solution):
+                return Chosen(choices, not postponed)
+        if choices := next(filter(None, map(recall, postponed)), None):
+            return Chosen(choices, True)
+
+        found = self.tuner.solve(entries, workspace_limit)
+        solutions[_MOST_SOLUTIONS - len(found) :] = []
+        solutions += found
+        if self._settings.tune != "heuristic":
+            content = json.dumps({"tune": self._settings.tune, "solutions": solutions}).encode()
+            self._store.write("choices", self._stored_key(key), self._about(name), content)
+        if choices := next(filter(None, map(recall, found)), None):
+            return Chosen(choices, True)
+        raise DeviceError(f"{name}: an engine that ran while it was tuned now refuses the work.")
+
+    def _stored_key(self, key: object) -> object:
+        settings = self._settings
+        numerics = (settings.allow_tf32, settings.providers, settings.workspace_limit)
+        return self._backend.identity, numerics, key
+
+    def _about(self, name: str) -> str:
+        return f"{name} on {self._backend.identity[0]}"
+
+    def _stored(self, key: object) -> list[Solution]:
+        with suppress(ValueError, KeyError, TypeError):
+            entry = json.loads(self._store.read("choices", self._stored_key(key)) or b"")
+            if TUNE_MODES.index(entry["tune"]) >= TUNE_MODES.index(self._settings.tune):
+                return [
+                    tuple(
+                        Leg(start, kind, tuple(map(Pick._make, picks)))
+                        for start, kind, picks in legs
+                    )
+                    for legs in entry["solutions"]
+                ]
+        return []
+
+    def _would_compile(
+        self, runs: dict[tuple[int, str], tuple[Run, ...]], solution: Solution
+    ) -> bool:
+        return any(
+            pick.compiles_each_shape and not self._store.read("plan", self._plan_key(run, pick))
+            for start, kind, picks in solution
+            for run, pick in zip(runs.get((start, kind), ()), picks, strict=False)
+        )
+
+    def _recall(
+        self,
+        owner: ExitStack,
+        name: str,
+        runs: dict[tuple[int, str], tuple[Run, ...]],
+        workspace_limit: int,
+        solution: Solution,
+    ) -> list[Choice] | None:
+        choices = []
+        for start, kind, picks in solution:
+            if (start, kind) not in runs:
+                return None
+            for run, pick in zip(runs[start, kind], picks, strict=True):
+                provider = self._providers[pick.provider]
+                candidate = provider.recall(owner, run.problem, pick.engine, workspace_limit)
+                if candidate is None:
+                    return None
+                if pick.compiles_each_shape:
+                    build = partial(self._build, candidate, name, self._plan_key(run, pick))
+                    candidate = replace(candidate, build=build)
+                choices.append(Choice(run, candidate))
+        return choices
+
+    def _plan_key(self, run: Run, pick: Pick) -> object:
+        return self._backend.identity, run.problem, pick.provider, pick.engine
+
+    def _build(self, candidate: Candidate, name: str, key: object, owner: ExitStack) -> Operation:
+        """From the store if it is there, and else into it."""
+        if candidate.restore and (saved := self._store.read("plan", key)):
+            with suppress(Rejected):
+                return candidate.restore(owner, saved)
+        operation = candidate.build(owner)
+        if operation.serialize:
+            with suppress(Rejected):
+                self._store.write("plan", key, self._about(name), operation.serialize())
+        return operation
+
+
+def _without_size(entry: Entry) -> object:
+    shape = Shape(0, 0, 0, entry.task.shape.channels)
+    callers = tuple([role for role, each in entry.buffers.items() if each.caller_slot is not None])
+    return replace(entry.task, shape=shape), callers, entry.buffers["y"].overlaps_input

@@ -1,0 +1,137 @@
+"""A round is one run of a packed plan. Its table says where each item comes from and goes to.
+
+The table is a `Header` and then its `Segment`s, as 64-bit integers; kernels/round.cuh has the same
+fields. The launches that pack and unpack are given its address in place of the caller's tensors.
+Strides are in bytes.
+"""
+
+import ctypes
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dnnwrap import dtypes
+from dnnwrap.graph.window import Reach
+from dnnwrap.planning.packing import Packer
+
+MOST_SEGMENTS = 1024
+SOURCE_TYPES = dtypes.FLOATS  # a piece's `type` is an index into these
+
+
+class Strides(NamedTuple):
+    """What all the pieces of a call share."""
+
+    source_item: int
+    target_item: int
+    target_row: int
+    target_column: int
+    target_channel: int
+    is_dense: bool  # each target is channels-last and aligned
+
+
+class Piece(NamedTuple):
+    """An item or a window of one: rows that run as an input by themselves."""
+
+    source: int  # the address of its row 0, even where that row is history
+    type: int
+    row_stride: int
+    inner_stride: int  # along its frequencies or its channels
+    length: int
+    target: int
+    skip: int  # outputs that are dropped before the first that goes to the target
+    valid: int  # outputs that go there
+    written: int  # rows of the target; those past the valid ones become zero
+    position: int = 0  # of the first valid output in the whole item
+    history: int = 0  # the address of its first rows as dense float32, which a stream has kept
+    history_rows: int = 0
+
+
+class Header(NamedTuple):
+    segments: int
+    items: int  # more than the segments where a lone one repeats, for a dense batch
+    units: int
+    written: int
+    strides: Strides
+
+
+class Segment(NamedTuple):
+    piece: Piece
+    start: int  # in units
+    pitch: int
+    written_before: int
+
+
+HEADER_WORDS = len(Header._fields) - 1 + len(Strides._fields)
+SEGMENT_WORDS = len(Segment._fields) - 1 + len(Piece._fields)
+UNITS = Header._fields.index("units")
+
+
+def table_words(segments: int) -> int:
+    return HEADER_WORDS + min(segments, MOST_SEGMENTS) * SEGMENT_WORDS
+
+
+def repeated(piece: Piece, pitch: int, count: int, strides: Strides) -> "array[int]":
+    """The table of `count` items like `piece`."""
+    return array(
+        "q", (1, count, count * pitch, count * piece.written, *strides, *piece, 0, pitch, 0)
+    )
+
+
+def tables(
+    pieces: Iterable[Piece], packer: Packer, capacity: int, strides: Strides
+) -> Iterator["array[int]"]:
+    """Fill rounds of at most `capacity` units in order. No piece is larger than that."""
+    words: list[int] = []
+    count = units = written = 0
+    for piece in pieces:
+        pitch = packer.units(piece.length)
+        if units + pitch > capacity or count == MOST_SEGMENTS:
+            yield array("q", (count, count, units, written, *strides, *words))
+            words, count, units, written = [], 0, 0, 0
+        words += piece
+        words += (units, pitch, written)
+        count, units, written = count + 1, units + pitch, written + piece.written
+    if count:
+        yield array("q", (count, count, units, written, *strides, *words))
+
+
+def windows(
+    piece: Piece, reach: Reach, longest: int, strides: Strides, row_size: int
+) -> Iterator[Piece]:
+    """Pieces of at most `longest` rows that write what this one would."""
+    step = (longest - reach.longest_span(1)) // reach.rule.stride + 1
+    for done in range(0, piece.valid, step):
+        valid = min(step, piece.valid - done)
+        first = piece.skip + done
+        start, stop = reach.span(first, first + valid, piece.length)
+        yield cut(piece, start, stop, row_size)._replace(
+            target=piece.target + done * strides.target_row,
+            skip=first - start // reach.rule.stride,
+            valid=valid,
+            written=valid if done + valid < piece.valid else piece.written - done,
+            position=piece.position + done,
+        )
+
+
+def cut(piece: Piece, start: int, stop: int, row_size: int) -> Piece:
+    """The piece with only these rows of its source, each of `row_size` values."""
+    source, type, row_stride, inner_stride, _, *outputs, history, history_rows = piece
+    return Piece._make(
+        (
+            *(source + start * row_stride, type, row_stride, inner_stride, stop - start, *outputs),
+            history + start * row_size * dtypes.FLOAT32.itemsize,
+            max(0, min(history_rows, stop) - start),
+        )
+    )
+
+
+def read(address: int) -> tuple[Header, list[Segment]]:
+    """A table in host memory."""
+    words = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
+    counts = len(Header._fields) - 1
+    header = Header._make((*words[:counts], Strides._make(words[counts:HEADER_WORDS])))
+    segments = []
+    for at in range(HEADER_WORDS, table_words(header.segments), SEGMENT_WORDS):
+        *piece, start, pitch, written_before = words[at : at + SEGMENT_WORDS]
+        segments.append(Segment(Piece._make(piece), start, pitch, written_before))
+    return header, segments

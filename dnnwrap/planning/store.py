@@ -1,0 +1,140 @@
+"""The tuning store: what was slow to learn, one file an entry. Any fault in it is only a miss.
+
+A file is named by the hash of its key. It holds one line of JSON, and then the entry's bytes.
+"""
+
+import dataclasses
+import enum
+import hashlib
+import json
+import os
+import stat
+import time
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dnnwrap import files
+from dnnwrap.errors import InputError
+
+FORMAT = 1
+MOST_BYTES, MOST_ENTRIES = 256 << 20, 4096
+
+_SUFFIX = ".entry"
+_ABANDONED_SECONDS = 3600  # after which a partial file's writer must have died
+
+
+@dataclass(frozen=True)
+class Group:
+    kind: str  # "choices", "plan" or "kernel"; "unreadable" for what this version cannot use
+    about: str
+    entries: int
+    bytes: int
+
+
+class Store:
+    def __init__(self, cache_folder: Path) -> None:
+        self.folder = cache_folder.absolute() / "store"
+
+    def contents(self) -> list[Group]:
+        """What the store holds, grouped by what it is for."""
+        sizes: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+        for path, status in self._files(_SUFFIX):
+            header, _ = _parsed(path) or ({"kind": "unreadable"}, b"")
+            sizes[str(header.get("kind")), str(header.get("about", ""))].append(status.st_size)
+        return [Group(*name, len(each), sum(each)) for name, each in sorted(sizes.items())]
+
+    def clear(self) -> int:
+        """Delete every entry, and return how many there were."""
+        found = self._files(_SUFFIX)
+        try:
+            for path, _ in found + self._files(files.PARTIAL_SUFFIX):
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot clear {self.folder}: {error.strerror}.") from None
+        return len(found)
+
+    def read(self, kind: str, key: object) -> bytes | None:
+        """Not public."""
+        path = self._path(kind, key)
+        entry = _parsed(path)
+        if entry is None or entry[0].get("name") != path.stem or not self._is_private():
+            return None
+        with suppress(OSError):
+            os.utime(path)  # the least recently used leave first
+        return entry[1]
+
+    def write(self, kind: str, key: object, about: str, content: bytes) -> None:
+        """Not public."""
+        path, digest = self._path(kind, key), hashlib.sha256(content).hexdigest()
+        header = {
+            "format": FORMAT,
+            "kind": kind,
+            "about": about,
+            "name": path.stem,
+            "sha256": digest,
+        }
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self._is_private():
+                files.write_whole(path, json.dumps(header).encode() + b"\n" + content)
+                self._trim()
+
+    def _path(self, kind: str, key: object) -> Path:
+        text = json.dumps([kind, _plain(key)], sort_keys=True)
+        return self.folder / (hashlib.sha256(text.encode()).hexdigest() + _SUFFIX)
+
+    def _is_private(self) -> bool:
+        """Entries hold machine code, so they must be as safe from others as installed code."""
+        with suppress(OSError):
+            status = self.folder.stat()
+            is_trusted = os.geteuid() == 0 or status.st_uid in (os.geteuid(), 0)
+            if is_trusted and not status.st_mode & stat.S_IWOTH:
+                return True
+            message = f"{self.folder} is not used, since other users can write to it."
+            warnings.warn(f"{message} Make it private, or set cache_dir.", RuntimeWarning, 1)
+        return False
+
+    def _trim(self) -> None:
+        for path, status in self._files(files.PARTIAL_SUFFIX):
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                path.unlink(missing_ok=True)
+        total = 0
+        newest_first = sorted(self._files(_SUFFIX), key=lambda file: -file[1].st_mtime_ns)
+        for count, (path, status) in enumerate(newest_first, start=1):
+            total += status.st_size
+            if total > MOST_BYTES or count > MOST_ENTRIES:
+                path.unlink(missing_ok=True)
+
+    def _files(self, suffix: str) -> list[tuple[Path, os.stat_result]]:
+        found = []
+        with suppress(OSError):
+            for path in self.folder.iterdir():
+                if path.name.endswith(suffix):
+                    with suppress(OSError):  # another process may have just removed it
+                        found.append((path, path.stat()))
+        return found
+
+
+def _parsed(path: Path) -> tuple[dict[str, object], bytes] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        line, _, content = path.read_bytes().partition(b"\n")
+        header = json.loads(line)
+        if header["format"] == FORMAT and header["sha256"] == hashlib.sha256(content).hexdigest():
+            return header, content
+    return None
+
+
+def _plain(value: object) -> object:
+    """A key as JSON. Fields at their defaults are left out, so that a new one stales no entry."""
+    if dataclasses.is_dataclass(value):
+        given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        changed = {field.name: _plain(each) for field, each in given if each != field.default}
+        return [type(value).__name__, changed]
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return value.name if isinstance(value, np.dtype | enum.Enum) else value
