@@ -3,86 +3,87 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import dnnwrap as dw
-from benchmarks.contests import OURS, PEERS
-from benchmarks.measuring import Row, measure
-from benchmarks.workloads import LAYERS, PRECISIONS, WORKLOADS, BareLayer, Workload
+from benchmarks import lengths, report, startup
+from benchmarks.contests import PEERS
+from benchmarks.lengths import Figure
+from benchmarks.measuring import measure
+from benchmarks.workloads import FLOAT16, LAYERS, PRECISIONS, WORKLOADS, BareLayer, Workload
 from dnnwrap.cli import output
 
+CONTESTS: list[Workload | BareLayer] = [*WORKLOADS, *LAYERS]
+SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
+    "lengths.wenet": partial(lengths.new_lengths, lengths.WENET),
+    "lengths.whisper": partial(lengths.new_lengths, lengths.WHISPER),
+    "lengths.conv.relu": partial(lengths.new_shapes, "relu", batch=1),
+    "lengths.conv.gelu": partial(lengths.new_shapes, "gelu", batch=2),
+    "lengths.ragged": lengths.ragged,
+    "lengths.hour": lengths.hour,
+    "lengths.stream": lengths.stream,
+    "lengths.memory": lengths.host_memory,
+    "startup.wenet.b32": partial(startup.figures, "wenet.b32"),
+    "startup.whisper.b16": partial(startup.figures, "whisper.b16"),
+}
 
-def main() -> int:
+
+def _parser() -> argparse.ArgumentParser:
     names = [precision.name for precision in PRECISIONS]
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks", description="dnnwrap beside its peers."
-    )
+    parser = argparse.ArgumentParser("python -m benchmarks", description="dnnwrap and its peers.")
     parser.add_argument("workloads", nargs="*", default=["*"], help="such as wenet.b1 or 'layer.*'")
     parser.add_argument("--skip", nargs="+", default=[], choices=PEERS, help="peers to leave out")
     parser.add_argument("--precision", nargs="+", default=names, choices=names)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--json", type=Path, help="also save the figures and the errors here")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
     options = parser.parse_args()
 
-    known: list[Workload | BareLayer] = [*WORKLOADS, *LAYERS]
-    chosen = [
-        (workload, precision)
-        for workload in known
-        for precision in workload.precisions
-        if any(fnmatch(workload.name, pattern) for pattern in options.workloads)
-        and precision.name in options.precision
-    ]
-    if not chosen:
-        parser.error(f"nothing matches. The workloads: {', '.join(each.name for each in known)}")
+    def is_chosen(name: str, precision: str) -> bool:
+        return precision in options.precision and any(fnmatch(name, p) for p in options.workloads)
+
+    contests = [(w, p) for w in CONTESTS for p in w.precisions if is_chosen(w.name, p.name)]
+    scenarios = [n for n in SCENARIOS if options.device == "cuda" and is_chosen(n, FLOAT16.name)]
+    if not contests and not scenarios:
+        names = [*(each.name for each in CONTESTS), *SCENARIOS]
+        parser.error(f"nothing matches. The workloads: {', '.join(names)}")
     try:
         where = dw.Runtime(options.device).device_description
     except dw.Error as error:
         parser.error(str(error))
 
-    rows = []
-    for workload, precision in chosen:
+    rows, figures = [], {}
+    for workload, precision in contests:
         rows.append(measure(workload, precision, options.device, options.skip))
-        output.note(f"{workload.name} {precision.name}: {_rounded(rows[-1])}")
-        if options.json:
-            options.json.write_text(json.dumps(rows, indent=1, default=dataclasses.asdict))
-    print(f"{where}, PyTorch {torch.__version__}. Microseconds, and (times dnnwrap's).")
-    _show(rows)
+        times = {name: round(time) for name, time in rows[-1].microseconds.items()}
+        output.note(f"{workload.name} {precision.name}: {times}")
+    torch.backends.cudnn.benchmark = False  # which is PyTorch's faster way on a new shape
+    for name in scenarios:
+        with torch.no_grad():
+            figures[name] = list(SCENARIOS[name]())
+        output.note(f"{name}: {[round(figure.dnnwrap or 0, 2) for figure in figures[name]]}")
+
+    print(f"{where}, PyTorch {torch.__version__}")
+    report.contests(rows)
+    report.scenarios(figures)
+    if options.json:
+        saved = {"device": where, "contests": rows, "scenarios": figures}
+        options.json.write_text(json.dumps(saved, indent=1, default=dataclasses.asdict))
     return int(any(row.failures for row in rows))
 
 
-def _rounded(row: Row) -> dict[str, int]:
-    return {name: round(time) for name, time in row.microseconds.items()}
-
-
-def _show(rows: list[Row]) -> None:
-    names = [n for n in (OURS, *PEERS) if any(n in row.errors for row in rows)]
-    cells = (
-        (
-            row.workload,
-            row.precision,
-            *(_cell(row, n) for n in names),
-            f"{row.errors.get(OURS, 0):.1e}",
-        )
-        for row in rows
-    )
-    output.table(("workload", "precision", *names, "our error"), cells, numbers=len(names) + 1)
-    for row in rows:
-        for name, failure in row.failures.items():
-            print(f"FAILED {row.workload} {row.precision} {name}: {failure}")
-        for name, reason in row.unable.items():
-            print(f"{name} cannot run {row.workload} in {row.precision}: {reason}")
-
-
-def _cell(row: Row, name: str) -> str:
-    times = row.microseconds
-    if name in row.failures or name not in times:
-        return "FAILED" if name in row.failures else "-"
-    ratio = f" ({times[name] / times[OURS]:.2f})" if name != OURS and OURS in times else ""
-    return f"{times[name]:.1f}{ratio}"
-
-
-sys.exit(main())
+with tempfile.TemporaryDirectory() as cache:
+    os.environ["DNNWRAP_CACHE_DIR"] = cache  # so that no earlier run decides this one
+    sys.exit(main())

@@ -56,7 +56,7 @@ def measure(
             calls[name] = call
 
         cold = runtime.stats()
-        row.microseconds = _medians(calls, torch.cuda.synchronize if expected.is_cuda else _nothing)
+        row.microseconds = medians(calls, torch.cuda.synchronize if expected.is_cuda else _nothing)
         warm = runtime.stats()
         if (warm.plan_misses, warm.arena_allocations) != (cold.plan_misses, cold.arena_allocations):
             row.failures[OURS] = "a warm call planned or allocated"
@@ -67,7 +67,7 @@ def _nothing() -> None:
     pass
 
 
-def _medians(calls: dict[str, Call], synchronize: Callable[[], None]) -> dict[str, float]:
+def medians(calls: dict[str, Call], synchronize: Callable[[], None]) -> dict[str, float]:
     """Wall time of one call and a synchronize. The contenders take turns."""
 
     def once(call: Call) -> float:

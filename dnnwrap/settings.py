@@ -5,6 +5,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,8 @@ def parse_size(name: str, value: object) -> int:
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         amount = float(digits) * (1024 if binary else 1000) ** power
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        amount = float(value) if abs(value) < 2**62 else math.inf
+        with suppress(OverflowError):
+            amount = float(value)
     if not 0 <= amount < 2**62:
         raise InputError(
             f"{name} must be a number of bytes or a size such as '64MiB' or '2 GB', not {value!r}."

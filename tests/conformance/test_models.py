@@ -50,7 +50,7 @@ def test_batches_that_pack_to_one_length_share_a_plan_and_stay_apart(runtime):
     rng = np.random.default_rng(0)
     state = reference.whisper_checkpoint("whisper-tiny", rng)
     model, misses = dw.load("whisper-tiny", state, runtime=runtime), runtime.stats().plan_misses
-    for batch, length in [(1, 23), (4, 5), (2, 10), (6, 2), (1, 22)]:
+    for batch, length in [(1, 23), (4, 5), (2, 10), (12, 1), (1, 17)]:
         x = normal(rng, (batch, 80, length))
         assert_close(model(x), reference.whisper(state, x))
     assert runtime.stats().plan_misses == misses + 1

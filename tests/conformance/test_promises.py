@@ -131,9 +131,9 @@ def test_the_plan_cache_forgets_the_least_recently_used(device):
     assert (stats.plans, stats.plan_hits, stats.plan_misses) == (2, 2, 4)
 
 
-def test_equal_problems_are_tuned_once_and_dead_layers_leave_no_plans(device):
+def test_equal_problems_are_tuned_once_and_dead_layers_leave_no_plans(device, tmp_path):
     x, weight, bias = tensors()
-    with dw.Runtime(device) as runtime:
+    with dw.Runtime(device, cache_dir=tmp_path) as runtime:
         seen = set()
         for _ in range(3):
             layer = dw.Conv2d(16, 16, 3, activation="relu", runtime=runtime)

@@ -114,3 +114,15 @@ def test_doctor_passes_on_a_machine_without_a_gpu(dnnwrap):
 def test_every_setting_has_a_flag(dnnwrap):
     text = dnnwrap("run --help").stdout
     assert all(f"--{name.replace('_', '-')}" in text for name in settings.NAMES)
+
+
+def test_tune_fills_the_store_for_a_later_process_and_store_shows_and_clears_it(dnnwrap):
+    command = "tune whisper-tiny --batch 2 --length 20 --cache-dir cache --json"
+    first, second = dnnwrap(command), dnnwrap(command)
+    plans, tunings = (json.loads(first.stdout)[key] for key in ("plans", "tunings"))
+    assert f"{plans}/{plans}" in first.stderr
+    assert tunings > json.loads(second.stdout)["tunings"] == 0
+    [group] = json.loads(dnnwrap("store --cache-dir cache --json").stdout)
+    assert (group["kind"], group["entries"]) == ("choices", tunings)
+    assert "whisper-tiny in float32" in dnnwrap("store --cache-dir cache").stdout
+    assert json.loads(dnnwrap("store --cache-dir cache --clear --json").stdout) == []

@@ -157,3 +157,42 @@ def test_one_cudnn_serves_both_libraries_in_either_order(first):
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
     assert done.stdout.split() == ["24.0", "24.0"]
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_lengths_lists_and_streams_stay_on_the_gpu(torch, wenet, library):
+    import cupy
+
+    (model, expected), x = wenet, torch.randn(2, 50, 80, device="cuda")
+    given = (lambda tensor: tensor) if library == "torch" else cupy.from_dlpack
+    y, out_lengths = model(given(x), given(torch.tensor([50, 23], device="cuda").int()))
+    stream = model.stream()
+    results = [
+        y,
+        out_lengths,
+        *model([given(x[1, :23])]),
+        stream.push(given(x[1, :23])),
+        stream.flush(),
+    ]
+    assert {type(each) for each in results} == {type(given(x))}
+    y, out_lengths, listed, pushed, flushed = map(torch.from_dlpack, results)
+    assert out_lengths.is_cuda
+    assert (out_lengths.tolist(), out_lengths.dtype, flushed.shape) == (
+        [11, 5],
+        torch.int32,
+        (0, 256),
+    )
+    for found in (y[1, :5], listed, pushed):
+        assert_close(host(found), expected(x[1:, :23])[0], "float16")
+
+
+def test_ragged_calls_in_flight_keep_their_own_tables(torch, wenet):
+    (model, expected), x = wenet, torch.randn(40, 31, 80, device="cuda")
+    model.warmup(batch=40, length=31)
+    draws = np.random.default_rng(0).integers(0, 32, (20, 40))
+    whole = expected(x)
+    torch.cuda._sleep(500_000_000)
+    results = [model(x, lengths) for lengths in draws]
+    assert not torch.cuda.current_stream().query()
+    for y, out_lengths in results:
+        assert_close(host(y), whole * (np.arange(7) < out_lengths[:, None])[..., None], "float16")

@@ -73,3 +73,21 @@ def test_kaldi_features_match_an_independent_filter_bank():
     )
     ours = dw.read_input(dw.load("wenet-conv2d4", "random", device="cpu"), SPEECH)
     assert abs(ours - expected.T).max() < 1e-2
+
+
+def test_writing_out_is_seen_by_autograd():
+    out, ones = torch.ones(1, 1, 1), torch.ones(1, 1, 3)
+    with torch.enable_grad():
+        loss = (torch.ones(1, requires_grad=True) * out).sum()
+        dw.conv1d(ones, ones, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_lengths_and_chunks_as_tensors(runtime):
+    model, x = dw.load("wenet-conv2d4", "random", runtime=runtime), torch.randn(2, 30, 80)
+    y, out_lengths = model(x, torch.tensor([30, 12]))
+    assert torch.equal(out_lengths, torch.tensor([6, 2]))
+    assert model(x, list(torch.tensor([30, 12])))[1] == [6, 2]
+    stream = model.stream()
+    torch.testing.assert_close(torch.cat([stream.push(x[0]), stream.flush()]), y[0])

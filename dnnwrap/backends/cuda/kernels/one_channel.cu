@@ -12,7 +12,6 @@
 
 constexpr int THREADS = 128;
 constexpr int TAPS = KERNEL_ROWS * KERNEL_COLUMNS;
-constexpr int BLOCKS_AN_SM = TAPS * VECTOR <= 80 && TAPS <= 12 ? 4 : 1;  // where that spills nothing
 
 struct OneChannel {
   Tensor<const SOURCE> x;
@@ -57,7 +56,7 @@ struct alignas(16) Patch {
   float taps[TAPS];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
+extern "C" __global__ void __launch_bounds__(THREADS)
 one_channel(const OneChannel conv, const Round round) {
   __shared__ Patch patches[PIXELS];
   __shared__ const T* residuals[RESIDUAL ? PIXELS : 1];
@@ -73,14 +72,6 @@ one_channel(const OneChannel conv, const Round round) {
   const int count = min(i64(PIXELS), min(used, conv.pixels.count) - pixel_block * PIXELS);
   if (count <= 0) return;
 
-  // The weights of VECTOR channels lie together, as TAPS vectors. They load during the gather.
-  float weights[TAPS][VECTOR], bias[VECTOR] = {};
-  if (has_work) {
-#pragma unroll
-    for (int i = 0; i < TAPS; ++i) load(conv.weight + channel * TAPS + i * VECTOR, weights[i]);
-    if (BIAS) load(conv.epilogue.bias + channel, bias);
-  }
-
   for (int i = threadIdx.x; i < count; i += THREADS) {
     const Pixel pixel = conv.pixels[pixel_block * PIXELS + i];
     patches[i].target = conv.y.at(pixel);
@@ -89,6 +80,15 @@ one_channel(const OneChannel conv, const Round round) {
     conv.gather(round, pixel, taps);
 #pragma unroll
     for (int tap = 0; tap < TAPS; ++tap) patches[i].taps[tap] = taps[tap];
+  }
+
+  // The weights of VECTOR channels lie together, as TAPS vectors. Loaded before the gather, they
+  // would take so many registers that fewer blocks fit an SM.
+  float weights[TAPS][VECTOR], bias[VECTOR] = {};
+  if (has_work) {
+#pragma unroll
+    for (int i = 0; i < TAPS; ++i) load(conv.weight + channel * TAPS + i * VECTOR, weights[i]);
+    if (BIAS) load(conv.epilogue.bias + channel, bias);
   }
   __syncthreads();
   if (!has_work) return;

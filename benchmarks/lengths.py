@@ -1,0 +1,168 @@
+"""Lengths that change: new ones, ragged batches, long inputs and streams. All in float16."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import dnnwrap as dw
+from benchmarks import pytorch
+from benchmarks.measuring import medians
+from benchmarks.pytorch import Tensor
+from benchmarks.workloads import FLOAT16
+
+WENET, WHISPER = "wenet-conv2d4", "whisper-large-v3"
+_SHORTEST, _LONGEST, _BATCH = 200, 2000, 32
+
+
+class Figure(NamedTuple):
+    measure: str
+    dnnwrap: float | None
+    pytorch: float | None = None
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def check(found: Tensor, expected: Tensor) -> None:
+    error = (found.double() - expected.double()).norm() / expected.double().norm()
+    if found.shape != expected.shape or not error < FLOAT16.tolerance:
+        raise WrongResultError(f"an error of {float(error):.1e} is over the tolerance")
+
+
+def load(name: str, runtime: dw.Runtime) -> tuple[dw.Model, pytorch.State]:
+    model = dw.load(name, "random", "float16", runtime)
+    return model, {key: torch.from_numpy(each).cuda() for key, each in model.state_dict().items()}
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.float16)
+
+
+def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = call()
+    torch.cuda.synchronize()
+    return result, (time.perf_counter() - start) * 1e6
+
+
+def _on_new_shapes(
+    ours: pytorch.Forward, theirs: pytorch.Forward, inputs: Sequence[Tensor]
+) -> Iterator[Figure]:
+    """Each input is timed once. Results are dropped at once, so that the allocator has room."""
+    for size in (1 << 10, 1 << 26):
+        torch.empty(size, dtype=torch.uint8, device="cuda")  # fills each of the allocator's pools
+    times = [[_timed(partial(forward, x))[1] for x in inputs] for forward in (ours, theirs)]
+    for x in inputs:
+        check(ours(x), theirs(x))
+    for name, percent in (("median", 50), ("99th percentile", 99), ("slowest", 100)):
+        yield Figure(f"{name}, us", *np.percentile(times, percent, axis=1))
+
+
+def new_lengths(name: str) -> Iterator[Figure]:
+    lengths = np.random.default_rng(0).permutation(np.arange(_SHORTEST, _LONGEST + 1))[:500]
+    inputs = [random(1, n, 80) if name == WENET else random(1, 128, n) for n in lengths]
+    with dw.Runtime("cuda") as runtime:
+        model, state = load(name, runtime)
+        _, warmup = _timed(partial(model.warmup, batch=1, length=_LONGEST))
+        misses = runtime.stats().plan_misses
+        yield from _on_new_shapes(model, pytorch.plain(name.partition("-")[0], state), inputs)
+        yield Figure("plan misses", runtime.stats().plan_misses - misses)
+        yield Figure("warmup, s", warmup / 1e6)
+
+
+def new_shapes(activation: str, batch: int) -> Iterator[Figure]:
+    """WeNet's second layer alone. The two activations differ in batch, so no shape comes twice."""
+    conv = torch.nn.Conv2d(256, 256, 3, 2).to(
+        "cuda", torch.float16, memory_format=torch.channels_last
+    )
+    lengths = np.random.default_rng(0).permutation(np.arange(500, 800))[:101]
+    first, *inputs = (pytorch.channels_last(random(batch, 256, n, 39)) for n in lengths)
+    with dw.Runtime("cuda") as runtime:
+        ours = dw.Conv2d(256, 256, 3, 2, activation=activation, dtype="float16", runtime=runtime)
+        ours.load_state_dict(conv.state_dict())
+        ours(first), conv(first)
+        finish = getattr(torch.nn.functional, activation)
+        yield next(_on_new_shapes(ours, lambda x: finish(conv(x)), inputs))
+
+
+def ragged() -> Iterator[Figure]:
+    x, rng = random(_BATCH, _LONGEST, 80), np.random.default_rng(0)
+    with dw.Runtime("cuda") as runtime:
+        model, state = load(WENET, runtime)
+        _, warmup = _timed(partial(model.warmup, batch=_BATCH, length=_LONGEST))
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            fused = pytorch.in_cuda_graph(pytorch.hand_fused("wenet", state), x)
+        times = []
+        for _ in range(200):
+            lengths = rng.integers(_SHORTEST, _LONGEST + 1, _BATCH).tolist()
+            dense = x[:, : sum(lengths) // _BATCH].contiguous()
+            calls = (partial(model, x, lengths), partial(model, dense), fused)
+            time.sleep(0.005)  # or the card would reach its power limit
+            times.append([_timed(call)[1] for call in calls])
+        y, out_lengths = model(x, lengths)
+        # WeNet has no padding, so a valid frame is the same in the padded batch.
+        is_valid = torch.arange(y.shape[1]) < torch.tensor(out_lengths)[:, None]
+        check(y, fused() * is_valid[..., None].cuda())
+        ours, even, theirs = np.median(times, axis=0)
+        yield Figure("random lengths, us", ours, theirs)
+        yield Figure("dense, with as many frames, us", even)
+        yield Figure("plans", runtime.stats().plans)
+        yield Figure("warmup, s", warmup / 1e6)
+
+
+def hour() -> Iterator[Figure]:
+    long, batch = random(1, 360_000, 80), random(_BATCH, 1000, 80)
+    with dw.Runtime("cuda", arena_limit="256MiB") as small, dw.Runtime("cuda") as usual:
+        (model, state), (unlimited, _) = load(WENET, small), load(WENET, usual)
+        theirs = pytorch.plain("wenet", state)
+        check(model(long), theirs(long))
+        calls = {"long": (model, long), "batch": (unlimited, batch), "theirs": (theirs, long)}
+        times = medians(
+            {name: partial(*call) for name, call in calls.items()}, torch.cuda.synchronize
+        )
+        speeds = {name: x.numel() / 80 / times[name] for name, (_, x) in calls.items()}
+        yield Figure("million frames a second", speeds["long"], speeds["theirs"])
+        yield Figure("the same for wenet.b32", speeds["batch"])
+        yield Figure("arena, MiB", small.stats().arena_bytes / 2**20)
+
+
+def stream() -> Iterator[Figure]:
+    x = random(640, 80)
+    with dw.Runtime("cuda") as runtime:
+        model, state = load(WENET, runtime)
+        opened = model.stream()
+        pushed = torch.cat([opened.push(chunk) for chunk in x.split(64)])
+        check(pushed, pytorch.plain("wenet", state)(x[None])[0])
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            fused = pytorch.in_cuda_graph(pytorch.hand_fused("wenet", state), x[None, :67])
+        calls = {"ours": partial(opened.push, x[:64]), "theirs": fused}
+        yield Figure("a push of 64 frames, us", *medians(calls, torch.cuda.synchronize).values())
+
+
+def host_memory() -> Iterator[Figure]:
+    x, rng = random(_BATCH, _LONGEST, 80), np.random.default_rng(1)
+
+    def resident_after(count: int, call: Callable[[Tensor, list[int]], object]) -> float:
+        for _ in range(count):
+            lengths = rng.integers(_SHORTEST, _LONGEST + 1, rng.integers(1, _BATCH + 1)).tolist()
+            call(x[: len(lengths), : max(lengths)], lengths)
+        torch.cuda.synchronize()
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    with dw.Runtime("cuda") as runtime:
+        model, state = load(WENET, runtime)
+        start, end = (resident_after(count, model) for count in (1000, 9000))
+        yield Figure("growth from call 1,000 to 10,000, MiB", end - start)
+        forward = pytorch.plain("wenet", state)
+        # Fewer calls, since each new shape takes it milliseconds.
+        start, end = (resident_after(count, lambda x, _: forward(x)) for count in (100, 900))
+        yield Figure("growth from call 100 to 1,000, MiB", None, end - start)

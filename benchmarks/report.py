@@ -1,0 +1,44 @@
+"""The tables."""
+
+from collections.abc import Mapping, Sequence
+
+from benchmarks.contests import OURS, PEERS
+from benchmarks.lengths import Figure
+from benchmarks.measuring import Row
+from dnnwrap.cli import output
+
+
+def contests(rows: Sequence[Row]) -> None:
+    if not rows:
+        return
+    print("\nMicroseconds, and (times dnnwrap's)")
+    names = [name for name in (OURS, *PEERS) if any(name in row.errors for row in rows)]
+    cells = (
+        (row.workload, row.precision, *(_cell(row, n) for n in names), f"{row.errors[OURS]:.1e}")
+        for row in rows
+    )
+    output.table(("workload", "precision", *names, "our error"), cells, numbers=len(names) + 1)
+    for row in rows:
+        for name, failure in row.failures.items():
+            print(f"FAILED {row.workload} {row.precision} {name}: {failure}")
+        for name, reason in row.unable.items():
+            print(f"{name} cannot run {row.workload} in {row.precision}: {reason}")
+
+
+def _cell(row: Row, name: str) -> str:
+    times = row.microseconds
+    if name in row.failures or name not in times:
+        return "FAILED" if name in row.failures else "-"
+    return f"{times[name]:.1f}" + ("" if name == OURS else f" ({times[name] / times[OURS]:.2f})")
+
+
+def scenarios(figures: Mapping[str, Sequence[Figure]]) -> None:
+    if not figures:
+        return
+    print()
+    cells = (
+        (name, measure, *("-" if value is None else f"{value:.4g}" for value in values))
+        for name, some in figures.items()
+        for measure, *values in some
+    )
+    output.table(("workload", "measure", OURS, "PyTorch"), cells, numbers=2)
