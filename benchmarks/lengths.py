@@ -12,6 +12,7 @@ import torch
 
 import dnnwrap as dw
 from benchmarks import pytorch
+from benchmarks.contests import Call
 from benchmarks.measuring import medians
 from benchmarks.pytorch import Tensor
 from benchmarks.workloads import FLOAT16
@@ -124,13 +125,10 @@ def hour() -> Iterator[Figure]:
         (model, state), (unlimited, _) = load(WENET, small), load(WENET, usual)
         theirs = pytorch.plain("wenet", state)
         check(model(long), theirs(long))
-        calls = {"long": (model, long), "batch": (unlimited, batch), "theirs": (theirs, long)}
-        times = medians(
-            {name: partial(*call) for name, call in calls.items()}, torch.cuda.synchronize
-        )
-        speeds = {name: x.numel() / 80 / times[name] for name, (_, x) in calls.items()}
-        yield Figure("million frames a second", speeds["long"], speeds["theirs"])
-        yield Figure("the same for wenet.b32", speeds["batch"])
+        calls = {"long": partial(model, long), "batch": partial(unlimited, batch)}
+        times = medians({**calls, "theirs": partial(theirs, long)}, torch.cuda.synchronize)
+        yield Figure("million frames a second", 360_000 / times["long"], 360_000 / times["theirs"])
+        yield Figure("the same for wenet.b32", _BATCH * 1000 / times["batch"])
         yield Figure("arena, MiB", small.stats().arena_bytes / 2**20)
 
 
@@ -143,7 +141,7 @@ def stream() -> Iterator[Figure]:
         check(pushed, pytorch.plain("wenet", state)(x[None])[0])
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
             fused = pytorch.in_cuda_graph(pytorch.hand_fused("wenet", state), x[None, :67])
-        calls = {"ours": partial(opened.push, x[:64]), "theirs": fused}
+        calls: dict[str, Call] = {"ours": partial(opened.push, x[:64]), "theirs": fused}
         yield Figure("a push of 64 frames, us", *medians(calls, torch.cuda.synchronize).values())
 
 

@@ -13,7 +13,8 @@ MODEL = """\
 format: 1
 input: {axes: [time, channels], channels: 16}
 layers:
-  - {type: conv1d, name: conv, out_channels: 16, kernel_size: 3, stride: 2, padding: 1, activation: %s}
+  - {type: conv1d, name: conv, out_channels: 16, kernel_size: 3, stride: 2, padding: 1,
+     activation: %s}
 """
 
 

@@ -1,7 +1,8 @@
 """Lengths, lists and streams that cannot be run."""
 
+import gc
 import re
-import tracemalloc
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,12 +95,11 @@ def test_memory_grows_with_neither_shapes_nor_pushes_nor_streams(tmp_path):
     model, rng = dw.load(tmp_path / "m.yaml", "random", device="cpu"), np.random.default_rng(0)
     model.warmup(batch=4, length=300)
     x, stream, sizes = np.ones((4, 300), np.float32), model.stream(), []
-    tracemalloc.start()
     for _ in range(2):
         for batch, length in rng.integers(1, (5, 300), (300, 2)):
             model(x[:batch, :length], [length] * batch)
             stream.push(x[0, :length])
             model.stream().push(x[0, :length])
-        sizes.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 50_000
+        gc.collect()
+        sizes.append(sys.getallocatedblocks())
+    assert sizes[1] - sizes[0] < 300  # fewer objects than there were turns

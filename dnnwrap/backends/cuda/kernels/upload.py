@@ -13,7 +13,7 @@ from dnnwrap.planning.protocols import Launch, Places
 
 _WORDS = 510  # with two more, the 4 KiB that a kernel's arguments may take
 _THREADS, _WORD_BYTES = 512, 8
-_KERNEL = Kernel.of(Path(__file__).with_suffix(".cu"), "upload", {"WORDS": _WORDS})
+_KERNEL = Kernel.of(Path(__file__).with_suffix(".cu"), "upload", {"CAPACITY": _WORDS})
 
 
 def _bind(function: Any, places: Places) -> Launch:
