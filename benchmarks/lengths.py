@@ -106,7 +106,6 @@ def ragged() -> Iterator[Figure]:
             lengths = rng.integers(_SHORTEST, _LONGEST + 1, _BATCH).tolist()
             dense = x[:, : sum(lengths) // _BATCH].contiguous()
             calls = (partial(model, x, lengths), partial(model, dense), fused)
-            time.sleep(0.005)  # or the card would reach its power limit
             times.append([_timed(call)[1] for call in calls])
         y, out_lengths = model(x, lengths)
         # WeNet has no padding, so a valid frame is the same in the padded batch.

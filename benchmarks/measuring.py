@@ -80,7 +80,10 @@ def medians(calls: dict[str, Call], synchronize: Callable[[], None]) -> dict[str
     for _ in range(_ROUNDS):
         for name, call in calls.items():
             time.sleep(_REST_SECONDS)
-            warm = min(once(call) for _ in range(3))
+            # A processor that has slept is slow for some milliseconds.
+            warm, awake = once(call), time.perf_counter() + _SECONDS_A_ROUND
+            while time.perf_counter() < awake:
+                warm = min(warm, once(call))
             count = max(3, min(_MOST_CALLS_A_ROUND, int(_SECONDS_A_ROUND / warm)))
             samples[name] += [once(call) for _ in range(count)]
     return {name: statistics.median(times) * 1e6 for name, times in samples.items()}

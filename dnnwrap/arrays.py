@@ -5,7 +5,7 @@ No framework is imported here. One that made an array is already in `sys.modules
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class View(NamedTuple):
     device: int
     address: int
     form: Form
+    is_plain: bool = True  # or else it may need a gradient, or its result a conversion
 
     def byte_range(self) -> tuple[int, int]:
         shape, strides, dtype, _ = self.form
@@ -47,6 +48,8 @@ class View(NamedTuple):
 class Kind:
     """The arrays of one library. This base serves NumPy, and others that live on the host."""
 
+    stream: Callable[[int], int]  # the library's current stream on a GPU
+
     def view(self, array: Any) -> View:
         if not array.dtype.isnative or not array.flags.aligned:
             array = array.astype(array.dtype.newbyteorder("="))
@@ -60,10 +63,6 @@ class Kind:
     def finish(self, result: Any) -> Any:
         """Turn what `empty` made, now filled, into the caller's kind."""
         return result
-
-    def stream(self, device: int) -> int:
-        """The library's current stream on a GPU."""
-        return 0
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return self.view(array).array
@@ -96,7 +95,7 @@ class _Torch(Kind):
         self._to_numpy = {getattr(torch, dtype.name): dtype for dtype in known}
         self._to_torch = {ours: theirs for theirs, ours in self._to_numpy.items()}
         # The public call builds a Stream object, which costs as much as a launch.
-        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+        self.stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
             lambda device: torch.cuda.current_stream(device).cuda_stream
         )
 
@@ -111,20 +110,18 @@ class _Torch(Kind):
             raise InputError(f"only a plain, dense tensor is supported: {error}") from None
         if array.is_neg():
             return self.view(array.resolve_neg())
-        if array.is_cuda:
-            return View(self, array, array.get_device(), address, form)
-        if not array.is_cpu:
+        if not array.is_cuda and not array.is_cpu:
             raise InputError(f"a tensor is on {array.device}. Move it to the CPU or a CUDA device.")
-        return View(self, array, HOST, address, form)
+        # The device number of a CPU tensor is HOST too. View() itself takes three times as long.
+        fields = (self, array, array.get_device(), address, form, not array.requires_grad)
+        return tuple.__new__(View, fields)
 
     def empty(self, like: View, shape: Dims, strides: Dims, dtype: DType) -> tuple[Any, int]:
-        array = self._torch.empty_strided(
-            shape, strides, dtype=self._to_torch[dtype], device=like.array.device
-        )
+        if dtype is like.form[2]:
+            array = like.array.new_empty_strided(shape, strides)
+        else:
+            array = like.array.new_empty_strided(shape, strides, dtype=self._to_torch[dtype])
         return array, array.data_ptr()
-
-    def stream(self, device: int) -> int:
-        return self._raw_stream(device)
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         self.view(array)  # refuses what cannot be moved to the host
@@ -146,7 +143,8 @@ class _Torch(Kind):
 
 class _CuPy(Kind):
     def __init__(self) -> None:
-        self._cupy = sys.modules["cupy"]
+        cupy = self._cupy = sys.modules["cupy"]
+        self.stream = lambda device: cupy.cuda.get_current_stream(device).ptr
 
     def view(self, array: Any) -> View:
         return self._strided(array, array.device.id, array.data.ptr)
@@ -155,9 +153,6 @@ class _CuPy(Kind):
         with like.array.device:
             array = _permuted_empty(self._cupy, shape, strides, dtype)
         return array, array.data.ptr
-
-    def stream(self, device: int) -> int:
-        return self._cupy.cuda.get_current_stream(device).ptr
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         return array.get()
@@ -187,7 +182,7 @@ class _DLPack(Kind):
         # NumPy's DLPack import lacks bfloat16, which `__array__` can give.
         convert = np.asarray if hasattr(array, "__array__") else np.from_dlpack
         try:
-            return super().view(convert(array))
+            return super().view(convert(array))._replace(is_plain=False)
         except (RuntimeError, BufferError, TypeError) as error:
             raise InputError(f"cannot read a {type(array).__name__}: {error}") from error
 
@@ -223,7 +218,7 @@ def _find_kind(array: Any) -> Kind:
 
 
 def view(array: Any) -> View:
-    return kind_of(array).view(array)
+    return (_kinds.get(type(array)) or kind_of(array)).view(array)
 
 
 def to_numpy(array: Any) -> NDArray[Any]:

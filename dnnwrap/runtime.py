@@ -11,8 +11,8 @@ from typing import Any, Self
 from dnnwrap import arrays, settings
 from dnnwrap.arrays import HOST, View
 from dnnwrap.backends import devices
-from dnnwrap.errors import DeviceError, Error, InputError
-from dnnwrap.planning.executor import Executor
+from dnnwrap.errors import DeviceError, InputError
+from dnnwrap.planning.executor import Executor, closed_error
 from dnnwrap.planning.program import Program
 from dnnwrap.planning.reports import Stats
 from dnnwrap.planning.store import Store
@@ -94,29 +94,18 @@ class Runtime:
 
     def execute(self, work: Work, inputs: list[View], out: Any = None) -> list[Any]:
         """Run a layer or a model. Not public."""
-        x, program = inputs[0], work.program
-        executor = self._executors.get(x.device) or self.executor(x.device)
-        for index, view in enumerate(inputs):
-            if view.kind.needs_gradient(view.array):
-                raise _gradient_error(program.name, f"the {_role(program, index)}")
-            if view.device != x.device and view.device not in (HOST, executor.backend.device):
-                raise InputError(
-                    f"{program.name}: the {_role(program, index)} is on cuda:{view.device}, but "
-                    f"the call runs on {executor.backend.name}. Move it to the input's device."
-                )
-        if out is not None:
-            view = _out_view(program, x, out)
-            results = executor.run(work, inputs, view)
-            view.kind.mark_written(out)
-            return results
-        results = executor.run(work, inputs, None)
-        return [like.kind.finish(result) for like, result in zip(inputs, results, strict=False)]
+        device = inputs[0].device
+        executor = self._executors.get(device) or self.executor(device)
+        for view in inputs:
+            if view.device != executor.device or not view.is_plain or out is not None:
+                return _execute_with_care(executor, work, inputs, out)
+        return executor.run(work, inputs, None)
 
     def executor(self, input_device: int = HOST) -> Executor:
         """The one that runs calls on inputs from this device. Not public."""
         with self._lock:
             if not self._finalizer.alive:
-                raise Error("the runtime is closed. Make a new one.")
+                raise closed_error()
             if input_device not in self._executors:
                 self._executors[input_device] = self._choose(input_device)
             return self._executors[input_device]
@@ -154,7 +143,7 @@ class Runtime:
 
     def _open(self, device: int) -> Executor:
         for executor in self._executors.values():
-            if executor.backend.device == device:
+            if executor.device == device:
                 return executor
         usable = ["numpy"] if device == HOST else ["cudnn", "kernels"]
         if not set(usable) & set(self.settings.providers):
@@ -169,6 +158,27 @@ class Runtime:
 def _close_all(executors: dict[int, Executor]) -> None:
     for executor in {*executors.values()}:
         executor.close()
+
+
+def _execute_with_care(executor: Executor, work: Work, inputs: list[View], out: Any) -> list[Any]:
+    program, run = work.program, executor.run
+    for index, view in enumerate(inputs):
+        if view.kind.needs_gradient(view.array):
+            raise _gradient_error(program.name, f"the {_role(program, index)}")
+        if view.device not in (HOST, executor.device):
+            raise InputError(
+                f"{program.name}: the {_role(program, index)} is on cuda:{view.device}, but the "
+                f"call runs on {executor.backend.name}. Move it to the input's device."
+            )
+        if view.device != executor.device:
+            run = executor.run_with_copies
+    if out is None:
+        results = run(work, inputs, None)
+        return [like.kind.finish(result) for like, result in zip(inputs, results, strict=False)]
+    view = _out_view(program, inputs[0], out)
+    run(work, inputs, view)
+    view.kind.mark_written(out)
+    return [out]
 
 
 def _role(program: Program, index: int) -> str:

@@ -53,6 +53,10 @@ class Reach:
     def outputs(self, length: int) -> int:
         return self.rule(length) if length >= self.shortest else 0
 
+    def outputs_of_each(self, lengths: list[int]) -> list[int]:
+        offset, stride, shortest = self.rule.offset, self.rule.stride, self.shortest
+        return [(length + offset) // stride if length >= shortest else 0 for length in lengths]
+
     def final_outputs(self, length: int) -> int:
         """How many outputs no later row can change."""
         return max(0, min(self.outputs(length), (length - 1 - self.after) // self.rule.stride + 1))

@@ -1,6 +1,5 @@
 """The lengths of a padded batch, as the caller holds them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,19 +7,23 @@ import numpy as np
 from dnnwrap import arrays
 from dnnwrap.errors import InputError
 
+_SEQUENCES = (list, tuple, range)
+
 
 class Lengths:
-    def __init__(self, given: Any) -> None:
+    def __init__(self, model: str, given: Any) -> None:
         self._given = given
-        if isinstance(given, Sequence):
-            self.values = [each if type(each) is int else _integer(each) for each in given]
+        if isinstance(given, _SEQUENCES):
+            self.values = [each if type(each) is int else _integer(model, each) for each in given]
             return
         if not hasattr(given, "shape"):
-            raise InputError(f"lengths must be a list or an array, not {type(given).__name__}.")
+            raise InputError(
+                f"{model}: lengths must be a list or an array, not {type(given).__name__}."
+            )
         on_host = np.asarray(given) if isinstance(given, np.generic) else arrays.to_numpy(given)
         if on_host.ndim != 1 or (on_host.dtype.kind not in "iu" and on_host.size):
             raise InputError(
-                f"lengths must be one integer for each item, not {on_host.dtype} of shape "
+                f"{model}: lengths must be one integer for each item, not {on_host.dtype} of shape "
                 f"{on_host.shape}. Give them in frames."
             )
         self._dtype = on_host.dtype
@@ -28,7 +31,7 @@ class Lengths:
 
     def like(self, values: list[int]) -> Any:
         """Other lengths, of the same kind and on the same device."""
-        if isinstance(self._given, Sequence):
+        if isinstance(self._given, _SEQUENCES):
             return tuple(values) if isinstance(self._given, tuple) else values
         try:
             array = np.array(values, self._dtype)
@@ -37,9 +40,9 @@ class Lengths:
         return arrays.kind_of(self._given).from_numpy(self._given, array)
 
 
-def _integer(value: Any) -> int:
+def _integer(model: str, value: Any) -> int:
     """From a NumPy or PyTorch scalar too."""
     plain = value.item() if getattr(value, "shape", None) == () else value
     if type(plain) is not int:
-        raise InputError(f"lengths must be integers, not {value!r}. Give them in frames.")
+        raise InputError(f"{model}: lengths must be integers, not {value!r}. Give them in frames.")
     return plain

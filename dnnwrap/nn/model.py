@@ -14,8 +14,12 @@ from dnnwrap.nn.stream import Stream
 from dnnwrap.planning.bare import Bare
 from dnnwrap.planning.batches import Dense, Listed, Packed, Padded
 from dnnwrap.planning.program import Port, Program
+from dnnwrap.planning.streaming import Pushes
 from dnnwrap.planning.warmup import Progress, warm_up
 from dnnwrap.runtime import Runtime
+
+_LISTS = (list, tuple)
+_Ways = tuple[Bare | Dense, Pushes | None]
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Model(Layer):
         self.interface = interface
         self.origin = origin
         self._adopt(layers)
-        self._forget_programs()
+        self._ways: _Ways | None = None
 
     def __call__(self, x: Any, lengths: Any = None, *, out: Any = None) -> Any:
         """The output for a batch, as a new array of x's kind or else in `out`.
@@ -65,14 +69,13 @@ class Model(Layer):
         With `lengths`, x is padded and the result is (output, its lengths). A list of items without
         a batch axis gives a list.
         """
-        if isinstance(x, list | tuple):
+        if isinstance(x, _LISTS):
             return self._call_on_items(x, lengths, out)
         inputs = [arrays.view(x)]
         if lengths is None:
-            return self.runtime.execute(self.dense_work(), inputs, out)[0]
-        with checks.blamed(self.name):
-            given = Lengths(lengths)
-        work = Padded(self._packed("take lengths"), given.values)
+            return self.runtime.execute((self._ways or self._made())[0], inputs, out)[0]
+        given = Lengths(self.name, lengths)
+        work = Padded(self._in_time("take lengths").packed, given.values)
         out_lengths = given.like(work.out_lengths)  # first, since a copy to a GPU waits for it
         return self.runtime.execute(work, inputs, out)[0], out_lengths
 
@@ -81,7 +84,9 @@ class Model(Layer):
 
         `progress` is called with the number of plans made and the number in all.
         """
-        packed = self._packed("be warmed up for a range of sizes; call it once on each shape")
+        packed = self._in_time(
+            "be warmed up for a range of sizes; call it once on each shape"
+        ).packed
         with checks.blamed(self.name):
             batch, length = checks.integer("batch", batch), checks.integer("length", length)
         packed.check_length(length)
@@ -89,29 +94,33 @@ class Model(Layer):
 
     def stream(self) -> Stream:
         """Open a stream, which takes one item in chunks."""
-        return Stream(self.runtime, self._packed("stream"))
+        return Stream(self.runtime, self._in_time("stream"))
 
     def dense_work(self) -> Bare | Dense:
         """Not public."""
-        works = self._works
-        if not works:
+        return self._made()[0]
+
+    def _made(self) -> _Ways:
+        ways = self._ways
+        if ways is None:
             graph, interface = Graph(), self.interface
             self.add_to(graph, self.name, graph.x)
             ports = ({graph.x: interface.source}, interface.result)
             program = Program(self.name, graph, *ports, self.dtype, packed=interface.has_time)
-            works.append(Dense(Packed(program)) if interface.has_time else Bare(program))
-        return works[0]
+            packed = Packed(program) if interface.has_time else None
+            ways = self._ways = (Dense(packed), Pushes(packed)) if packed else (Bare(program), None)
+        return ways
 
-    def _packed(self, purpose: str) -> Packed:
-        work = self.dense_work()
-        if not isinstance(work, Dense):
+    def _in_time(self, purpose: str) -> Pushes:
+        pushes = self._made()[1]
+        if pushes is None:
             raise InputError(f"{self.name} has no time axis, so it cannot {purpose}.")
-        return work.packed
+        return pushes
 
     def _call_on_items(self, items: Sequence[Any], lengths: Any, out: Any) -> list[Any]:
         if lengths is not None or out is not None:
             raise InputError(f"{self.name}: a list of items takes neither lengths nor out.")
-        work = Listed(self._packed("take a list of items; stack them"))
+        work = Listed(self._in_time("take a list of items; stack them").packed)
         return self.runtime.execute(work, [arrays.view(item) for item in items]) if items else []
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
@@ -123,7 +132,7 @@ class Model(Layer):
         return f"<dnnwrap.Model {self.name!r} in {self.dtype}: {', '.join(self._children)}>"
 
     def _forget_programs(self) -> None:
-        self._works: list[Bare | Dense] = []
+        self._ways = None
 
 
 def checked(model: object) -> Model:

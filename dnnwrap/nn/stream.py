@@ -7,25 +7,25 @@ import numpy as np
 from dnnwrap import arrays
 from dnnwrap.arrays import View
 from dnnwrap.errors import InputError
-from dnnwrap.planning.batches import Packed
-from dnnwrap.planning.streaming import Streamed
+from dnnwrap.planning.streaming import Pushes, Streamed
 from dnnwrap.runtime import Runtime
 
 
 class Stream:
     """Made by `Model.stream`. Its results, joined along time, are those of the whole input."""
 
-    def __init__(self, runtime: Runtime, packed: Packed) -> None:
+    def __init__(self, runtime: Runtime, pushes: Pushes) -> None:
+        packed = pushes.packed
         self._runtime = runtime
         self._name = packed.program.name
-        self._work: Streamed | None = Streamed(packed)
+        self._work: Streamed | None = Streamed(pushes)
         dims = packed.program.ports[0].dims_of(packed.frame._replace(rows=0))[1:]
         self._no_frames = arrays.view(np.empty(dims, np.float32))  # of the last chunk's kind
 
     def push(self, chunk: Any) -> Any:
         """Take more frames, without a batch axis. Returns the outputs that are now final."""
         view = arrays.view(chunk)
-        [result] = self._runtime.execute(self._open_work(), [view])
+        [result] = self._runtime.execute(self._work or self._open_work(), [view])
         last = self._no_frames
         if (view.kind is not last.kind or view.device != last.device) and 0 not in view.form[0]:
             self._no_frames = _like(view, last)

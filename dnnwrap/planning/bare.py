@@ -8,12 +8,12 @@ from dnnwrap.arrays import Dims, Form, View
 from dnnwrap.dtypes import DType
 from dnnwrap.errors import LimitError
 from dnnwrap.graph.ops import Shape
+from dnnwrap.planning.lru import Memo
 from dnnwrap.planning.plan_cache import PlanCache
 from dnnwrap.planning.program import Call, Program, Signature
 from dnnwrap.planning.tasks import Access, Spec
 from dnnwrap.planning.work import Turn
 
-_CALLS_REMEMBERED = 256
 _BATCH, _ROWS = 0, 1
 
 
@@ -36,20 +36,14 @@ class _Tensor(NamedTuple):
 class Bare:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._calls: dict[object, Call] = {}
+        self._calls: Memo[object, Call] = Memo()
 
     def check(self, inputs: list[View], out: View | None) -> Call:
         forms = tuple([view.form for view in inputs])
         key = (forms, out.form, any(map(out.overlaps, inputs))) if out else (forms, None, False)
-        call = self._calls.get(key)
-        if call is None:
-            call = self.call(*key)
-            if len(self._calls) >= _CALLS_REMEMBERED:
-                self._calls.clear()  # cheap to refill, and safe between threads without a lock
-            self._calls[key] = call
-        return call
+        return self._calls.get(key) or self._calls.remember(key, self._checked(*key))
 
-    def call(self, forms: Sequence[Form], out: Form | None = None, aliased: bool = False) -> Call:
+    def _checked(self, forms: Sequence[Form], out: Form | None, aliased: bool) -> Call:
         program, ports = self.program, self.program.ports
         for port, form in zip(ports, forms, strict=True):
             port.check(program.name, form)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dnnwrap.arrays import Dims, Form, View
 from dnnwrap.errors import InputError
 from dnnwrap.planning import rounds
+from dnnwrap.planning.lru import Memo
 from dnnwrap.planning.plan_cache import PlanCache
 from dnnwrap.planning.program import Port, Program, Signature
 from dnnwrap.planning.rounds import Piece, Strides
@@ -95,13 +96,17 @@ class Packed:
         in_bytes = (source.item_stride, *(stride * size for stride in given), is_dense)
         return (dims, out.form[1]), Strides._make(in_bytes)
 
-    def turn(self, plans: PlanCache, table: "array[int]") -> Turn:
-        bucket = self.packer.bucket(table[rounds.UNITS])
-        signature = self._signatures.get(bucket)
-        if signature is None:
-            signature = self._signatures[bucket] = self.program.packed_signature(bucket)
-        plan, address = plans.get(self.program, signature), table.buffer_info()[0]
+    def signature(self, units: int) -> Signature:
+        bucket = self.packer.bucket(units)
+        found = self._signatures.get(bucket)
+        return found or self._signatures.setdefault(bucket, self.program.packed_signature(bucket))
+
+    def turn(
+        self, plans: PlanCache, table: "array[int]", signature: Signature | None = None
+    ) -> Turn:
+        plan = plans.get(self.program, signature or self.signature(table[rounds.UNITS]))
         assert plan is not None  # no round is larger than the capacity
+        address = table.buffer_info()[0]
         return plan, None, [address, address]
 
     def turns(self, plans: PlanCache, pieces: Sequence[Piece], strides: Strides) -> Iterator[Turn]:
@@ -128,11 +133,12 @@ class Packed:
         plans.check_fits(self.program, [self.program.packed_signature(least)])
 
 
-class _Batch(NamedTuple):
+class _DenseBatch(NamedTuple):
     results: Sequence[tuple[Dims, Dims]]
-    source: Source
-    rows: int  # of the result
+    piece: Piece  # the first item, but for its addresses
     strides: Strides
+    table: "array[int]"  # likewise, for the whole batch in one round
+    signature: Signature
 
 
 class Dense:
@@ -140,25 +146,40 @@ class Dense:
 
     def __init__(self, packed: Packed) -> None:
         self.program, self.packed = packed.program, packed
+        self._batches: Memo[Form, _DenseBatch] = Memo()
 
-    def check(self, inputs: list[View], out: View | None) -> _Batch:
-        packed, x = self.packed, inputs[0]
+    def check(self, inputs: list[View], out: View | None) -> _DenseBatch:
+        x, known = inputs[0], self._batches
+        if out:
+            return self._checked(x, out)
+        return known.get(x.form) or known.remember(x.form, self._checked(x, None))
+
+    def _checked(self, x: View, out: View | None) -> _DenseBatch:
+        packed = self.packed
         source = packed.read_batch(x.form)
         packed.check_length(source.length)
-        rows = packed.reach.rule(source.length)
+        rows, pitch = packed.reach.rule(source.length), packed.packer.units(source.length)
         result, strides = packed.batch_result(x, source, rows, out)
-        return _Batch((result,), source, rows, strides)
+        piece = Piece(0, *source[1:], 0, 0, rows, rows)
+        table = rounds.repeated(piece, pitch, x.form[0][0], strides)
+        return _DenseBatch((result,), piece, strides, table, packed.signature(table[rounds.UNITS]))
 
     def turns(
-        self, plans: PlanCache, batch: _Batch, inputs: list[View], targets: list[int]
+        self, plans: PlanCache, batch: _DenseBatch, inputs: list[View], targets: list[int]
     ) -> Iterator[Turn]:
-        packed, (_, source, rows, strides) = self.packed, batch
-        count, pitch = inputs[0].form[0][0], packed.packer.units(source.length)
-        step = plans.capacity(self.program) // pitch
+        packed, capacity = self.packed, plans.capacity(self.program)
+        _, first, strides, table, signature = batch
+        if 0 < table[rounds.UNITS] <= capacity:
+            table = table[:]
+            table[rounds.SOURCE], table[rounds.TARGET] = inputs[0].address, targets[0]
+            yield packed.turn(plans, table, signature)
+            return
+        count, pitch = inputs[0].form[0][0], table[rounds.PITCH]
+        step = capacity // pitch
         for item in range(0, count, step or 1):
-            address = inputs[0].address + item * strides.source_item
-            piece = Piece(
-                address, *source[1:], targets[0] + item * strides.target_item, 0, rows, rows
+            piece = first._replace(
+                source=inputs[0].address + item * strides.source_item,
+                target=targets[0] + item * strides.target_item,
             )
             if step:
                 table = rounds.repeated(piece, pitch, min(step, count - item), strides)
@@ -167,14 +188,21 @@ class Dense:
                 yield from packed.turns(plans, [piece], strides)
 
 
+class _PaddedBatch(NamedTuple):
+    results: Sequence[tuple[Dims, Dims]]
+    source: Source
+    rows: int  # of the result
+    strides: Strides
+
+
 class Padded:
     """A batch with a length for each item. One that is too short has no output."""
 
     def __init__(self, packed: Packed, lengths: list[int]) -> None:
         self.program, self._packed, self._lengths = packed.program, packed, lengths
-        self.out_lengths = list(map(packed.reach.outputs, lengths))
+        self.out_lengths = packed.reach.outputs_of_each(lengths)
 
-    def check(self, inputs: list[View], out: View | None) -> _Batch:
+    def check(self, inputs: list[View], out: View | None) -> _PaddedBatch:
         packed, x, lengths = self._packed, inputs[0], self._lengths
         source, count = packed.read_batch(x.form), x.form[0][0]
         if len(lengths) != count:
@@ -190,20 +218,33 @@ class Padded:
         packed.check_length(max(packed.reach.shortest, *lengths, 0))
         rows = packed.reach.outputs(source.length)
         result, strides = packed.batch_result(x, source, rows, out)
-        return _Batch((result,), source, rows, strides)
+        return _PaddedBatch((result,), source, rows, strides)
 
     def turns(
-        self, plans: PlanCache, batch: _Batch, inputs: list[View], targets: list[int]
+        self, plans: PlanCache, batch: _PaddedBatch, inputs: list[View], targets: list[int]
     ) -> Iterator[Turn]:
-        _, (source_step, type, row_stride, inner_stride, _), rows, strides = batch
-        source, target, pieces = inputs[0].address, targets[0], []
-        for length, valid in zip(self._lengths, self.out_lengths, strict=True):
-            used = length if valid else 0
-            pieces.append(
-                Piece(source, type, row_stride, inner_stride, used, target, 0, valid, rows)
+        packed, (_, source, rows, strides), valid = self._packed, batch, self.out_lengths
+        if not rows or not valid:
+            return
+        first = Piece(inputs[0].address, *source[1:], targets[0], 0, 0, rows)
+        lengths = self._lengths
+        if not all(valid):
+            lengths = [length if some else 0 for length, some in zip(lengths, valid, strict=True)]
+        pitches = packed.packer.units_of_each(lengths)
+        if sum(pitches) <= plans.capacity(self.program) and len(valid) <= rounds.MOST_SEGMENTS:
+            table = rounds.ragged(first, lengths, valid, pitches, strides)
+            yield packed.turn(plans, table)
+            return
+        pieces = [
+            first._replace(
+                source=first.source + item * strides.source_item,
+                target=first.target + item * strides.target_item,
+                length=lengths[item],
+                valid=valid[item],
             )
-            source, target = source + source_step, target + strides.target_item
-        return self._packed.turns(plans, pieces if rows else [], strides)
+            for item in range(len(valid))
+        ]
+        yield from packed.turns(plans, pieces, strides)
 
 
 class _Items(NamedTuple):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from dnnwrap.planning.lru import LRU
 from dnnwrap.planning.protocols import Backend, Candidate, Operation, Rejected
 from dnnwrap.planning.routes import Choice, Run, routes
 from dnnwrap.planning.schedule import Entry
-from dnnwrap.planning.store import Store
+from dnnwrap.planning.store import Store, key_digest
 from dnnwrap.planning.tuner import Leg, Pick, Solution, Tuner
 from dnnwrap.settings import TUNE_MODES, Settings
 
@@ -36,6 +36,12 @@ class Chosen(NamedTuple):
     is_best: bool  # or else a faster way was passed over, because it would have had to compile
 
 
+class _Class(NamedTuple):
+    digest: str  # of all that its solutions depend on
+    about: str
+    solutions: list[Solution]
+
+
 class Chooser:
     def __init__(self, backend: Backend, settings: Settings, store: Store) -> None:
         self.tuner = Tuner(backend, settings)
@@ -43,7 +49,7 @@ class Chooser:
         self._settings = settings
         self._store = store
         self._providers = {provider.name: provider for provider in backend.providers}
-        self._classes: LRU[object, list[Solution]] = LRU(_CLASSES_REMEMBERED)
+        self._classes: LRU[object, _Class] = LRU(_CLASSES_REMEMBERED)
 
     def choose(
         self,
@@ -56,15 +62,14 @@ class Chooser:
     ) -> Chosen:
         """The candidates for a schedule whose class is `size`. They are built within `owner`."""
         key = (size, *map(_without_size, entries))
-        solutions = self._classes.get(key)
-        if solutions is None:
-            solutions = self._classes.add(key, self._stored(key))
-        runs = {(route.start, route.kind): route.runs for route in routes(entries)}
-        recall = partial(self._recall, owner, name, runs, workspace_limit)
+        known = self._classes.get(key) or self._classes.add(key, self._stored(name, key))
+        ways = {(route.start, route.kind): route.runs for route in routes(entries)}
+        shapes = [entry.task.shape for entry in entries]
+        recall = partial(self._recall, owner, known, ways, workspace_limit, shapes)
 
         postponed = []
-        for solution in solutions:
-            if not may_compile and self._would_compile(runs, solution):
+        for solution in known.solutions:
+            if not may_compile and self._would_compile(known, shapes, solution):
                 postponed.append(solution)
             elif choices := recall(solution):
                 return Chosen(choices, not postponed)
@@ -72,72 +77,66 @@ class Chooser:
             return Chosen(choices, True)
 
         found = self.tuner.solve(entries, workspace_limit)
-        solutions[_MOST_SOLUTIONS - len(found) :] = []
-        solutions += found
+        known.solutions[_MOST_SOLUTIONS - len(found) :] = found
         if self._settings.tune != "heuristic":
-            content = json.dumps({"tune": self._settings.tune, "solutions": solutions}).encode()
-            self._store.write("choices", self._stored_key(key), self._about(name), content)
+            content = json.dumps({"tune": self._settings.tune, "solutions": known.solutions})
+            self._store.write("choices", known.digest, known.about, content.encode())
         if choices := next(filter(None, map(recall, found)), None):
             return Chosen(choices, True)
         raise DeviceError(f"{name}: an engine that ran while it was tuned now refuses the work.")
 
-    def _stored_key(self, key: object) -> object:
-        settings = self._settings
-        numerics = (settings.allow_tf32, settings.providers, settings.workspace_limit)
-        return self._backend.identity, numerics, key
-
-    def _about(self, name: str) -> str:
-        return f"{name} on {self._backend.identity[0]}"
-
-    def _stored(self, key: object) -> list[Solution]:
+    def _stored(self, name: str, key: object) -> _Class:
+        settings, identity = self._settings, self._backend.identity
+        digest = key_digest(
+            (identity, settings.allow_tf32, settings.providers, settings.workspace_limit, key)
+        )
+        known = _Class(digest, f"{name} on {identity[0]}", [])
         with suppress(ValueError, KeyError, TypeError):
-            entry = json.loads(self._store.read("choices", self._stored_key(key)) or b"")
-            if TUNE_MODES.index(entry["tune"]) >= TUNE_MODES.index(self._settings.tune):
-                return [
+            entry = json.loads(self._store.read("choices", digest) or b"")
+            if TUNE_MODES.index(entry["tune"]) >= TUNE_MODES.index(settings.tune):
+                known.solutions[:] = [
                     tuple(
                         Leg(start, kind, tuple(map(Pick._make, picks)))
                         for start, kind, picks in legs
                     )
                     for legs in entry["solutions"]
                 ]
-        return []
+        return known
 
-    def _would_compile(
-        self, runs: dict[tuple[int, str], tuple[Run, ...]], solution: Solution
-    ) -> bool:
+    def _would_compile(self, known: _Class, shapes: object, solution: Solution) -> bool:
         return any(
-            pick.compiles_each_shape and not self._store.read("plan", self._plan_key(run, pick))
-            for start, kind, picks in solution
-            for run, pick in zip(runs.get((start, kind), ()), picks, strict=False)
+            pick.compiles_each_shape and not self._store.read("plan", (known.digest, shapes, leg))
+            for leg in solution
+            for pick in leg.picks
         )
 
     def _recall(
         self,
         owner: ExitStack,
-        name: str,
-        runs: dict[tuple[int, str], tuple[Run, ...]],
+        known: _Class,
+        ways: Mapping[tuple[int, str], Callable[[], Sequence[Run]]],
         workspace_limit: int,
+        shapes: object,
         solution: Solution,
     ) -> list[Choice] | None:
         choices = []
-        for start, kind, picks in solution:
-            if (start, kind) not in runs:
+        for leg in solution:
+            if (leg.start, leg.kind) not in ways:
                 return None
-            for run, pick in zip(runs[start, kind], picks, strict=True):
+            for run, pick in zip(ways[leg.start, leg.kind](), leg.picks, strict=True):
                 provider = self._providers[pick.provider]
                 candidate = provider.recall(owner, run.problem, pick.engine, workspace_limit)
                 if candidate is None:
                     return None
-                if pick.compiles_each_shape:
-                    build = partial(self._build, candidate, name, self._plan_key(run, pick))
+                if pick.compiles_each_shape:  # which only a leg's one convolution can
+                    build = partial(
+                        self._build, candidate, known.about, (known.digest, shapes, leg)
+                    )
                     candidate = replace(candidate, build=build)
                 choices.append(Choice(run, candidate))
         return choices
 
-    def _plan_key(self, run: Run, pick: Pick) -> object:
-        return self._backend.identity, run.problem, pick.provider, pick.engine
-
-    def _build(self, candidate: Candidate, name: str, key: object, owner: ExitStack) -> Operation:
+    def _build(self, candidate: Candidate, about: str, key: object, owner: ExitStack) -> Operation:
         """From the store if it is there, and else into it."""
         if candidate.restore and (saved := self._store.read("plan", key)):
             with suppress(Rejected):
@@ -145,7 +144,7 @@ class Chooser:
         operation = candidate.build(owner)
         if operation.serialize:
             with suppress(Rejected):
-                self._store.write("plan", key, self._about(name), operation.serialize())
+                self._store.write("plan", key, about, operation.serialize())
         return operation
 
 

@@ -28,6 +28,7 @@ _BYTE = np.dtype(np.uint8)
 class Executor:
     def __init__(self, backend: Backend, settings: Settings, store: Store) -> None:
         self.backend = backend
+        self.device = backend.device
         self._lock = threading.Lock()
         self._is_closed = False
         self._staging = Staging(backend)
@@ -39,20 +40,15 @@ class Executor:
             raise
 
     def run(self, work: Work, inputs: list[View], out: View | None) -> list[Any]:
-        """`out` is on the first input's device. The inputs are on this one or on the host.
-
-        Each result is of the kind of the input with its index.
-        """
+        """Run on arrays that are all on this device. A result has the kind of its input."""
         backend, x = self.backend, inputs[0]
         checked = work.check(inputs, out)
-        for view in inputs:
-            if view.device != backend.device:
-                return self._run_with_copies(work, inputs, out)
         results, targets = ([out.array], [out.address]) if out else _empty(work, checked, inputs)
         stream = x.kind.stream(x.device) if x.device != HOST else 0
         # What `_entered` does, without the microseconds that a generator costs.
         with self._lock:
-            self._check_open()
+            if self._is_closed:
+                raise closed_error()
             entered = backend.enter(stream)
             try:
                 for plan, call, addresses in work.turns(self._plans, checked, inputs, targets):
@@ -78,7 +74,7 @@ class Executor:
             checked = work.check(inputs, None)
 
             def turns() -> Iterator[Turn]:
-                return work.turns(plans, checked, inputs, [target])
+                return iter(work.turns(plans, checked, inputs, [target]))
 
             def launch(_: Sequence[int], stream: int) -> None:
                 for plan, call, addresses in turns():
@@ -122,7 +118,8 @@ class Executor:
             self._staging.close()
         self.backend.close()
 
-    def _run_with_copies(self, work: Work, inputs: list[View], out: View | None) -> list[Any]:
+    def run_with_copies(self, work: Work, inputs: list[View], out: View | None) -> list[Any]:
+        """Run where some inputs are on the host. `out` is where the first one is."""
         backend, on_host = self.backend, inputs[0].device == HOST
         stream = backend.stream if on_host else inputs[0].kind.stream(inputs[0].device)
         direct_out = None if on_host else out
@@ -150,14 +147,11 @@ class Executor:
             np.copyto(out.host_array(), arrays.view(results[0]).host_array())
         return [out.array] if out else results
 
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise Error("the runtime is closed. Make a new one.")
-
     @contextmanager
     def _entered(self, stream: int) -> Iterator[None]:
         with self._lock:
-            self._check_open()
+            if self._is_closed:
+                raise closed_error()
             entered = self.backend.enter(stream)
             try:
                 yield
@@ -167,10 +161,12 @@ class Executor:
 
 def _empty(work: Work, checked: Checked, inputs: list[View]) -> tuple[list[Any], list[int]]:
     """The arrays that will hold the results, and their addresses."""
-    results, addresses, dtype = [], [], work.program.dtype
-    for like, (dims, strides) in zip(inputs, checked.results, strict=False):
+    results: list[Any] = []
+    addresses = []
+    for dims, strides in checked.results:
+        like = inputs[len(results)]
         try:
-            result, address = like.kind.empty(like, dims, strides, dtype)
+            result, address = like.kind.empty(like, dims, strides, work.program.dtype)
         except Exception as error:  # each library has its own for running out of memory
             raise LimitError(
                 f"{work.program.name}: cannot allocate a result of shape {dims}: {error}"
@@ -178,3 +174,7 @@ def _empty(work: Work, checked: Checked, inputs: list[View]) -> tuple[list[Any],
         results.append(result)
         addresses.append(address)
     return results, addresses
+
+
+def closed_error() -> Error:
+    return Error("the runtime is closed. Make a new one.")

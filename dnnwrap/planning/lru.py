@@ -1,4 +1,4 @@
-"""A mapping of bounded size that forgets what was used least recently."""
+"""Mappings of bounded size."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -9,7 +9,7 @@ V = TypeVar("V")
 
 
 class LRU(Generic[K, V]):
-    """Not thread-safe. `release` is called on every value that leaves."""
+    """Forgets the least recently used. Not thread-safe. `release` gets each value that leaves."""
 
     def __init__(self, capacity: int, release: Callable[[V], object] = lambda value: None) -> None:
         self._capacity = capacity
@@ -39,3 +39,15 @@ class LRU(Generic[K, V]):
     def clear(self, where: Callable[[K], bool] = lambda key: True) -> None:
         for key in [key for key in self._entries if where(key)]:
             self._release(self._entries.pop(key))
+
+
+class Memo(dict[K, V]):
+    """For values that are cheap to make again. It is safe between threads without a lock."""
+
+    CAPACITY = 256
+
+    def remember(self, key: K, value: V) -> V:
+        if len(self) >= self.CAPACITY:
+            self.clear()
+        self[key] = value
+        return value

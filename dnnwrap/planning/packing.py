@@ -45,6 +45,10 @@ class Packer:
         """The room that an item takes, with its gap."""
         return (length + self._margin) // self.stride if length else 1
 
+    def units_of_each(self, lengths: list[int]) -> list[int]:
+        margin, stride = self._margin, self.stride
+        return [(length + margin) // stride if length else 1 for length in lengths]
+
     def longest_item(self, units: int) -> int:
         return (units + 1) * self.stride - 1 - self._margin
 

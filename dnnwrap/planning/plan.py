@@ -17,7 +17,7 @@ from dnnwrap.planning.routes import Choice, Run
 from dnnwrap.planning.schedule import Buffer, Entry
 
 _BINDINGS_REMEMBERED = 32
-_SlotOf = Callable[[Buffer, int], int]  # for a buffer, from so many bytes on
+_SlotOf = Callable[[Buffer, int], tuple[int, int | None]]  # and any fixed address, at an offset
 
 
 class Layout:
@@ -80,18 +80,18 @@ class Plan:
         self.is_best = is_best
         self.addresses = [arena + offset for offset in layout.workspace_offsets]
 
-        def slot_of(run: Run, buffer: Buffer, offset: int) -> int:
+        def slot_of(run: Run, buffer: Buffer, offset: int) -> tuple[int, int | None]:
             if buffer not in run.buffers:
-                return NO_SLOT
+                return NO_SLOT, None
             if buffer.caller_slot is not None:
-                return buffer.caller_slot
+                return buffer.caller_slot, None
             start = (
                 locate(buffer.constant)
                 if buffer.constant
                 else arena + layout.tensor_offsets[buffer]
             )
             self.addresses.append(start + offset)
-            return caller_slots + len(self.addresses) - 1
+            return caller_slots + len(self.addresses) - 1, start + offset
 
         self._parts: list[Stage | Launch] = []
         self._bindings: LRU[Call | None, list[Launch]] = LRU(_BINDINGS_REMEMBERED)
@@ -159,5 +159,6 @@ def _places(entry: Entry, slot_of: _SlotOf) -> dict[str, Place]:
             )
         if role == "y" and entry.y_strides:
             shape, strides = entry.task.shape, entry.y_strides
-        places[role] = Place(slot_of(buffer, offset), shape, strides)
+        slot, address = slot_of(buffer, offset)
+        places[role] = Place(slot, shape, strides, address)
     return places

@@ -21,6 +21,7 @@ class Place(NamedTuple):
     slot: int
     shape: Shape
     strides: Dims
+    address: int | None = None  # where that is known to be the same in every launch
 
 
 NO_SLOT = -1  # of a tensor between the tasks of a problem, which is never stored

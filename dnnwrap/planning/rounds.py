@@ -8,6 +8,7 @@ Strides are in bytes.
 import ctypes
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from dnnwrap import dtypes
@@ -64,6 +65,14 @@ class Segment(NamedTuple):
 HEADER_WORDS = len(Header._fields) - 1 + len(Strides._fields)
 SEGMENT_WORDS = len(Segment._fields) - 1 + len(Piece._fields)
 UNITS = Header._fields.index("units")
+# Where the first segment's fields lie in a table.
+SOURCE, LENGTH, TARGET, VALID, POSITION, HISTORY = (
+    HEADER_WORDS + Piece._fields.index(name)
+    for name in ("source", "length", "target", "valid", "position", "history")
+)
+START, PITCH, WRITTEN_BEFORE = range(
+    HEADER_WORDS + len(Piece._fields), HEADER_WORDS + SEGMENT_WORDS
+)
 
 
 def table_words(segments: int) -> int:
@@ -75,6 +84,25 @@ def repeated(piece: Piece, pitch: int, count: int, strides: Strides) -> "array[i
     return array(
         "q", (1, count, count * pitch, count * piece.written, *strides, *piece, 0, pitch, 0)
     )
+
+
+def ragged(
+    first: Piece, lengths: list[int], valid: list[int], pitches: list[int], strides: Strides
+) -> "array[int]":
+    """The table of a padded batch. Filling it by columns is far quicker than by pieces."""
+    count, starts = len(lengths), [0, *accumulate(pitches)]
+    table = array("q", (count, count, starts.pop(), count * first.written, *strides))
+    table += array("q", (*first, 0, 0, 0)) * count
+    for at, column in (LENGTH, lengths), (VALID, valid), (START, starts), (PITCH, pitches):
+        table[at::SEGMENT_WORDS] = array("q", column)
+    for at, start, step in (
+        (SOURCE, first.source, strides.source_item),
+        (TARGET, first.target, strides.target_item),
+        (WRITTEN_BEFORE, 0, first.written),
+    ):
+        if step:
+            table[at::SEGMENT_WORDS] = array("q", range(start, start + count * step, step))
+    return table
 
 
 def tables(

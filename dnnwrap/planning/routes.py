@@ -1,8 +1,9 @@
 """The ways to cut a schedule into runs, each of which one candidate solves."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from dnnwrap import dtypes
@@ -43,7 +44,7 @@ class Route(NamedTuple):
     start: int
     end: int
     kind: str  # with `start`, its name in the tuning store
-    runs: tuple[Run, ...]
+    runs: Callable[[], tuple[Run, ...]]  # made on demand, since a new shape needs only a few
     rounds_early: bool = False  # a sum is rounded to a half before its bias or residual joins it
 
 
@@ -52,12 +53,12 @@ def routes(entries: Sequence[Entry]) -> Iterator[Route]:
     uses = Counter(buffer for entry in entries for buffer in entry.buffers.values())
     for index, entry in enumerate(entries):
         task, y = entry.task, entry.buffers["y"]
-        yield Route(index, index + 1, "alone", (Run((entry,)),))
+        yield Route(index, index + 1, "alone", partial(_as_one, entry))
         following = entries[index + 1] if index + 1 < len(entries) else None
         if following and (uses[y] > 2 or not _reads_all_of(following, y)):
             following = None
         if following:
-            yield Route(index, index + 2, "joined", (Run((entry, following)),))
+            yield Route(index, index + 2, "joined", partial(_as_one, entry, following))
         if not isinstance(task, ConvTask):
             continue
 
@@ -68,13 +69,20 @@ def routes(entries: Sequence[Entry]) -> Iterator[Route]:
             parts["epilogue"] = task.epilogue
         for name, part in parts.items():
             early = name == "epilogue" and task.dtype != dtypes.FLOAT32
-            move = MoveTask(y.spec.shape, task.dtype, task.dtype)
-            in_place = Entry(entry.layer, (), move, {"x": y, "y": y})
-            yield Route(index, index + 1, f"{name} apart", _moved(part, entry, in_place), early)
+            yield Route(index, index + 1, f"{name} apart", partial(_apart, part, entry), early)
             if following and _can_take_epilogue(following):
-                yield Route(
-                    index, index + 2, f"{name} later", _moved(part, entry, following), early
-                )
+                later = partial(_moved, part, entry, following)
+                yield Route(index, index + 2, f"{name} later", later, early)
+
+
+def _as_one(*entries: Entry) -> tuple[Run]:
+    return (Run(entries),)
+
+
+def _apart(part: Epilogue, conv: Entry) -> tuple[Run, Run]:
+    y = conv.buffers["y"]
+    in_place = MoveTask(y.spec.shape, y.spec.dtype, y.spec.dtype)
+    return _moved(part, conv, Entry(conv.layer, (), in_place, {"x": y, "y": y}))
 
 
 def _reads_all_of(entry: Entry, buffer: Buffer) -> bool:

@@ -4,7 +4,6 @@ A file is named by the hash of its key. It holds one line of JSON, and then the 
 """
 
 import dataclasses
-import enum
 import hashlib
 import json
 import os
@@ -85,8 +84,7 @@ class Store:
                 self._trim()
 
     def _path(self, kind: str, key: object) -> Path:
-        text = json.dumps([kind, _plain(key)], sort_keys=True)
-        return self.folder / (hashlib.sha256(text.encode()).hexdigest() + _SUFFIX)
+        return self.folder / (key_digest((kind, key)) + _SUFFIX)
 
     def _is_private(self) -> bool:
         """Entries hold machine code, so they must be as safe from others as installed code."""
@@ -120,6 +118,10 @@ class Store:
         return found
 
 
+def key_digest(key: object) -> str:
+    return hashlib.sha256(json.dumps(key, sort_keys=True, default=_plain).encode()).hexdigest()
+
+
 def _parsed(path: Path) -> tuple[dict[str, object], bytes] | None:
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         line, _, content = path.read_bytes().partition(b"\n")
@@ -130,11 +132,12 @@ def _parsed(path: Path) -> tuple[dict[str, object], bytes] | None:
 
 
 def _plain(value: object) -> object:
-    """A key as JSON. Fields at their defaults are left out, so that a new one stales no entry."""
-    if dataclasses.is_dataclass(value):
-        given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        changed = {field.name: _plain(each) for field, each in given if each != field.default}
-        return [type(value).__name__, changed]
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return value.name if isinstance(value, np.dtype | enum.Enum) else value
+    """Fields at their defaults are left out, so that adding one stales no entry."""
+    if isinstance(value, np.dtype):
+        return value.name
+    assert dataclasses.is_dataclass(value)
+    given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return [
+        type(value).__name__,
+        {field.name: each for field, each in given if each != field.default},
+    ]

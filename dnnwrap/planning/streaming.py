@@ -1,63 +1,109 @@
 """A stream's pushes: each is a window whose first rows were kept on the device by the last one."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dnnwrap.arrays import Dims, View
+from dnnwrap.arrays import Dims, Form, View
 from dnnwrap.errors import InputError
 from dnnwrap.planning import rounds
-from dnnwrap.planning.batches import Packed, Source
+from dnnwrap.planning.batches import Packed
 from dnnwrap.planning.histories import History
+from dnnwrap.planning.lru import Memo
 from dnnwrap.planning.plan_cache import PlanCache
-from dnnwrap.planning.rounds import Piece
+from dnnwrap.planning.program import Signature
+from dnnwrap.planning.rounds import HISTORY, POSITION, SOURCE, TARGET, UNITS, Piece
 from dnnwrap.planning.work import Turn
 
 
+class _State(NamedTuple):
+    kept: int = 0  # rows of history
+    skip: int = 0  # outputs of those rows that have been given already
+
+
 class _Push(NamedTuple):
+    """What a chunk of some form does in some state. Its addresses count from zero."""
+
     results: Sequence[tuple[Dims, Dims]]
-    source: Source
-    emitted: int  # once it has run
+    added: int
+    piece: Piece
+    table: "array[int]"
+    signature: Signature
+    keeping: "array[int]"  # the table of the rows that later outputs need
+    after: _State
+
+
+class Pushes:
+    """Shared by the streams of a model, which soon go through the same few states."""
+
+    def __init__(self, packed: Packed) -> None:
+        self.packed = packed
+        self.known: Memo[tuple[Form, _State, bool], _Push] = Memo()
+
+    def work_out(self, form: Form, state: _State, is_last: bool) -> _Push:
+        packed, reach, strides = self.packed, self.packed.reach, self.packed.item_strides
+        _, type, row_stride, inner_stride, added = packed.read_item(form, "chunk")
+        (kept, skip), length = state, state.kept + added
+        end = reach.outputs(length) if is_last else reach.final_outputs(length)
+        source, valid = (-kept * row_stride, type, row_stride, inner_stride, length), end - skip
+        piece = Piece(*source, 0, skip, valid, valid, history_rows=kept)
+        units = packed.packer.units(length)
+        start, _ = reach.span(end, end + 1, length)
+        return _Push(
+            (packed.item_result(valid),),
+            added,
+            piece,
+            rounds.repeated(piece, units, 1, strides),
+            packed.signature(units),
+            rounds.repeated(rounds.cut(piece, start, length, packed.row_size), 1, 1, strides),
+            _State(length - start, end - start // reach.rule.stride),
+        )
 
 
 class Streamed:
-    def __init__(self, packed: Packed) -> None:
-        self.program, self._packed = packed.program, packed
+    def __init__(self, pushes: Pushes) -> None:
+        self.program, self._packed, self._pushes = pushes.packed.program, pushes.packed, pushes
         self.is_ending = False
+        self._state = _State()
         self._received = self._emitted = 0
-        self._start = 0  # the first row of the whole input that is still kept
         self._history: History | None = None
 
     def check(self, inputs: list[View], out: View | None) -> _Push:
-        packed, reach = self._packed, self._packed.reach
-        source = packed.read_item(inputs[0].form, "chunk")
-        received = self._received + source.length
-        if received > packed.longest:
-            packed.check_length(received)
-        emitted = reach.outputs(received) if self.is_ending else reach.final_outputs(received)
-        return _Push((packed.item_result(emitted - self._emitted),), source, emitted)
+        key, known = (inputs[0].form, self._state, self.is_ending), self._pushes.known
+        push = known.get(key) or known.remember(key, self._pushes.work_out(*key))
+        if self._received + push.added > self._packed.longest:
+            self._packed.check_length(self._received + push.added)
+        return push
 
     def turns(
         self, plans: PlanCache, push: _Push, inputs: list[View], targets: list[int]
     ) -> Iterator[Turn]:
-        packed, reach, history = self._packed, self._packed.reach, self._history
-        _, type, row_stride, inner_stride, added = push.source
+        packed, history, chunk = self._packed, self._history, inputs[0].address
+        _, added, piece, table, signature, keeping, after = push
         if history is None:
-            history = self._history = plans.histories.take(packed.program)
+            history = self._history = plans.histories.take(self.program)
         elif history.pool is not plans.histories:
             raise InputError(f"{self.program.name}: a stream's chunks must all be on one device.")
-        kept, valid = self._received - self._start, push.emitted - self._emitted
-        skip = self._emitted - self._start // reach.rule.stride
-        piece = Piece(
-            *(inputs[0].address - kept * row_stride, type, row_stride, inner_stride, kept + added),
-            *(targets[0], skip, valid, valid, self._emitted, history.current, kept),
-        )
-        if valid:
-            yield from packed.turns(plans, [piece], packed.item_strides)
+
+        if piece.valid and table[UNITS] <= plans.capacity(self.program):
+            table = table[:]
+            table[SOURCE] += chunk
+            table[TARGET], table[POSITION], table[HISTORY] = (
+                targets[0],
+                self._emitted,
+                history.current,
+            )
+            yield packed.turn(plans, table, signature)
+        elif piece.valid:
+            placed = piece._replace(source=piece.source + chunk, target=targets[0])
+            placed = placed._replace(position=self._emitted, history=history.current)
+            yield from packed.turns(plans, [placed], packed.item_strides)
         if added:
-            start, _ = reach.span(skip + valid, skip + valid + 1, piece.length)
-            rest = rounds.cut(piece, start, piece.length, packed.row_size)
-            table = rounds.repeated(rest, 1, 1, packed.item_strides)
+            table = keeping[:]
+            table[SOURCE] += chunk
+            table[HISTORY] += history.current
             yield history.keeper, None, [table.buffer_info()[0], history.spare]
             history.current, history.spare = history.spare, history.current
-            self._start += start
-        self._received, self._emitted = self._received + added, push.emitted
+            self._state = after
+        self._received += added
+        self._emitted += piece.valid

@@ -96,7 +96,7 @@ class Tuner:
             if start not in best or math.isinf(handicap):
                 continue
             (cost, legs), picks = best[start], []
-            for run in runs:
+            for run in runs():
                 winner, run_cost, _ = self._outcome(run, workspace_limit, may_compile)
                 cost += run_cost * handicap
                 if winner is None:

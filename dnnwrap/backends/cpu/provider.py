@@ -61,7 +61,7 @@ def _bind(
     def launch(addresses: Sequence[int], stream: int) -> None:
         tensors = {
             role: arrays.at_address(addresses[slot], shape, strides, specs[role].dtype)
-            for role, (slot, shape, strides) in places[0].items()
+            for role, (slot, shape, strides, _) in places[0].items()
         }
         floats = (workspace // dtypes.FLOAT32.itemsize,)
         tensors["workspace"] = arrays.at_address(

@@ -1,5 +1,6 @@
 """The CUDA driver's calls that dnnwrap makes, checked, on plain integers."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -162,11 +163,16 @@ def load_function(owner: ExitStack, cubin: bytes, name: str) -> Any:
     return _call(cu.cuModuleGetFunction, module, name.encode())
 
 
-def launch(function: Any, blocks: int, threads: int, stream: int, arguments: int) -> None:
-    """`arguments` is the address of an array of pointers to the kernel's arguments."""
-    (status,) = cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0)
-    if status:
-        raise _failure(cu.cuLaunchKernel, status)
+def launcher(function: Any, blocks: int, threads: int, arguments: Any) -> Callable[[int], None]:
+    """A launch on a stream. `arguments` is a ctypes array of pointers, read at each launch."""
+    launch_kernel, address = cu.cuLaunchKernel, ctypes.addressof(arguments)
+
+    def launch(stream: int, keep_alive: Any = arguments) -> None:
+        (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0)
+        if status:
+            raise _failure(launch_kernel, status)
+
+    return launch
 
 
 def capture_graph(owner: ExitStack, stream: int, work: Callable[[], None]) -> Any:

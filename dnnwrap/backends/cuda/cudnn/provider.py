@@ -33,6 +33,7 @@ _FORBIDDEN_NOTES = frozenset(
 # one, so it competes only where there is none, and small work tries few.
 _LARGE_MULTIPLY_ADDS = 1 << 30
 _COMPILED_FOR_SMALL, _COMPILED_FOR_LARGE = 2, 8
+_GENERIC_ENGINE = 0  # thousands of times slower than the rest, so even timing it takes seconds
 _VARIANT_PACKS_KEPT = 64
 
 
@@ -57,6 +58,7 @@ class CudnnProvider:
             for offer in engines.offers(self._target, task, modes)
             if self._is_admissible(offer, task, workspace_limit)
         ]
+        offers = [offer for offer in offers if offer.engine.number != _GENERIC_ENGINE] or offers
         if not searches:
             has_precompiled = any(not offer.compiles for offer in offers)
             most = (

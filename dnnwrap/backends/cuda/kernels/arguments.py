@@ -37,13 +37,14 @@ def launcher(
     pointers = [(index, field.number) for index, field in enumerate(flat) if type(field) is Slot]
     words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
     arguments = (ctypes.c_void_p * 2)(ctypes.addressof(words), ctypes.addressof(_BLANK_ROUND))
+    start = driver.launcher(function, blocks, threads, arguments)
 
     def launch(addresses: Sequence[int], stream: int) -> None:
         for index, slot in pointers:
             words[index] = addresses[slot]
         if round_slot is not None:
             arguments[1] = addresses[round_slot]
-        driver.launch(function, blocks, threads, stream, ctypes.addressof(arguments))
+        start(stream)
 
     return launch
 
@@ -63,7 +64,10 @@ def _word(field: int | float | Slot) -> int:
 
 
 def pointer(places: ByRole, role: str) -> Field:
-    return Slot(places[role].slot) if role in places else 0
+    place = places.get(role)
+    if place is None:
+        return 0
+    return Slot(place.slot) if place.address is None else place.address
 
 
 def tensor(places: ByRole, role: str) -> Field:

@@ -18,7 +18,7 @@ _KERNEL = Kernel.of(Path(__file__).with_suffix(".cu"), "upload", {"CAPACITY": _W
 
 def _bind(function: Any, places: Places) -> Launch:
     pack, words = places[0], (ctypes.c_uint64 * (2 + _WORDS))()
-    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
+    upload = driver.launcher(function, 1, _THREADS, (ctypes.c_void_p * 1)(ctypes.addressof(words)))
     source, read_word = pack["x"].slot, ctypes.c_int64.from_address
 
     def launch(addresses: Sequence[int], stream: int) -> None:
@@ -31,7 +31,7 @@ def _bind(function: Any, places: Places) -> Launch:
             words[0], words[1] = addresses[pack["table"].slot] + offset, count
             start = ctypes.addressof(words) + 2 * _WORD_BYTES
             ctypes.memmove(start, addresses[source] + offset, count * _WORD_BYTES)
-            driver.launch(function, 1, _THREADS, stream, ctypes.addressof(arguments))
+            upload(stream)
 
     return launch
 
