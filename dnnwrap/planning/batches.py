@@ -209,13 +209,14 @@ class Padded:
             raise InputError(
                 f"{self.program.name}: there are {len(lengths)} lengths for a batch of {count}."
             )
-        if lengths and not 0 <= min(lengths) <= max(lengths) <= source.length:
+        longest = max(lengths, default=0)
+        if longest > source.length or min(lengths, default=0) < 0:
             index = next(i for i, length in enumerate(lengths) if not 0 <= length <= source.length)
             raise InputError(
                 f"{self.program.name}: lengths[{index}] is {lengths[index]}, but must be from 0 to "
                 f"{source.length}, the input's length."
             )
-        packed.check_length(max(packed.reach.shortest, *lengths, 0))
+        packed.check_length(max(packed.reach.shortest, longest))
         rows = packed.reach.outputs(source.length)
         result, strides = packed.batch_result(x, source, rows, out)
         return _PaddedBatch((result,), source, rows, strides)

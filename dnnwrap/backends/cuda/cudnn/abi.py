@@ -67,6 +67,7 @@ class Type(Enum):
     def __init__(self, code: int, ctype: Any) -> None:
         self.code = code
         self.ctype = ctype
+        self.one = ctype * 1
 
 
 class Attr(Enum):
@@ -127,6 +128,8 @@ class Attr(Enum):
     def __init__(self, code: int, type: Type) -> None:
         self.code = code
         self.type = type
+
+    __hash__ = object.__hash__  # Enum's own runs in Python, and a new shape hashes a hundred
 
 
 class DataType(IntEnum):

@@ -10,31 +10,37 @@ from dnnwrap.backends.cuda.cudnn.abi import Attr, Kind
 
 Descriptor = c_void_p
 
+_SEQUENCES = (list, tuple)
+
 
 def blank(owner: ExitStack, kind: Kind) -> Descriptor:
     cudnn, descriptor = library.load(), c_void_p()
-    cudnn.check(
-        cudnn.c.cudnnBackendCreateDescriptor(kind, byref(descriptor)), f"create {kind.name}"
-    )
+    if status := cudnn.c.cudnnBackendCreateDescriptor(kind, byref(descriptor)):
+        cudnn.check(status, f"create {kind.name}")
     owner.callback(_destroy, descriptor, kind)
     return descriptor
 
 
 def _destroy(descriptor: Descriptor, kind: Kind) -> None:
     cudnn = library.load()
-    cudnn.check(cudnn.c.cudnnBackendDestroyDescriptor(descriptor), f"destroy {kind.name}")
+    if status := cudnn.c.cudnnBackendDestroyDescriptor(descriptor):
+        cudnn.check(status, f"destroy {kind.name}")
 
 
 def make(owner: ExitStack, kind: Kind, attributes: Mapping[Attr, object]) -> Descriptor:
     """A finalized descriptor. An attribute takes one value or a sequence of them."""
     cudnn, descriptor = library.load(), blank(owner, kind)
+    set_attribute = cudnn.c.cudnnBackendSetAttribute
     for attr, value in attributes.items():
-        values = value if isinstance(value, list | tuple | bytes) else (value,)
-        array = values if isinstance(values, bytes) else (attr.type.ctype * len(values))(*values)
-        set_attribute = cudnn.c.cudnnBackendSetAttribute
-        if status := set_attribute(descriptor, attr.code, attr.type.code, len(array), array):
-            cudnn.check(status, f"set {attr.name} to {value!r}")
-    cudnn.check(cudnn.c.cudnnBackendFinalize(descriptor), f"finalize {kind.name}")
+        type = attr.type
+        if isinstance(value, _SEQUENCES):
+            array = (type.ctype * len(value))(*value)
+        else:
+            array = value if isinstance(value, bytes) else type.one(value)
+        if status := set_attribute(descriptor, attr.code, type.code, len(array), array):
+            cudnn.check(status, f"set {attr.name} to {value!r:.200}")
+    if status := cudnn.c.cudnnBackendFinalize(descriptor):
+        cudnn.check(status, f"finalize {kind.name}")
     return descriptor
 
 
@@ -61,5 +67,6 @@ def _get(descriptor: Descriptor, attr: Attr, array: Any) -> int:
     status = cudnn.c.cudnnBackendGetAttribute(
         descriptor, attr.code, attr.type.code, len(array), byref(written), array or None
     )
-    cudnn.check(status, f"get {attr.name}")
+    if status:
+        cudnn.check(status, f"get {attr.name}")
     return written.value
