@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.pytorch import Forward, State, Tensor, channels_last
 from dnnwrap.backends.cuda.cudnn import library
+from dnnwrap.backends.cuda.cudnn.handle import Handle
 
 _WORKSPACE_BYTES = 512 << 20
 _STRIDE = 2
@@ -25,7 +26,7 @@ class _Recipe:
     def __init__(self, owner: ExitStack, x: Tensor, allow_tf32: bool) -> None:
         self._cudnn = library.load()
         self._c = ctypes.CDLL(self._cudnn.path)
-        self._handle = library.Handle(owner).pointer
+        self._handle = Handle(owner).pointer
         self._workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=x.device)
         is_half = x.dtype == torch.float16
         self._type = _Legacy.HALF if is_half else _Legacy.FLOAT

@@ -48,7 +48,7 @@ class Bare:
         for port, form in zip(ports, forms, strict=True):
             port.check(program.name, form)
         x = ports[0].shape_from(forms[0][0])
-        program.graph.check_size(x, ("rows", "columns"))
+        program.check_size(x, ("rows", "columns"))
         dims = program.output.dims_of(program.graph.shapes(x)[program.graph.y])
         for port, form in zip(ports, forms, strict=True):
             if port.name == "residual":

@@ -57,7 +57,7 @@ class Packed:
     def __init__(self, program: Program) -> None:
         assert program.packer is not None
         self.program, self.packer, self.reach = program, program.packer, program.graph.reach()
-        self.longest = program.graph.longest_input()
+        self.longest = program.longest
         source = program.ports[0]
         self.read_batch = Reader(program.name, source)
         self.read_item = Reader(program.name, source.without_batch("item"))

@@ -41,13 +41,13 @@ class LRU(Generic[K, V]):
             self._release(self._entries.pop(key))
 
 
-class Memo(dict[K, V]):
+class Memo(OrderedDict[K, V]):
     """For values that are cheap to make again. It is safe between threads without a lock."""
 
     CAPACITY = 256
 
     def remember(self, key: K, value: V) -> V:
-        if len(self) >= self.CAPACITY:
-            self.clear()
         self[key] = value
+        if len(self) > self.CAPACITY:
+            self.popitem(last=False)
         return value

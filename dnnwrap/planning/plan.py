@@ -112,15 +112,14 @@ class Plan:
             self._owner = owner.pop_all()
 
     def run(self, call: Call | None, caller_addresses: list[int], stream: int) -> None:
-        launches = self._bindings.get(call)
-        if launches is None:
-            launches = [
-                part.bind(call) if isinstance(part, Stage) else part for part in self._parts
-            ]
-            self._bindings.add(call, launches)
+        launches = self._bindings.get(call) or self.bind(call)
         addresses = caller_addresses + self.addresses
         for launch in launches:
             launch(addresses, stream)
+
+    def bind(self, call: Call | None) -> list[Launch]:
+        launches = [part.bind(call) if isinstance(part, Stage) else part for part in self._parts]
+        return self._bindings.add(call, launches)
 
     def close(self) -> None:
         self._owner.close()

@@ -172,7 +172,10 @@ class PlanCache:
         self._grow(layout.nbytes)
         self._hold_program(program)
         slots, arena = len(signature.inputs) + 1, self.arena.address
-        return Plan(self._backend, choices, layout, arena, slots, self._locate, chosen.is_best)
+        plan = Plan(self._backend, choices, layout, arena, slots, self._locate, chosen.is_best)
+        if program.packer:
+            plan.bind(None)
+        return plan
 
     def _check_arena(self, program: Program, nbytes: int, what: str) -> None:
         if nbytes > self._settings.arena_limit:

@@ -68,7 +68,8 @@ class Port:
                 )
 
     def _gather(self, values: Dims, default: int) -> Dims:
-        return tuple(values[self.axes.index(a)] if a in self.axes else default for a in "NHWC")
+        given = (*values, default)  # an axis that is not there is found at -1
+        return tuple([given[self.axes.find(axis)] for axis in "NHWC"])
 
 
 class Signature(NamedTuple):
@@ -111,12 +112,18 @@ class Program:
         self.output = output
         self.dtype = dtype
         self.packer = Packer(graph) if packed else None
+        self.shortest = graph.shortest_input(0), graph.shortest_input(1)
+        self.longest = graph.longest_input()
 
     def packed_signature(self, bucket: int) -> Signature:
         assert self.packer is not None
         source = self.ports[0]
         shape = Shape(1, bucket * self.packer.stride, source.columns or 1, source.channels or 1)
         return Signature(self.token, (Spec(shape, self.dtype),))
+
+    def check_size(self, x: Shape, units: tuple[str, str]) -> None:
+        if not (self.shortest[0] <= x.rows <= self.longest and self.shortest[1] <= x.columns):
+            self.graph.check_size(x, units)  # which finds the layer to blame
 
     def check_like_result(self, name: str, form: Form, dims: Dims) -> None:
         if tuple(form[0]) != dims:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from dnnwrap import dtypes
@@ -21,7 +21,7 @@ class Run:
     def problem(self) -> Problem:
         return tuple([entry.task for entry in self.entries])
 
-    @property
+    @cached_property
     def buffers(self) -> list[Buffer]:
         """Those that need memory: all but the ones between its entries."""
         links = [entry.buffers["y"] for entry in self.entries[:-1]]
@@ -101,19 +101,20 @@ def _moved(part: Epilogue, conv: Entry, move: Entry) -> tuple[Run, Run]:
     assert isinstance(conv.task, ConvTask) and isinstance(move.task, MoveTask | UnpackTask)
     is_whole = part == conv.task.epilogue
     cut = conv.labels.index(Conv.label) + 1 if is_whole else -1
-    rest = Epilogue() if is_whole else replace(conv.task.epilogue, activation=None)
-    roles = part.operands(conv.task.shape, conv.task.dtype)
-    first = replace(
-        conv,
-        labels=conv.labels[:cut],
-        task=replace(conv.task, epilogue=rest),
-        buffers={role: buffer for role, buffer in conv.buffers.items() if role not in roles},
+    rest = (
+        Epilogue() if is_whole else Epilogue(conv.task.epilogue.bias, conv.task.epilogue.residual)
     )
-    second = replace(
-        move,
-        layer=", ".join(dict.fromkeys((conv.layer, move.layer))),
-        labels=conv.labels[cut:] + move.labels,
-        task=replace(move.task, epilogue=part),
-        buffers=move.buffers | {role: conv.buffers[role] for role in roles},
+    roles = part.operands(conv.task.shape, conv.task.dtype)
+    first = Entry(
+        conv.layer,
+        conv.labels[:cut],
+        ConvTask(conv.task.shape, conv.task.dtype, conv.task.conv, rest),
+        {role: buffer for role, buffer in conv.buffers.items() if role not in roles},
+    )
+    second = Entry(
+        ", ".join(dict.fromkeys((conv.layer, move.layer))),
+        conv.labels[cut:] + move.labels,
+        replace(move.task, epilogue=part),
+        move.buffers | {role: conv.buffers[role] for role in roles},
     )
     return Run((first,)), Run((second,))

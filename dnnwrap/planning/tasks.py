@@ -22,7 +22,10 @@ class Access(enum.IntEnum):
 
     @classmethod
     def of(cls, shape: Shape, strides: Dims, aligned: bool) -> "Access":
-        axes = list(zip(shape, strides, dense_strides(shape), strict=True))
+        dense = dense_strides(shape)
+        if aligned and strides == dense:
+            return cls.DENSE
+        axes = list(zip(shape, strides, dense, strict=True))
         if aligned and all(size == 1 or stride == dense for size, stride, dense in axes):
             return cls.DENSE
         nearest_pixel = min((abs(stride) for size, stride, _ in axes[1:3] if size > 1), default=0)

@@ -29,6 +29,6 @@ def warm_up(executor: Executor, model: Packed, batch: int, length: int, progress
         distances = {bucket: abs(math.log(2 * bucket / top)) for bucket in members}
         ordered = sorted(distances, key=distances.__getitem__)
         with executor.planning() as plans:
-            plans.pin(program, [program.packed_signature(bucket) for bucket in ordered])
+            plans.pin(program, [model.signature(bucket) for bucket in ordered])
         done += len(ordered)
         progress(done, len(buckets))

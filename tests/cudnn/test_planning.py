@@ -18,6 +18,7 @@ from dnnwrap.planning.schedule import schedule
 from dnnwrap.planning.tasks import ConvTask, Epilogue
 from dnnwrap.settings import Settings
 
+H100 = Path(__file__).with_name("h100.json")
 LIMIT = 64 << 20
 SHAPE, CONV = Shape(4, 499, 39, 256), Conv(256, 256, Window(3, 2), Window(3, 2))
 FUSED = Epilogue(bias=True, activation="relu")
@@ -26,7 +27,7 @@ FUSED = Epilogue(bias=True, activation="relu")
 @pytest.fixture(scope="module")
 def h100():
     with ExitStack() as owner:
-        yield engines.Profile(owner, Path(__file__).with_name("h100.json").read_text())
+        yield engines.Profile(owner, H100.read_text())
 
 
 def assert_plans(h100, task, count=2):
@@ -72,7 +73,9 @@ def test_residuals_padding_dilation_and_groups_are_planned(h100, dtype, conv, ep
 def test_a_graph_with_any_activation_finalizes(activation):
     task = ConvTask(SHAPE, FLOAT16, CONV, Epilogue(True, True, activation))
     with ExitStack() as owner:
-        assert operation_graph.build(owner, task, {})  # cuDNN's refusal would raise
+        assert operation_graph.build(
+            owner, descriptors.Shared(owner), task, {}
+        )  # cuDNN's refusal would raise
 
 
 def test_engines_are_dropped_by_workspace_and_by_numerics(h100):
@@ -113,13 +116,14 @@ def test_a_failure_carries_cudnns_own_words():
     assert raised.match(r"finalize TENSOR: CUDNN_STATUS_BAD_PARAM\w* \(.+")
 
 
-def test_every_descriptor_is_released(h100, monkeypatch):
+def test_every_descriptor_is_released(monkeypatch):
     functions, calls = library.load().c, Counter()
     for name in ("cudnnBackendCreateDescriptor", "cudnnBackendDestroyDescriptor"):
         real = getattr(functions, name)
         monkeypatch.setattr(functions, name, lambda *a, n=name, f=real: calls.update([n]) or f(*a))
-    assert_plans(h100, ConvTask(SHAPE, FLOAT16, CONV, FUSED))
     with ExitStack() as owner:
+        h100 = engines.Profile(owner, H100.read_text())
+        assert_plans(h100, ConvTask(SHAPE, FLOAT16, CONV, FUSED))
         task = ConvTask(SHAPE, FLOAT16, CONV)
         assert CudnnProvider(h100, Settings()).recall(owner, (task,), "eng9999", LIMIT) is None
     created, destroyed = calls.values()

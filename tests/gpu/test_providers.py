@@ -11,7 +11,7 @@ from dnnwrap.graph.ops import Conv, Shape
 from dnnwrap.graph.window import Window
 from dnnwrap.planning import rounds
 from dnnwrap.planning.protocols import Rejected
-from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask, UnpackTask
+from dnnwrap.planning.tasks import ConvTask, Epilogue, UnpackTask
 from dnnwrap.planning.trial import Trial
 from dnnwrap.settings import Settings
 from tests import reference
@@ -132,12 +132,8 @@ def test_doctor_finds_the_gpu_and_cudnn():
     assert "libcudnn.so" in findings["cudnn"].detail
 
 
-@pytest.mark.parametrize("kind", [MoveTask, UnpackTask])
-def test_every_offer_for_a_move_is_right(backend, kind):
-    half, shape, bias = np.dtype("float16"), Shape(1, 1501, 1, 288), Epilogue(bias=True)
-    task = (
-        MoveTask(shape, half, half, epilogue=bias) if kind is MoveTask else kind(shape, half, bias)
-    )
+def test_every_offer_for_unpacking_is_right(backend):
+    task = UnpackTask(Shape(1, 1501, 1, 288), np.dtype("float16"), Epilogue(bias=True))
     candidates = backend.providers[0].candidates((task,), 0)
     assert len(candidates) > 1
     for candidate in candidates:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Loader, nvrtc_version
 from dnnwrap.backends.cuda.cudnn import library
-from dnnwrap.backends.cuda.cudnn.library import Handle
+from dnnwrap.backends.cuda.cudnn.handle import Handle
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.backends.cuda.kernels.probe import Probe
 from dnnwrap.backends.cuda.kernels.provider import KernelProvider, source_digest

@@ -190,6 +190,8 @@ def capture_graph(owner: ExitStack, stream: int, work: Callable[[], None]) -> An
             raise _failure(cu.cuStreamEndCapture, status)
         executable = _call(cu.cuGraphInstantiate, graph, 0)
     owner.callback(_call, cu.cuGraphExecDestroy, executable)
+    _call(cu.cuGraphUpload, executable, stream)  # or else its first launch would
+    wait_for_stream(stream)
     return executable
 
 

@@ -1,6 +1,6 @@
 """Backend descriptors: made from named attributes, checked, and released by their owner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_int64, c_void_p
 from typing import Any
@@ -42,6 +42,27 @@ def make(owner: ExitStack, kind: Kind, attributes: Mapping[Attr, object]) -> Des
     if status := cudnn.c.cudnnBackendFinalize(descriptor):
         cudnn.check(status, f"finalize {kind.name}")
     return descriptor
+
+
+class Shared:
+    """Descriptors that no input's size enters, made once for all the plans that use them."""
+
+    _MOST = 1024
+
+    def __init__(self, owner: ExitStack) -> None:
+        self._owner = owner.enter_context(ExitStack())
+        self._made: dict[Hashable, Descriptor] = {}
+
+    def get(
+        self, owner: ExitStack, build: Callable[..., Descriptor], *arguments: Hashable
+    ) -> Descriptor:
+        """build(owner, *arguments). None is dropped while in use, so past the limit none is kept."""
+        key = (build, *arguments)
+        if found := self._made.get(key):
+            return found
+        if len(self._made) >= self._MOST:
+            return build(owner, *arguments)
+        return self._made.setdefault(key, build(self._owner, *arguments))
 
 
 def count(descriptor: Descriptor, attr: Attr) -> int:

@@ -1,5 +1,6 @@
 """cuDNN's engines for a task: listed as plain values, and built into execution plans."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -7,8 +8,9 @@ from typing import NamedTuple
 
 from dnnwrap.backends.cuda.cudnn import descriptors, operation_graph
 from dnnwrap.backends.cuda.cudnn.abi import Attr, BehaviorNote, Heuristic, Kind
-from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, blank, make
-from dnnwrap.backends.cuda.cudnn.library import CudnnError, Handle
+from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, Shared, blank, make
+from dnnwrap.backends.cuda.cudnn.handle import Handle
+from dnnwrap.backends.cuda.cudnn.library import CudnnError
 from dnnwrap.planning.tasks import ConvTask
 
 _MOST_KNOBS = 64
@@ -20,6 +22,7 @@ class Profile:
     def __init__(self, owner: ExitStack, json: str) -> None:
         attributes = {Attr.DEVICEPROP_JSON_REPRESENTATION: json.encode() + b"\0"}
         self.descriptor = make(owner, Kind.DEVICEPROP, attributes)
+        self.shared = Shared(owner)
 
 
 Target = Handle | Profile
@@ -37,6 +40,7 @@ class Engine(NamedTuple):
         return f"eng{self.number}" + "".join(f"_k{knob}={value}" for knob, value in self.knobs)
 
     @classmethod
+    @functools.lru_cache(256)
     def named(cls, name: str) -> "Engine":
         number, *rest = map(int, re.findall(r"-?\d+", name))
         return cls(number, tuple(zip(rest[::2], rest[1::2], strict=True)))
@@ -114,7 +118,7 @@ def _profile(target: Target, attr: Attr) -> dict[Attr, object]:
 
 def _graph(owner: ExitStack, target: Target, task: ConvTask) -> Descriptor:
     handle = _handle(target, Attr.OPERATIONGRAPH_HANDLE)
-    return operation_graph.build(owner, operation_graph.restated(task), handle)
+    return operation_graph.build(owner, target.shared, operation_graph.restated(task), handle)
 
 
 def _suggested(
@@ -156,13 +160,12 @@ def configure(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) 
     made = make(owner, Kind.ENGINE, identity)
     attributes: dict[Attr, object] = {Attr.ENGINECFG_ENGINE: made}
     if engine.knobs:
-        attributes[Attr.ENGINECFG_KNOB_CHOICES] = [
-            make(
-                owner,
-                Kind.KNOB_CHOICE,
-                {Attr.KNOB_CHOICE_KNOB_TYPE: k, Attr.KNOB_CHOICE_KNOB_VALUE: v},
-            )
-            for k, v in engine.knobs
-        ]
+        choices = [target.shared.get(owner, _knob, *knob) for knob in engine.knobs]
+        attributes[Attr.ENGINECFG_KNOB_CHOICES] = choices
     config = make(owner, Kind.ENGINECFG, attributes)
     return Configured(config, _workspace(config), _compiles(made))
+
+
+def _knob(owner: ExitStack, knob: int, value: int) -> Descriptor:
+    choice = {Attr.KNOB_CHOICE_KNOB_TYPE: knob, Attr.KNOB_CHOICE_KNOB_VALUE: value}
+    return make(owner, Kind.KNOB_CHOICE, choice)

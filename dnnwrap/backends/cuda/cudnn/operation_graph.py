@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cuda.cudnn.abi import Attr, DataType, Kind, Plain, Pointwise
-from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, make
-from dnnwrap.graph.ops import Shape
+from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, Shared, make
+from dnnwrap.graph.ops import Conv, Shape
 from dnnwrap.graph.window import Window
 from dnnwrap.planning.tasks import ConvTask
 
@@ -38,22 +38,26 @@ def restated(task: ConvTask) -> ConvTask:
         # The columns are then so many more channels, and a flattened Linear is a 1x1 conv.
         shape = Shape(shape.batch, shape.rows, 1, shape.columns * shape.channels)
         columns = Window()
-    conv = replace(conv, in_channels=shape.channels, rows=rows, columns=columns)
-    return replace(task, shape=shape, conv=conv)
+    conv = Conv(shape.channels, conv.out_channels, rows, columns, conv.groups)
+    return ConvTask(shape, task.dtype, conv, task.epilogue)
 
 
 def _trimmed(window: Window, length: int) -> Window:
     """Symmetric padding, wherever that gives the same outputs."""
+    if window.before == window.after:
+        return window
     symmetric = replace(window, after=window.before)
     return symmetric if symmetric.output_length(length) == window.output_length(length) else window
 
 
-def build(owner: ExitStack, task: ConvTask, extra: Mapping[Attr, object]) -> Descriptor:
-    specs = task.operands()
-    tensors = {
-        role: _tensor(owner, UIDS[role], spec.shape, _DATA_TYPES[spec.dtype])
-        for role, spec in specs.items()
-    }
+def build(
+    owner: ExitStack, shared: Shared, task: ConvTask, extra: Mapping[Attr, object]
+) -> Descriptor:
+    specs, data_type, tensors = task.operands(), _DATA_TYPES[task.dtype], {}
+    for role, spec in specs.items():
+        facts = (UIDS[role], spec.shape, data_type)
+        is_fixed = role in ("weight", "bias")
+        tensors[role] = shared.get(owner, _tensor, *facts) if is_fixed else _tensor(owner, *facts)
     # cuDNN's precompiled fusions are matched in this order only.
     epilogue = [(Pointwise.ADD, tensors[role]) for role in ("residual", "bias") if role in tensors]
     pointwise: list[tuple[Pointwise, Descriptor | None]] = [*epilogue]
@@ -65,31 +69,29 @@ def build(owner: ExitStack, task: ConvTask, extra: Mapping[Attr, object]) -> Des
         _tensor(owner, next(uids), specs["y"].shape, DataType.FLOAT, virtual=True)
         for _ in pointwise
     ] + [tensors["y"]]
-    operations = [_convolution(owner, task, tensors["x"], tensors["weight"], results[0])]
+    geometry = shared.get(owner, _geometry, task.conv.windows())
+    operations = [_convolution(owner, geometry, tensors["x"], tensors["weight"], results[0])]
     for (mode, other), (x, y) in zip(pointwise, itertools.pairwise(results), strict=True):
-        operations.append(_pointwise(owner, mode, x, other, y))
+        operations.append(_pointwise(owner, shared.get(owner, _function, mode), x, other, y))
     return make(owner, Kind.OPERATIONGRAPH, {**extra, Attr.OPERATIONGRAPH_OPS: operations})
 
 
 def _tensor(
     owner: ExitStack, uid: int, shape: Shape, data_type: DataType, virtual: bool = False
 ) -> Descriptor:
-    dims = (shape.batch, shape.channels, shape.rows, shape.columns)
+    batch, rows, columns, channels = shape
     attributes = {
         Attr.TENSOR_UNIQUE_ID: uid,
         Attr.TENSOR_DATA_TYPE: data_type,
-        Attr.TENSOR_DIMENSIONS: dims,
-        Attr.TENSOR_STRIDES: arrays.dense_strides(dims, order=(0, 2, 3, 1)),
+        Attr.TENSOR_DIMENSIONS: (batch, channels, rows, columns),
+        Attr.TENSOR_STRIDES: (rows * columns * channels, 1, columns * channels, channels),
         Attr.TENSOR_BYTE_ALIGNMENT: arrays.ALIGNMENT,
         Attr.TENSOR_IS_VIRTUAL: virtual,
     }
     return make(owner, Kind.TENSOR, attributes)
 
 
-def _convolution(
-    owner: ExitStack, task: ConvTask, x: Descriptor, weight: Descriptor, y: Descriptor
-) -> Descriptor:
-    windows = task.conv.windows()
+def _geometry(owner: ExitStack, windows: tuple[Window, Window]) -> Descriptor:
     geometry = {
         Attr.CONVOLUTION_COMP_TYPE: DataType.FLOAT,
         Attr.CONVOLUTION_CONV_MODE: Plain.CROSS_CORRELATION,
@@ -99,28 +101,38 @@ def _convolution(
         Attr.CONVOLUTION_DILATIONS: [window.dilation for window in windows],
         Attr.CONVOLUTION_FILTER_STRIDES: [window.stride for window in windows],
     }
+    return make(owner, Kind.CONVOLUTION, geometry)
+
+
+def _convolution(
+    owner: ExitStack, geometry: Descriptor, x: Descriptor, weight: Descriptor, y: Descriptor
+) -> Descriptor:
     attributes = {
         Attr.OPERATION_CONVOLUTION_FORWARD_X: x,
         Attr.OPERATION_CONVOLUTION_FORWARD_W: weight,
         Attr.OPERATION_CONVOLUTION_FORWARD_Y: y,
-        Attr.OPERATION_CONVOLUTION_FORWARD_CONV_DESC: make(owner, Kind.CONVOLUTION, geometry),
+        Attr.OPERATION_CONVOLUTION_FORWARD_CONV_DESC: geometry,
         Attr.OPERATION_CONVOLUTION_FORWARD_ALPHA: 1.0,
         Attr.OPERATION_CONVOLUTION_FORWARD_BETA: 0.0,
     }
     return make(owner, Kind.OPERATION_CONVOLUTION_FORWARD, attributes)
 
 
-def _pointwise(
-    owner: ExitStack, mode: Pointwise, x: Descriptor, other: Descriptor | None, y: Descriptor
-) -> Descriptor:
+def _function(owner: ExitStack, mode: Pointwise) -> Descriptor:
     function: dict[Attr, object] = {
         Attr.POINTWISE_MODE: mode,
         Attr.POINTWISE_MATH_PREC: DataType.FLOAT,
     }
     if mode is Pointwise.RELU_FWD:
         function[Attr.POINTWISE_NAN_PROPAGATION] = Plain.PROPAGATE_NAN
+    return make(owner, Kind.POINTWISE, function)
+
+
+def _pointwise(
+    owner: ExitStack, function: Descriptor, x: Descriptor, other: Descriptor | None, y: Descriptor
+) -> Descriptor:
     attributes = {
-        Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: make(owner, Kind.POINTWISE, function),
+        Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: function,
         Attr.OPERATION_POINTWISE_XDESC: x,
         Attr.OPERATION_POINTWISE_YDESC: y,
     }

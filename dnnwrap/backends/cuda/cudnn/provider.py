@@ -11,7 +11,8 @@ from dnnwrap.backends.cuda.cudnn import descriptors, engines
 from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote
 from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor
 from dnnwrap.backends.cuda.cudnn.engines import Engine, Offer, Target
-from dnnwrap.backends.cuda.cudnn.library import CudnnError, Handle
+from dnnwrap.backends.cuda.cudnn.handle import Handle
+from dnnwrap.backends.cuda.cudnn.library import CudnnError
 from dnnwrap.backends.cuda.cudnn.operation_graph import UIDS
 from dnnwrap.backends.cuda.kernels.probe import Probe
 from dnnwrap.planning.lru import LRU

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dnnwrap import arrays
@@ -27,13 +27,14 @@ class Slot(NamedTuple):
 
 
 Field = int | float | Slot | Sequence["Field"]
+_LEAVES = (int, float, Slot)
 
 
 def launcher(
     function: Any, blocks: int, threads: int, fields: Field, round_slot: int | None = None
 ) -> Launch:
     """A kernel may take a `Round` after its struct: the one in `round_slot`, or else a blank."""
-    flat = list(_flattened(fields))
+    flat = _flattened(fields, [])
     pointers = [(index, field.number) for index, field in enumerate(flat) if type(field) is Slot]
     words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
     arguments = (ctypes.c_void_p * 2)(ctypes.addressof(words), ctypes.addressof(_BLANK_ROUND))
@@ -49,12 +50,13 @@ def launcher(
     return launch
 
 
-def _flattened(field: Field) -> Iterator[int | float | Slot]:
-    if isinstance(field, int | float | Slot):
-        yield field
-    else:
-        for part in field:
-            yield from _flattened(part)
+def _flattened(fields: Any, into: list[int | float | Slot]) -> list[int | float | Slot]:
+    for field in fields:
+        if isinstance(field, _LEAVES):
+            into.append(field)
+        else:
+            _flattened(field, into)
+    return into
 
 
 def _word(field: int | float | Slot) -> int:

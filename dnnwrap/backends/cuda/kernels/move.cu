@@ -1,5 +1,5 @@
 // y = epilogue((x - mean) * scale), between any strides.
-// Macros: SOURCE, NORMALIZE, VECTOR, STEPS, SOURCE_PLANAR, TARGET_PLANAR, and the epilogue's.
+// Macros: SOURCE, NORMALIZE, VECTOR, SOURCE_PLANAR, TARGET_PLANAR, and the epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
 
@@ -24,24 +24,16 @@ struct Move {
   }
 };
 
-// A thread moves STEPS vectors of VECTOR channels, and loads them all before it stores any.
+// A thread moves VECTOR channels of one pixel.
 extern "C" __global__ void __launch_bounds__(THREADS) move_vectors(const Move move) {
-  T* targets[STEPS] = {};
-  float values[STEPS][VECTOR] = {};
-#pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
-    i64 index = (i64(blockIdx.x) * STEPS + step) * THREADS + threadIdx.x;
-    const i64 channel = move.parts.split(index) * VECTOR;
-    // Past the end, the last pixel is read again: a branch would keep the loads apart.
-    const Pixel pixel = move.pixels[min(index, move.pixels.count - 1)];
-    if (index < move.pixels.count) targets[step] = move.y.at(pixel, channel);
-    load(move.x.at(pixel, channel), values[step]);
-    move.transform(pixel, channel, values[step]);
-  }
-#pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
-    if (targets[step]) store(targets[step], values[step]);
-  }
+  i64 index = thread_index();
+  const i64 channel = move.parts.split(index) * VECTOR;
+  if (index >= move.pixels.count) return;
+  const Pixel pixel = move.pixels[index];
+  float values[VECTOR];
+  load(move.x.at(pixel, channel), values);
+  move.transform(pixel, channel, values);
+  store(move.y.at(pixel, channel), values);
 }
 
 // The element of a tile that a thread takes in a step. Neighbouring threads take neighbouring
@@ -59,7 +51,7 @@ struct Cell {
 
 // A block moves TILE pixels by TILE channels, turning them in shared memory.
 extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move) {
-  constexpr int CELLS = TILE * TILE / THREADS;
+  constexpr int STEPS = TILE * TILE / THREADS;
   __shared__ float tile[TILE][TILE + 1];
   __shared__ Pixel pixels[TILE];
   __shared__ const SOURCE* sources[TILE];  // both null past the end of y
@@ -78,16 +70,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move
   __syncthreads();
 
   // All loads are issued before any is used.
-  SOURCE loaded[CELLS] = {};
+  SOURCE loaded[STEPS] = {};
 #pragma unroll
-  for (int step = 0; step < CELLS; ++step) {
+  for (int step = 0; step < STEPS; ++step) {
     const Cell<SOURCE_PLANAR> cell(step);
     const SOURCE* source = sources[cell.pixel];
     if (source && cell.channel < channels) loaded[step] = source[cell.channel * move.x.channel_stride];
   }
   // The transform's tables are channels-last, so it goes on the side that is too.
 #pragma unroll
-  for (int step = 0; step < CELLS; ++step) {
+  for (int step = 0; step < STEPS; ++step) {
     const Cell<SOURCE_PLANAR> cell(step);
     float value[1] = {to_float(loaded[step])};
     if (!SOURCE_PLANAR && sources[cell.pixel] && cell.channel < channels) {
@@ -98,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move
   __syncthreads();
 
 #pragma unroll
-  for (int step = 0; step < CELLS; ++step) {
+  for (int step = 0; step < STEPS; ++step) {
     const Cell<TARGET_PLANAR> cell(step);
     T* target = targets[cell.pixel];
     if (!target || cell.channel >= channels) continue;

@@ -31,22 +31,18 @@ def offers(problem: Problem) -> list[Offer]:
         "TARGET_PLANAR": task.target is Access.PLANAR,
     }
     function = "move_tiles" if is_tiled else "move_vectors"
-    found = []
-    for steps in (1, 2) if vector > 1 else (1,):
-        kernel = Kernel.of(_SOURCE, function, macros | {"STEPS": steps})
-        name = function if steps == 1 else f"{function}(steps={steps})"
-        found.append(Offer(name, [Pass(kernel, partial(_bind, is_tiled, vector, steps))]))
-    return found
+    kernel = Kernel.of(_SOURCE, function, macros)
+    return [Offer(function, [Pass(kernel, partial(_bind, is_tiled, vector))])]
 
 
-def _bind(is_tiled: bool, vector: int, steps: int, function: Any, places: Places) -> Launch:
+def _bind(is_tiled: bool, vector: int, function: Any, places: Places) -> Launch:
     [by_role] = places
     y = by_role["x"].shape
     pixels, parts = math.prod(y[:3]), struct.ceil_div(y.channels, _TILE if is_tiled else vector)
     blocks = (
         struct.ceil_div(pixels, _TILE) * parts
         if is_tiled
-        else struct.ceil_div(pixels * parts, _THREADS * steps)
+        else struct.ceil_div(pixels * parts, _THREADS)
     )
     fields = (
         struct.tensor(by_role, "x"),

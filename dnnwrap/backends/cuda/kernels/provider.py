@@ -40,24 +40,20 @@ class KernelProvider:
         self._loader = loader
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
-        return [
-            Candidate(
-                self.name,
-                offer.engine,
-                offer.workspace,
-                partial(self._build, offer),
-                True,
-                offer.prospect,
-            )
-            for offer in offers(problem)
-            if offer.workspace <= workspace_limit
-        ]
+        return [self._candidate(o) for o in offers(problem) if o.workspace <= workspace_limit]
 
     def recall(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
-        candidates = self.candidates(problem, workspace_limit)
-        return next((candidate for candidate in candidates if candidate.engine == engine), None)
+        for module in _MODULES:
+            for offer in module.offers(problem):
+                if offer.engine == engine:
+                    return self._candidate(offer) if offer.workspace <= workspace_limit else None
+        return None
+
+    def _candidate(self, offer: Offer) -> Candidate:
+        build = partial(self._build, offer)
+        return Candidate(self.name, offer.engine, offer.workspace, build, True, offer.prospect)
 
     def _build(self, offer: Offer, owner: ExitStack) -> Operation:
         passes = [(self._loader.load(each.kernel), each) for each in offer.passes]

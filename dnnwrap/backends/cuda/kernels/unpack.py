@@ -25,7 +25,7 @@ def offers(problem: Problem) -> list[Offer]:
     macros = struct.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"POSITIONS": task.positions, "VECTOR": vector}
     found = []
-    for steps in (1, 2, 4):
+    for steps in (1, 2):
         lanes, rest = divmod(task.shape.channels // vector, steps)
         if steps == 1 or (lanes >= _FEWEST_LANES and not rest):
             kernel = Kernel.of(_SOURCE, "unpack", macros | {"STEPS": steps})
