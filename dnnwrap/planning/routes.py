@@ -111,10 +111,11 @@ def _moved(part: Epilogue, conv: Entry, move: Entry) -> tuple[Run, Run]:
         ConvTask(conv.task.shape, conv.task.dtype, conv.task.conv, rest),
         {role: buffer for role, buffer in conv.buffers.items() if role not in roles},
     )
-    second = Entry(
-        ", ".join(dict.fromkeys((conv.layer, move.layer))),
-        conv.labels[cut:] + move.labels,
-        replace(move.task, epilogue=part),
-        move.buffers | {role: conv.buffers[role] for role in roles},
+    second = replace(
+        move,
+        layer=", ".join(dict.fromkeys((conv.layer, move.layer))),
+        labels=conv.labels[cut:] + move.labels,
+        task=replace(move.task, epilogue=part),
+        buffers=move.buffers | {role: conv.buffers[role] for role in roles},
     )
     return Run((first,)), Run((second,))

@@ -5,6 +5,8 @@ import pytest
 import yaml
 
 import dnnwrap as dw
+from dnnwrap.planning import tuner
+from dnnwrap.planning.routes import routes
 from tests import reference
 from tests.reference import ACTIVATIONS, DTYPES, WENET, WHISPER, assert_close, f64, normal
 
@@ -138,3 +140,36 @@ def test_layers_that_work_on_single_frames_run_anywhere_in_a_model(tmp_path, run
     y = ((f64(x) - state["norm.mean"]) * state["norm.istd"]).swapaxes(1, 2)
     y = reference.conv1d(y, state["conv.weight"], state["conv.bias"], padding=(1, 1)).swapaxes(1, 2)
     assert_close(model(x), (y - state["last.mean"]) * state["last.istd"])
+
+
+@pytest.mark.parametrize(
+    "kind", ["activation apart", "activation later", "epilogue apart", "epilogue later"]
+)
+def test_every_route_is_right_whether_or_not_it_would_win(tmp_path, device, monkeypatch, kind):
+    def only_this_kind(entries):
+        offered = list(routes(entries))
+        forced = [route for route in offered if route.kind == kind]
+        covered = {index for route in forced for index in range(route.start, route.end)}
+        assert forced
+        return [r for r in offered if r in forced or not covered & set(range(r.start, r.end))]
+
+    monkeypatch.setattr(tuner, "routes", only_this_kind)
+    conv = {
+        "type": "conv2d",
+        "name": "c",
+        "out_channels": 8,
+        "kernel_size": 3,
+        "activation": "silu",
+    }
+    rng = np.random.default_rng(0)
+    x = normal(rng, (2, 9, 12))
+    with dw.Runtime(device, tune="heuristic", cache_dir=tmp_path) as runtime:
+        for last in ([], [{"type": "flatten"}]):
+            model = load(tmp_path, runtime, {"axes": ["time", "freq"], "freq": 12}, [conv, *last])
+            weight, bias = model.state_dict().values()
+            expected = reference.conv2d(x[:, None], weight, bias, activation="silu")
+            assert_close(model(x), expected.swapaxes(1, 2).reshape(2, 7, -1) if last else expected)
+        residual = normal(rng, expected.shape)
+        options = {"activation": "silu", "residual": residual}
+        y = dw.conv2d(x[:, None], weight, bias, out_layout="NCHW", runtime=runtime, **options)
+        assert_close(y, reference.conv2d(x[:, None], weight, bias, **options))

@@ -47,7 +47,7 @@ def assert_plans(h100, task, count=2):
 def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
     program = dw.load(name, "random", dtype, device="cpu").dense_work().program
     entries = schedule(program, program.packed_signature(512))
-    problems = {run.problem for route in routes(entries) for run in route.runs}
+    problems = {run.problem for route in routes(entries) for run in route.runs()}
     tasks = [task for task, *rest in problems if isinstance(task, ConvTask) and not rest]
     assert len(tasks) >= 4
     for task in tasks:

@@ -56,7 +56,7 @@ class Shared:
     def get(
         self, owner: ExitStack, build: Callable[..., Descriptor], *arguments: Hashable
     ) -> Descriptor:
-        """build(owner, *arguments). None is dropped while in use, so past the limit none is kept."""
+        """build(owner, *arguments). None can be dropped, so past the limit no more are kept."""
         key = (build, *arguments)
         if found := self._made.get(key):
             return found
