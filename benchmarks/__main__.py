@@ -25,8 +25,8 @@ CONTESTS: list[Workload | BareLayer] = [*WORKLOADS, *LAYERS]
 SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "lengths.wenet": partial(lengths.new_lengths, lengths.WENET),
     "lengths.whisper": partial(lengths.new_lengths, lengths.WHISPER),
-    "lengths.conv.relu": partial(lengths.new_shapes, "relu", batch=1),
-    "lengths.conv.gelu": partial(lengths.new_shapes, "gelu", batch=2),
+    "lengths.conv.relu": partial(lengths.new_shapes, "relu", parity=0),
+    "lengths.conv.gelu": partial(lengths.new_shapes, "gelu", parity=1),
     "lengths.ragged": lengths.ragged,
     "lengths.hour": lengths.hour,
     "lengths.stream": lengths.stream,

@@ -79,13 +79,13 @@ def new_lengths(name: str) -> Iterator[Figure]:
         yield Figure("warmup, s", warmup / 1e6)
 
 
-def new_shapes(activation: str, batch: int) -> Iterator[Figure]:
-    """WeNet's second layer alone. The two activations differ in batch, so no shape comes twice."""
+def new_shapes(activation: str, parity: int) -> Iterator[Figure]:
+    """WeNet's second layer alone. Each activation has its own lengths, so none comes twice."""
     conv = torch.nn.Conv2d(256, 256, 3, 2).to(
         "cuda", torch.float16, memory_format=torch.channels_last
     )
-    lengths = np.random.default_rng(0).permutation(np.arange(500, 800))[:101]
-    first, *inputs = (pytorch.channels_last(random(batch, 256, n, 39)) for n in lengths)
+    lengths = np.random.default_rng(0).permutation(np.arange(500 + parity, 800, 2))[:101]
+    first, *inputs = (pytorch.channels_last(random(1, 256, n, 39)) for n in lengths)
     with dw.Runtime("cuda") as runtime:
         ours = dw.Conv2d(256, 256, 3, 2, activation=activation, dtype="float16", runtime=runtime)
         ours.load_state_dict(conv.state_dict())

@@ -105,7 +105,7 @@ class Chooser:
 
     def _would_compile(self, known: _Class, shapes: object, solution: Solution) -> bool:
         return any(
-            pick.compiles_each_shape and not self._store.read("plan", (known.digest, shapes, leg))
+            pick.compiles_each_shape and not self._store.has("plan", (known.digest, shapes, leg))
             for leg in solution
             for pick in leg.picks
         )

@@ -161,8 +161,9 @@ class PlanCache:
         )
         x, packer = signature.inputs[0].shape, program.packer
         size = (size_class(x.rows // packer.stride), x.columns) if packer else class_of_shape(x)
-        name = f"{program.name} in {program.dtype}"
-        return self.chooser.choose(owner, name, needs.entries, size, workspace_limit, may_compile)
+        return self.chooser.choose(
+            owner, program.title, needs.entries, size, workspace_limit, may_compile
+        )
 
     def _make(self, program: Program, signature: Signature, chosen: Chosen) -> Plan:
         self.misses += 1

@@ -57,6 +57,10 @@ class Store:
             raise InputError(f"cannot clear {self.folder}: {error.strerror}.") from None
         return len(found)
 
+    def has(self, kind: str, key: object) -> bool:
+        """Whether `read` is likely to find it. Not public."""
+        return os.access(f"{self.folder}/{key_digest((kind, key))}{_SUFFIX}", os.R_OK)
+
     def read(self, kind: str, key: object) -> bytes | None:
         """Not public."""
         path = self._path(kind, key)
@@ -119,7 +123,7 @@ class Store:
 
 
 def key_digest(key: object) -> str:
-    return hashlib.sha256(json.dumps(key, sort_keys=True, default=_plain).encode()).hexdigest()
+    return hashlib.sha256(_KEY_ENCODER.encode(key).encode()).hexdigest()
 
 
 def _parsed(path: Path) -> tuple[dict[str, object], bytes] | None:
@@ -141,3 +145,6 @@ def _plain(value: object) -> object:
         type(value).__name__,
         {field.name: each for field, each in given if each != field.default},
     ]
+
+
+_KEY_ENCODER = json.JSONEncoder(sort_keys=True, default=_plain)

@@ -71,6 +71,8 @@ class Loader:
         self._lock = threading.Lock()
 
     def load(self, kernel: Kernel) -> Any:
+        if known := self._functions.get(kernel):
+            return known.result()
         mine: Future[Any] = Future()
         with self._lock:
             future = self._functions.setdefault(kernel, mine)

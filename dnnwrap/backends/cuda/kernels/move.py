@@ -1,15 +1,16 @@
 """Changes of layout and dtype, and an epilogue on its own."""
 
+import functools
 import math
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.dtypes import DType
 from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import Access, MoveTask, Problem
+from dnnwrap.planning.tasks import Access, Epilogue, MoveTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _TILE = 256, 64
@@ -20,19 +21,28 @@ def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, MoveTask):
         return []
-    channels, ends = task.shape.channels, {task.source, task.target}
-    is_tiled = Access.PLANAR in ends and channels >= _FEWEST_CHANNELS_FOR_TILES
-    vector = struct.widest_vector(channels, task.dtype) if ends == {Access.DENSE} else 1
-    macros: struct.Macros = struct.epilogue_macros(task.dtype, task.epilogue) | {
-        "SOURCE": task.source_dtype.name,
-        "NORMALIZE": task.normalize,
-        "VECTOR": vector,
-        "SOURCE_PLANAR": task.source is Access.PLANAR,
-        "TARGET_PLANAR": task.target is Access.PLANAR,
-    }
+    types, ends = (task.dtype, task.source_dtype), (task.source, task.target)
+    return [_offer(task.shape.channels, *types, *ends, task.normalize, task.epilogue)]
+
+
+@functools.lru_cache(256)  # a layer with a separate activation asks again for each new shape
+def _offer(
+    channels: int,
+    dtype: DType,
+    source_dtype: DType,
+    source: Access,
+    target: Access,
+    normalize: bool,
+    epilogue: Epilogue,
+) -> Offer:
+    is_tiled = Access.PLANAR in (source, target) and channels >= _FEWEST_CHANNELS_FOR_TILES
+    vector = struct.widest_vector(channels, dtype) if source is target is Access.DENSE else 1
+    macros = struct.epilogue_macros(dtype, epilogue)
+    macros |= {"SOURCE": source_dtype.name, "NORMALIZE": normalize, "VECTOR": vector}
+    macros |= {"SOURCE_PLANAR": source is Access.PLANAR, "TARGET_PLANAR": target is Access.PLANAR}
     function = "move_tiles" if is_tiled else "move_vectors"
     kernel = Kernel.of(_SOURCE, function, macros)
-    return [Offer(function, [Pass(kernel, partial(_bind, is_tiled, vector))])]
+    return Offer(function, [Pass(kernel, functools.partial(_bind, is_tiled, vector))])
 
 
 def _bind(is_tiled: bool, vector: int, function: Any, places: Places) -> Launch:
