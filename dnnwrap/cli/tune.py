@@ -1,5 +1,6 @@
 """dnnwrap tune"""
 
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -23,16 +24,23 @@ def tune(
     json: options.Json = False,
 ) -> None:
     """Fill the tuning store for every size up to a batch and a length."""
+    if runtime.settings.tune == "heuristic":
+        raise dnnwrap.InputError("tune=heuristic times nothing, so there is nothing to save.")
     loaded = dnnwrap.load(model, weights, dtype, runtime, prefix=prefix)
     output.note(f"{loaded.name} in {loaded.dtype} on {runtime.device_description}")
     columns = ("planning", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True)) as bar:
-        task = bar.add_task("", total=None)
-        loaded.warmup(
-            batch,
-            length,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
+    bar = Progress(*columns, console=Console(stderr=True))
+    with ExitStack() as shown:
+
+        def show(done: int, total: int) -> None:
+            if not bar.task_ids:
+                shown.enter_context(bar).add_task("")
+            bar.update(bar.task_ids[0], completed=done, total=total)
+
+        loaded.warmup(batch, length, progress=show)
+    if runtime.store.failure:
+        output.note(f"error: cannot save to {runtime.store.folder}: {runtime.store.failure}.")
+        raise typer.Exit(output.FAILED)
     stats = runtime.stats()
     if json:
         output.as_json(stats)

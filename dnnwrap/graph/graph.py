@@ -90,17 +90,19 @@ class Graph:
         """Which of the input's rows an output depends on, which windows and streams rest on."""
         rules, spans = self.length_rules(), {self.x: (0, 0)}
         for node in self.nodes:
-            if node.op.spans_time:
-                raise InputError(
-                    f"layer {node.layer!r} is a {node.op.label} over all of time, so no output is "
-                    "final before the input ends. Call the model on the whole input."
-                )
             window, step = node.op.windows()[0], rules[node.operands["x"]].stride
             read = [spans[value] for value in node.operands.values() if value in spans]
             before, after = map(max, zip(*read, strict=True))
             trailing = window.extent - 1 - window.before
             spans[node.y] = before + window.before * step, after + trailing * step
         return Reach(rules[self.y], *spans[self.y], self.shortest_input())
+
+    def why_not_in_parts(self) -> str | None:
+        """Where there is a reason, `reach` holds only for a whole input."""
+        for node in self.nodes:
+            if node.op.spans_time:
+                return f"layer {node.layer!r} is a {node.op.label} over all of time"
+        return None
 
     def _longest_inputs(self) -> Iterator[tuple[Node, int]]:
         for node in self.nodes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dnnwrap import arrays, checks
+from dnnwrap.arrays import View
 from dnnwrap.dtypes import DType
 from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
@@ -88,13 +89,22 @@ class Model(Layer):
             "be warmed up for a range of sizes; call it once on each shape"
         ).packed
         with checks.blamed(self.name):
-            batch, length = checks.integer("batch", batch), checks.integer("length", length)
+            batch = checks.integer("batch", batch)
+            length = checks.integer("length", length, packed.reach.shortest)
+            if progress is not None and not callable(progress):
+                raise InputError(f"progress must be a function of two counts, not {progress!r}.")
         packed.check_length(length)
         warm_up(self.runtime.executor(), packed, batch, length, progress or (lambda *_: None))
 
     def stream(self) -> Stream:
         """Open a stream, which takes one item in chunks."""
-        return Stream(self.runtime, self._in_time("stream"))
+        pushes = self._in_time("stream")
+        if reason := pushes.packed.program.graph.why_not_in_parts():
+            raise InputError(
+                f"{self.name} cannot stream: {reason}, so no output is final before the input "
+                "ends. Call the model on the whole input."
+            )
+        return Stream(self.runtime, pushes)
 
     def dense_work(self) -> Bare | Dense:
         """Not public."""
@@ -121,7 +131,12 @@ class Model(Layer):
         if lengths is not None or out is not None:
             raise InputError(f"{self.name}: a list of items takes neither lengths nor out.")
         work = Listed(self._in_time("take a list of items; stack them").packed)
-        return self.runtime.execute(work, [arrays.view(item) for item in items]) if items else []
+        inputs: list[View] = []
+        try:
+            inputs.extend(map(arrays.view, items))
+        except InputError as error:
+            raise InputError(f"{self.name}: the item at index {len(inputs)}: {error}") from None
+        return self.runtime.execute(work, inputs) if inputs else []
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         for key, layer in self._children.items():

@@ -21,14 +21,17 @@ class Stream:
         self._work: Streamed | None = Streamed(pushes)
         dims = packed.program.ports[0].dims_of(packed.frame._replace(rows=0))[1:]
         self._no_frames = arrays.view(np.empty(dims, np.float32))  # of the last chunk's kind
+        self._has_begun = False
 
     def push(self, chunk: Any) -> Any:
         """Take more frames, without a batch axis. Returns the outputs that are now final."""
         view = arrays.view(chunk)
         [result] = self._runtime.execute(self._work or self._open_work(), [view])
         last = self._no_frames
-        if (view.kind is not last.kind or view.device != last.device) and 0 not in view.form[0]:
+        is_other = view.kind is not last.kind or view.device != last.device
+        if is_other and (0 not in view.form[0] or not self._has_begun):
             self._no_frames = _like(view, last)
+        self._has_begun = True
         return result
 
     def flush(self) -> Any:
@@ -50,4 +53,4 @@ class Stream:
 
 def _like(chunk: View, no_frames: View) -> View:
     array, address = chunk.kind.empty(chunk, *no_frames.form[:3])
-    return View(chunk.kind, array, chunk.device, address, no_frames.form)
+    return chunk._replace(array=array, address=address, form=no_frames.form)

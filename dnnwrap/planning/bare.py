@@ -15,6 +15,7 @@ from dnnwrap.planning.tasks import Access, Spec
 from dnnwrap.planning.work import Turn
 
 _BATCH, _ROWS = 0, 1
+_Piece = tuple[Call, list[int]]  # of work that was split, with where its tensors start
 
 
 class _Tensor(NamedTuple):
@@ -37,6 +38,7 @@ class Bare:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._calls: Memo[object, Call] = Memo()
+        self._pieces: Memo[object, list[_Piece]] = Memo(capacity=8)
 
     def check(self, inputs: list[View], out: View | None) -> Call:
         forms = tuple([view.form for view in inputs])
@@ -71,7 +73,8 @@ class Bare:
         if 0 in call.results[0][0]:
             return
         addresses = [view.address for view in inputs] + targets
-        if plan := plans.get(self.program, call.signature):
+        plan = plans.get(self.program, call.signature)
+        if plan:
             yield plan, call, addresses
             return
         types = [*(spec.dtype for spec in call.signature.inputs), self.program.dtype]
@@ -79,10 +82,28 @@ class Bare:
             _Tensor(*operand, dtype, address)
             for operand, dtype, address in zip(call.operands, types, addresses, strict=True)
         ]
-        is_aliased = call.signature.output_aliases_input
-        if is_aliased:
+        if call.signature.output_aliases_input:
             self._check_splits_safely(tensors, inputs)
-        yield from self._split(plans, tensors, is_aliased, range(tensors[-1].shape.rows))
+        # How the work is cut depends on no more of an address than its alignment.
+        rests = tuple([address % arrays.ALIGNMENT for address in addresses])
+        key = (call, rests, plans.arena_limit)
+        pieces = self._pieces.get(key)
+        if pieces is None:
+            whole = [each._replace(address=rest) for each, rest in zip(tensors, rests, strict=True)]
+            pieces = self._pieces.remember(key, self._cut(plans, whole, call))
+        for piece, offsets in pieces:
+            plan = plans.get(self.program, piece.signature)
+            assert plan is not None
+            moved = zip(addresses, rests, offsets, strict=True)
+            yield plan, piece, [address - rest + offset for address, rest, offset in moved]
+
+    def _cut(self, plans: PlanCache, whole: list[_Tensor], call: Call) -> list[_Piece]:
+        aliased, rows = call.signature.output_aliases_input, range(whole[-1].shape.rows)
+        equal: dict[object, Call] = {}  # as one object, so that a plan binds them once
+        return [
+            (equal.setdefault((piece.signature, piece.operands), piece), offsets)
+            for piece, offsets in self._split(plans, whole, aliased, rows)
+        ]
 
     def _call(
         self,
@@ -97,12 +118,12 @@ class Bare:
 
     def _split(
         self, plans: PlanCache, whole: list[_Tensor], aliased: bool, rows: range
-    ) -> Iterator[Turn]:
+    ) -> Iterator[_Piece]:
         """These rows of the result. Work that is too large is halved: its batch, then its rows."""
         tensors, kept_rows = self._window(whole, rows)
         call, batch = self._call(tensors, aliased, kept_rows), whole[0].shape.batch
-        if plan := plans.get(self.program, call.signature):
-            yield plan, call, [tensor.address for tensor in tensors]
+        if plans.fits(self.program, call.signature):
+            yield call, [tensor.address for tensor in tensors]
         elif batch > 1:
             for half in ((0, batch // 2), (batch // 2, batch)):
                 yield from self._split(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dnnwrap.arrays import Dims, Form, View
-from dnnwrap.errors import InputError
+from dnnwrap.errors import InputError, LimitError
 from dnnwrap.planning import rounds
 from dnnwrap.planning.lru import Memo
 from dnnwrap.planning.plan_cache import PlanCache
@@ -129,6 +129,11 @@ class Packed:
             yield self.turn(plans, table)
 
     def check_window_fits(self, plans: PlanCache, length: int) -> None:
+        if reason := self.program.graph.why_not_in_parts():
+            raise LimitError(
+                f"{self.program.name}: an item of {length} frames is too long for arena_limit, and "
+                f"cannot run in windows: {reason}. Raise the limit."
+            )
         least = self.packer.bucket(self.packer.units(min(length, self.reach.longest_span(1))))
         plans.check_fits(self.program, [self.program.packed_signature(least)])
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from dnnwrap.errors import DeviceError
 from dnnwrap.graph.ops import Shape
 from dnnwrap.planning.lru import LRU
 from dnnwrap.planning.protocols import Backend, Candidate, Operation, Rejected
-from dnnwrap.planning.routes import Choice, Run, routes
+from dnnwrap.planning.routes import Choice, Route, routes
 from dnnwrap.planning.schedule import Entry
 from dnnwrap.planning.store import Store, key_digest
 from dnnwrap.planning.tuner import Leg, Pick, Solution, Tuner
@@ -39,6 +39,7 @@ class Chosen(NamedTuple):
 class _Class(NamedTuple):
     digest: str  # of all that its solutions depend on
     about: str
+    tune: str  # the most thorough mode that found any of them
     solutions: list[Solution]
 
 
@@ -61,9 +62,10 @@ class Chooser:
         may_compile: bool,
     ) -> Chosen:
         """The candidates for a schedule whose class is `size`. They are built within `owner`."""
-        key = (size, *map(_without_size, entries))
+        # A winner under a tight arena_limit must not stand in for one with room to spare.
+        key = (size, size_class(workspace_limit or 1), *map(_without_size, entries))
         known = self._classes.get(key) or self._classes.add(key, self._stored(name, key))
-        ways = {(route.start, route.kind): route.runs for route in routes(entries)}
+        ways = {(route.start, route.kind): route for route in routes(entries)}
         shapes = [entry.task.shape for entry in entries]
         recall = partial(self._recall, owner, known, ways, workspace_limit, shapes)
 
@@ -79,7 +81,7 @@ class Chooser:
         found = self.tuner.solve(entries, workspace_limit)
         known.solutions[_MOST_SOLUTIONS - len(found) :] = found
         if self._settings.tune != "heuristic":
-            content = json.dumps({"tune": self._settings.tune, "solutions": known.solutions})
+            content = json.dumps({"tune": known.tune, "solutions": known.solutions})
             self._store.write("choices", known.digest, known.about, content.encode())
         if choices := next(filter(None, map(recall, found)), None):
             return Chosen(choices, True)
@@ -90,7 +92,7 @@ class Chooser:
         digest = key_digest(
             (identity, settings.allow_tf32, settings.providers, settings.workspace_limit, key)
         )
-        known = _Class(digest, f"{name} on {identity[0]}", [])
+        known = _Class(digest, f"{name} on {identity[0]}", settings.tune, [])
         with suppress(ValueError, KeyError, TypeError):
             entry = json.loads(self._store.read("choices", digest) or b"")
             if TUNE_MODES.index(entry["tune"]) >= TUNE_MODES.index(settings.tune):
@@ -101,6 +103,7 @@ class Chooser:
                     )
                     for legs in entry["solutions"]
                 ]
+                return known._replace(tune=entry["tune"])
         return known
 
     def _would_compile(self, known: _Class, shapes: object, solution: Solution) -> bool:
@@ -114,19 +117,28 @@ class Chooser:
         self,
         owner: ExitStack,
         known: _Class,
-        ways: Mapping[tuple[int, str], Callable[[], Sequence[Run]]],
+        ways: Mapping[tuple[int, str], Route],
         workspace_limit: int,
-        shapes: object,
+        shapes: Sequence[Shape],
         solution: Solution,
     ) -> list[Choice] | None:
-        choices = []
+        """None if it does not suit this size, or this version's routes and providers."""
+        choices, reached = [], 0
         for leg in solution:
-            if (leg.start, leg.kind) not in ways:
+            route = ways.get((leg.start, leg.kind))
+            if (
+                route is None
+                or route.start != reached
+                or len(runs := route.runs()) != len(leg.picks)
+            ):
                 return None
-            for run, pick in zip(ways[leg.start, leg.kind](), leg.picks, strict=True):
-                provider = self._providers[pick.provider]
-                candidate = provider.recall(owner, run.problem, pick.engine, workspace_limit)
-                if candidate is None:
+            reached = route.end
+            for run, pick in zip(runs, leg.picks, strict=True):
+                provider = self._providers.get(pick.provider)
+                candidate = provider and provider.recall(
+                    owner, run.problem, pick.engine, workspace_limit
+                )
+                if not candidate:
                     return None
                 if pick.compiles_each_shape:  # which only a leg's one convolution can
                     build = partial(
@@ -134,7 +146,7 @@ class Chooser:
                     )
                     candidate = replace(candidate, build=build)
                 choices.append(Choice(run, candidate))
-        return choices
+        return choices if reached == len(shapes) else None
 
     def _build(self, candidate: Candidate, about: str, key: object, owner: ExitStack) -> Operation:
         """From the store if it is there, and else into it."""

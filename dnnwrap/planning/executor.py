@@ -122,7 +122,8 @@ class Executor:
         """Run where some inputs are on the host. `out` is where the first one is."""
         backend, on_host = self.backend, inputs[0].device == HOST
         stream = backend.stream if on_host else inputs[0].kind.stream(inputs[0].device)
-        direct_out = None if on_host else out
+        work.check(inputs, out)
+        direct_out = None if on_host else out  # one on the host is filled from a fresh result
         fresh = work.check(inputs, direct_out)
         results, targets = (
             ([direct_out.array], [direct_out.address])

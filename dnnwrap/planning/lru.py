@@ -44,10 +44,12 @@ class LRU(Generic[K, V]):
 class Memo(OrderedDict[K, V]):
     """For values that are cheap to make again. It is safe between threads without a lock."""
 
-    CAPACITY = 256
+    def __init__(self, capacity: int = 256) -> None:
+        super().__init__()
+        self._capacity = capacity
 
     def remember(self, key: K, value: V) -> V:
         self[key] = value
-        if len(self) > self.CAPACITY:
+        if len(self) > self._capacity:
             self.popitem(last=False)
         return value

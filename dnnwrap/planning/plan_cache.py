@@ -51,6 +51,7 @@ class PlanCache:
     def __init__(self, backend: Backend, settings: Settings, store: Store) -> None:
         self.hits = self.misses = self.arena_allocations = 0
         self.chooser = Chooser(backend, settings, store)
+        self.arena_limit = settings.arena_limit
         self._backend = backend
         self._settings = settings
         self._plans: LRU[Signature, Plan] = LRU(settings.max_plans, self._release)
@@ -78,7 +79,7 @@ class PlanCache:
             self.hits += 1
             return plan
         needs = _Needs(schedule(program, signature))
-        if not needs.are_within(self._settings.arena_limit):
+        if not needs.are_within(self.arena_limit):
             return None
         with ExitStack() as owner:
             chosen = self._choose(owner, program, signature, needs, may_compile=False)
@@ -116,6 +117,9 @@ class PlanCache:
             capacity = self._capacities[program.token] = self._find_capacity(program)
         return capacity
 
+    def fits(self, program: Program, signature: Signature) -> bool:
+        return _Needs(schedule(program, signature)).are_within(self.arena_limit)
+
     def check_fits(self, program: Program, signatures: Iterable[Signature]) -> None:
         """Refuse work whose smallest pieces, which these are, are still too large."""
         needs = [_Needs(schedule(program, signature)) for signature in signatures]
@@ -133,7 +137,7 @@ class PlanCache:
         self._owner.close()
 
     def _find_capacity(self, program: Program) -> int:
-        packer, limit = program.packer, self._settings.arena_limit
+        packer, limit = program.packer, self.arena_limit
         assert packer is not None
 
         def largest(nbytes: int) -> int:
@@ -155,7 +159,7 @@ class PlanCache:
         needs: _Needs,
         may_compile: bool,
     ) -> Chosen:
-        spare = self._settings.arena_limit - needs.nbytes
+        spare = self.arena_limit - needs.nbytes
         workspace_limit = min(
             self._settings.workspace_limit, spare - spare % arena_layout.ALIGNMENT
         )
@@ -179,10 +183,10 @@ class PlanCache:
         return plan
 
     def _check_arena(self, program: Program, nbytes: int, what: str) -> None:
-        if nbytes > self._settings.arena_limit:
+        if nbytes > self.arena_limit:
             raise LimitError(
                 f"{program.name}: {what} needs an arena of {format_size(nbytes)}, but arena_limit "
-                f"is {format_size(self._settings.arena_limit)}. Raise the limit."
+                f"is {format_size(self.arena_limit)}. Raise the limit."
             )
 
     def _grow(self, nbytes: int) -> None:

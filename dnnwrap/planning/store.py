@@ -38,6 +38,7 @@ class Group:
 class Store:
     def __init__(self, cache_folder: Path) -> None:
         self.folder = cache_folder.absolute() / "store"
+        self.failure: str | None = None  # why the last entry that was not saved could not be
 
     def contents(self) -> list[Group]:
         """What the store holds, grouped by what it is for."""
@@ -59,7 +60,8 @@ class Store:
 
     def has(self, kind: str, key: object) -> bool:
         """Whether `read` is likely to find it. Not public."""
-        return os.access(f"{self.folder}/{key_digest((kind, key))}{_SUFFIX}", os.R_OK)
+        path = f"{self.folder}/{key_digest((kind, key))}{_SUFFIX}"
+        return os.access(path, os.R_OK) and self._is_private()
 
     def read(self, kind: str, key: object) -> bytes | None:
         """Not public."""
@@ -81,11 +83,15 @@ class Store:
             "name": path.stem,
             "sha256": digest,
         }
-        with suppress(OSError):
+        try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if self._is_private():
                 files.write_whole(path, json.dumps(header).encode() + b"\n" + content)
                 self._trim()
+            else:
+                self.failure = "it is not private"
+        except OSError as error:
+            self.failure = error.strerror or str(error)
 
     def _path(self, kind: str, key: object) -> Path:
         return self.folder / (key_digest((kind, key)) + _SUFFIX)
@@ -94,11 +100,11 @@ class Store:
         """Entries hold machine code, so they must be as safe from others as installed code."""
         with suppress(OSError):
             status = self.folder.stat()
-            is_trusted = os.geteuid() == 0 or status.st_uid in (os.geteuid(), 0)
-            if is_trusted and not status.st_mode & stat.S_IWOTH:
+            is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            if status.st_uid in (os.geteuid(), 0) and not is_shared:
                 return True
             message = f"{self.folder} is not used, since other users can write to it."
-            warnings.warn(f"{message} Make it private, or set cache_dir.", RuntimeWarning, 1)
+            warnings.warn(f"{message} Own it with mode 700, or set cache_dir.", RuntimeWarning, 1)
         return False
 
     def _trim(self) -> None:

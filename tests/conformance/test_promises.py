@@ -174,3 +174,10 @@ def test_explain_accounts_for_every_op_once(runtime):
     ]
     assert all(step.seconds > 0 for step in report.steps)
     assert 0 < report.arena_bytes <= runtime.stats().arena_bytes
+
+
+@pytest.mark.parametrize("out", [np.zeros((5, 2, 256), "f4"), np.zeros((1, 2, 256), "f2")])
+def test_a_wrong_out_is_refused_untouched(runtime, out):
+    with pytest.raises(dw.InputError, match="out has"):
+        dw.load("wenet-conv2d4", "random", runtime=runtime)(np.ones((1, 11, 80)), out=out)
+    assert not out.any()

@@ -112,3 +112,10 @@ def test_a_bias_that_cancels_a_large_sum_is_added_before_rounding(runtime):
     x, weight = np.full((1, 64, 40, 40), 40, np.float16), np.full((8, 64, 1, 1), 30, np.float16)
     y = dw.conv2d(x, weight, np.full(8, -60000, np.float16), out_layout="NCHW", runtime=runtime)
     assert (y == 16800).all()  # the sum, 76800, is past the largest float16
+
+
+def test_what_won_under_a_tight_limit_is_not_taken_for_the_best(device, load, tmp_path):
+    for limit in ("64KiB", "2GiB"):
+        with dw.Runtime(device, arena_limit=limit, cache_dir=tmp_path) as runtime:
+            check(load(runtime), normal(np.random.default_rng(0), (1, 20, 16)))
+            assert runtime.stats().tunings == 1

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.graph.graph import Graph
 from dnnwrap.graph.ops import Op
+from dnnwrap.nn.frames import Flatten
 
 X = np.ones((2, 20, 80), np.float32)
 
@@ -31,6 +31,7 @@ def wenet():
         ((X, np.ones((2, 20), bool)), "not bool of shape (2, 20)"),
         ((X, 20), "lengths must be a list or an array, not int"),
         (([X[0], X[1, :, :40]],), "the item at index 1 has shape (20, 40)"),
+        (([X[0], None],), "the item at index 1: expected a NumPy"),
         (([X],), "must have 2 axes: (time, freq)"),
         (([X[0]], [20]), "a list of items takes neither lengths nor out"),
     ],
@@ -64,15 +65,19 @@ def test_a_model_of_images_has_no_lengths(tmp_path):
         dw.load(tmp_path / "m.yaml", "random").stream()
 
 
-def test_an_op_over_all_of_time_is_named_as_the_reason_against_streaming():
+def test_an_op_over_all_of_time_is_named_as_the_reason_against_streaming(wenet):
     @dataclass(frozen=True)
     class TimeNorm(Op):
         label, spans_time = "norm", True
 
-    graph = Graph()
-    graph.add("stem.norm", TimeNorm(), graph.x)
+    class Layer(Flatten):
+        def add_to(self, graph, name, x, residual=None):
+            return graph.add(name, TimeNorm(), x)
+
+    layers = {"stem.norm": Layer(1, wenet.dtype)}
+    model = dw.Model("m", wenet.interface, layers, wenet.dtype, wenet.runtime, wenet.origin)
     with pytest.raises(dw.InputError, match=r"layer 'stem\.norm' is a norm over all of time"):
-        graph.reach()
+        model.stream()
 
 
 def test_a_result_too_large_for_memory_is_a_limit_error(wenet):

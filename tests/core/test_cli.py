@@ -71,6 +71,8 @@ def test_run_on_many_inputs_goes_on_past_a_bad_one(dnnwrap, tmp_path, dtype, sav
         ("run wenet-conv2d4 -o speech.wav b.wav --weights random", "must name a .npy file"),
         ("explain wenet-conv2d4 --config absent.yaml", "cannot read absent.yaml"),
         ("explain wenet-conv2d4 --arena-limit 1KiB", "arena_limit is 1 KiB"),
+        ("tune wenet-conv2d4 --tune heuristic", "nothing to save"),
+        ("tune wenet-conv2d4 --length 3", "length must be an integer of at least 7"),
         ("bench wenet-conv2d4 --batch 1,x", "--batch must be integers"),
     ],
 )
@@ -126,3 +128,8 @@ def test_tune_fills_the_store_for_a_later_process_and_store_shows_and_clears_it(
     assert (group["kind"], group["entries"]) == ("choices", tunings)
     assert "whisper-tiny in float32" in dnnwrap("store --cache-dir cache").stdout
     assert json.loads(dnnwrap("store --cache-dir cache --clear --json").stdout) == []
+
+
+def test_tune_fails_where_it_cannot_save(dnnwrap):
+    done = dnnwrap("tune wenet-conv2d4 --length 7 --cache-dir speech.wav", status=1)
+    assert "cannot save to" in done.stderr

@@ -1,5 +1,6 @@
 """The store's files under faults."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -95,8 +96,9 @@ def test_processes_that_write_one_entry_never_show_a_mixture(store):
     assert [writer.wait() for writer in writers] == [0, 0]
 
 
-def test_a_folder_that_others_can_write_is_not_trusted(store):
-    store.folder.chmod(0o777)
+@pytest.mark.parametrize("mode", [0o707, 0o770])
+def test_a_folder_that_others_can_write_is_not_trusted(store, mode):
+    store.folder.chmod(mode)
     with pytest.warns(RuntimeWarning, match="other users can write"):
         assert store.read("plan", ("gpu", "9.19")) is None
 
@@ -106,3 +108,28 @@ def test_a_folder_that_cannot_be_written_stops_nothing(tmp_path):
     runtime, ones = dw.Runtime("cpu", cache_dir=tmp_path / "file"), np.ones((1, 1, 3), np.float32)
     assert dw.conv1d(ones, ones, runtime=runtime).item() == 3
     assert runtime.store.contents() == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda legs: legs[:-1],
+        lambda legs: legs[1:],
+        lambda legs: [[*leg[:2], [["old", "", False]]] for leg in legs],
+    ],
+)
+def test_choices_that_this_version_cannot_follow_are_a_miss(tmp_path, change):
+    def run():
+        with dw.Runtime("cpu", cache_dir=tmp_path) as runtime:
+            y = dw.load("wenet-conv2d4", "random", runtime=runtime)(np.ones((1, 7, 80)))
+            return y, runtime.stats().tunings
+
+    expected, _ = run()
+    path = only_file(Store(tmp_path))
+    header, entry = map(json.loads, path.read_bytes().splitlines())
+    content = json.dumps(entry | {"solutions": [change(entry["solutions"][0])]}).encode()
+    header["sha256"] = hashlib.sha256(content).hexdigest()
+    path.write_bytes(json.dumps(header).encode() + b"\n" + content)
+    y, tunings = run()
+    assert tunings == 1
+    np.testing.assert_allclose(y, expected, atol=1e-5)

@@ -90,4 +90,7 @@ def test_lengths_and_chunks_as_tensors(runtime):
     assert torch.equal(out_lengths, torch.tensor([6, 2]))
     assert model(x, list(torch.tensor([30, 12])))[1] == [6, 2]
     stream = model.stream()
+    stream.push(x[0, :0])
+    assert torch.is_tensor(stream.flush())
+    stream = model.stream()
     torch.testing.assert_close(torch.cat([stream.push(x[0]), stream.flush()]), y[0])

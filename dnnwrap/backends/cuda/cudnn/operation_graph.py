@@ -12,7 +12,7 @@ from dnnwrap.graph.ops import Conv, Shape
 from dnnwrap.graph.window import Window
 from dnnwrap.planning.tasks import ConvTask
 
-UIDS = {"x": 1, "weight": 2, "bias": 3, "residual": 4, "y": 5}
+UIDS = {"x": 1, "weight": 2, "bias": 3, "residual": 4, "y": 5}  # stored plans hold these
 
 _DATA_TYPES = {
     dtypes.FLOAT32: DataType.FLOAT,

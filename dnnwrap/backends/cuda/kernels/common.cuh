@@ -61,7 +61,9 @@ DEVICE void store(Element* target, const float (&values)[N]) {
   } else {
     unsigned pairs[(N + 1) / 2];
 #pragma unroll
-    for (int i = 0; i < N; i += 2) pairs[i / 2] = round_pair(values[i], values[(i + 1) % N], target);
+    for (int i = 0; i < N; i += 2) {
+      pairs[i / 2] = round_pair(values[i], values[(i + 1) % N], target);
+    }
     memcpy(&word, pairs, sizeof word);
   }
   __stwb(reinterpret_cast<Word*>(target), word);  // an assignment may be split into four stores
@@ -116,7 +118,9 @@ struct Tensor {
 struct Window {
   i64 length, size, stride, dilation, before;
 
-  DEVICE i64 position(i64 output, i64 tap) const { return output * stride - before + tap * dilation; }
+  DEVICE i64 position(i64 output, i64 tap) const {
+    return output * stride - before + tap * dilation;
+  }
   DEVICE bool holds(i64 position) const { return u64(position) < u64(length); }
 };
 

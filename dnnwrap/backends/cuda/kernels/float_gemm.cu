@@ -2,9 +2,9 @@
 // engines for this transpose x and y into their workspace first; this does not.
 //
 // A block computes a tile of pixels by channels. It walks the taps DEPTH input channels at a time,
-// fetching the next slice into registers while it multiplies the one in shared memory. Where there are
-// too few tiles to fill the GPU, several blocks each take a part of the walk, and a second launch
-// adds the parts, always in the same order.
+// fetching the next slice into registers while it multiplies the one in shared memory. Where there
+// are too few tiles to fill the GPU, several blocks each take a part of the walk, and a second
+// launch adds the parts, always in the same order.
 // Macros: TILE_PIXELS, TILE_CHANNELS (multiples of SPAN), and the epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
@@ -48,7 +48,9 @@ struct alignas(16) Slice {
 #pragma unroll
     for (int span = 0; span < SPANS; ++span) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) values[depth + i][swizzled(depth, line) + span * SPAN] = fetched[span][i];
+      for (int i = 0; i < 4; ++i) {
+        values[depth + i][swizzled(depth, line) + span * SPAN] = fetched[span][i];
+      }
     }
   }
 
@@ -148,7 +150,8 @@ float_gemm(const __grid_constant__ FloatGemm conv) {
       for (int p = 0; p < PIXEL_SPANS * 4; ++p) {
 #pragma unroll
         for (int c = 0; c < CHANNEL_SPANS * 4; ++c) {
-          sums[p][c / 4][c % 4] = fmaf(x[p / 4][p % 4], weights[c / 4][c % 4], sums[p][c / 4][c % 4]);
+          float& sum = sums[p][c / 4][c % 4];
+          sum = fmaf(x[p / 4][p % 4], weights[c / 4][c % 4], sum);
         }
       }
     }
@@ -177,6 +180,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) add_parts(const FloatGemm 
   if (index >= conv.pixels.count) return;
   float sums[4] = {};
 #pragma unroll 8
-  for (i64 part = 0; part < conv.parts.value; ++part) add(conv.partial_sum(part, index, channel), sums);
+  for (i64 part = 0; part < conv.parts.value; ++part) {
+    add(conv.partial_sum(part, index, channel), sums);
+  }
   conv.finish(conv.pixels[index], channel, sums);
 }

@@ -75,7 +75,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move
   for (int step = 0; step < STEPS; ++step) {
     const Cell<SOURCE_PLANAR> cell(step);
     const SOURCE* source = sources[cell.pixel];
-    if (source && cell.channel < channels) loaded[step] = source[cell.channel * move.x.channel_stride];
+    if (source && cell.channel < channels) {
+      loaded[step] = source[cell.channel * move.x.channel_stride];
+    }
   }
   // The transform's tables are channels-last, so it goes on the side that is too.
 #pragma unroll

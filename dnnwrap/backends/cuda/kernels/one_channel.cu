@@ -5,7 +5,8 @@
 // strides and normalizing it on the way. Each thread then keeps the weights of VECTOR output
 // channels in registers, and runs them over those windows.
 // When PACKED, x is a round's pieces and y is the packed tensor.
-// Macros: SOURCE, PACKED, NORMALIZE, KERNEL_ROWS, KERNEL_COLUMNS, VECTOR, PIXELS, and the epilogue's.
+// Macros: SOURCE, PACKED, NORMALIZE, KERNEL_ROWS, KERNEL_COLUMNS, VECTOR, PIXELS, and the
+// epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
 #include "round.cuh"
@@ -68,8 +69,9 @@ one_channel(const OneChannel conv, const Round round) {
   const int first_patch = threadIdx.x / lanes;
   const bool has_work = channel < conv.channels && first_patch < pixels_a_step;
   // The rest of a bucket, past the last item, is left as it is.
-  const i64 used = PACKED ? round.units * conv.unit.value * conv.pixels.columns.value : conv.pixels.count;
-  const int count = min(i64(PIXELS), min(used, conv.pixels.count) - pixel_block * PIXELS);
+  const i64 packed = round.units * conv.unit.value * conv.pixels.columns.value;
+  const i64 used = PACKED ? min(packed, conv.pixels.count) : conv.pixels.count;
+  const int count = min(i64(PIXELS), used - pixel_block * PIXELS);
   if (count <= 0) return;
 
   for (int i = threadIdx.x; i < count; i += THREADS) {

@@ -42,7 +42,9 @@ struct Segment {
     for (int i = 0; i < N; ++i) {
       const Cell at = cell(i);
       const char* address = source + at.row * row_stride + at.inner * inner_stride;
-      if (at.is_there && at.row >= history_rows) loaded[i] = *reinterpret_cast<const Element*>(address);
+      if (at.is_there && at.row >= history_rows) {
+        loaded[i] = *reinterpret_cast<const Element*>(address);
+      }
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = to_float(loaded[i]);

@@ -17,7 +17,8 @@ struct Unpack {
 };
 
 // The padding's size is not the plan's to know, so the grid strides over what there is to write.
-extern "C" __global__ void __launch_bounds__(THREADS) unpack(const Unpack unpack, const Round round) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+unpack(const Unpack unpack, const Round round) {
   const i64 count = round.written * unpack.columns.value * unpack.lanes.value;
   for (i64 index = thread_index(); index < count; index += i64(gridDim.x) * THREADS) {
     i64 written = index;
@@ -41,7 +42,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) unpack(const Unpack unpack
       }
     }
 
-    char* target = segment.target + row * round.target_row_stride + column * round.target_column_stride;
+    char* target =
+        segment.target + row * round.target_row_stride + column * round.target_column_stride;
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const int channel = first_channel + step * channel_step;
