@@ -98,6 +98,11 @@ class _Torch(Kind):
         self.stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
             lambda device: torch.cuda.current_stream(device).cuda_stream
         )
+        # What torch.compile's code allocates with, since it skips the dispatcher. It takes plain
+        # tuples only, and uses the current device.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self._current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+        self._empty_cuda = self._current_device and getattr(guards, "_empty_strided_cuda", None)
 
     def view(self, array: Any) -> View:
         try:
@@ -117,10 +122,11 @@ class _Torch(Kind):
         return tuple.__new__(View, fields)
 
     def empty(self, like: View, shape: Dims, strides: Dims, dtype: DType) -> tuple[Any, int]:
-        if dtype is like.form[2]:
-            array = like.array.new_empty_strided(shape, strides)
+        theirs = self._to_torch[dtype]
+        if like.device != HOST and self._empty_cuda and like.device == self._current_device():
+            array = self._empty_cuda(shape, strides, theirs)
         else:
-            array = like.array.new_empty_strided(shape, strides, dtype=self._to_torch[dtype])
+            array = like.array.new_empty_strided(shape, strides, dtype=theirs)
         return array, array.data_ptr()
 
     def to_numpy(self, array: Any) -> NDArray[Any]:

@@ -28,10 +28,9 @@ class Block(Layer):
         if residual is not None:
             inputs.append(arrays.view(residual))
         key = (len(inputs[0].form[0]), residual is not None)
-        programs = self._programs
-        if key not in programs:
-            programs[key] = Bare(self._program(*key))
-        return self.runtime.execute(programs[key], inputs, out)[0]
+        known = self._programs
+        work = known.get(key) or known.setdefault(key, Bare(self._program(*key)))
+        return self.runtime.execute(work, inputs, out)[0]
 
     def _program(self, rank: int, has_residual: bool) -> Program:
         name, graph = type(self).__name__, Graph()

@@ -1,6 +1,7 @@
 """Calls that run on the caller's own tensors, with a plan for each exact shape."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from dnnwrap import arrays
@@ -14,6 +15,7 @@ from dnnwrap.planning.program import Call, Program, Signature
 from dnnwrap.planning.tasks import Access, Spec
 from dnnwrap.planning.work import Turn
 
+_FORM = attrgetter("form")
 _BATCH, _ROWS = 0, 1
 _Piece = tuple[Call, list[int]]  # of work that was split, with where its tensors start
 
@@ -41,7 +43,7 @@ class Bare:
         self._pieces: Memo[object, list[_Piece]] = Memo(capacity=8)
 
     def check(self, inputs: list[View], out: View | None) -> Call:
-        forms = tuple([view.form for view in inputs])
+        forms = tuple(map(_FORM, inputs))
         key = (forms, out.form, any(map(out.overlaps, inputs))) if out else (forms, None, False)
         return self._calls.get(key) or self._calls.remember(key, self._checked(*key))
 

@@ -196,3 +196,12 @@ def test_ragged_calls_in_flight_keep_their_own_tables(torch, wenet):
     assert not torch.cuda.current_stream().query()
     for y, out_lengths in results:
         assert_close(host(y), whole * (np.arange(7) < out_lengths[:, None])[..., None], "float16")
+
+
+def test_a_result_is_an_ordinary_tensor_in_any_mode(torch, wenet):
+    x = torch.randn(1, 31, 80, device="cuda")
+    with torch.inference_mode():
+        inferred = wenet[0](x)
+    y = wenet[0](x)
+    assert (inferred.is_inference(), y.is_inference(), y.requires_grad) == (True, False, False)
+    assert torch.equal(y + 1, inferred + 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 
 from dnnwrap import dtypes
 from dnnwrap.backends.cuda.cudnn import descriptors, engines
@@ -147,10 +148,10 @@ class _Executable:
         owner.callback(self._packs.clear)
 
     def bind(self, places: Places, workspace_slot: int) -> Launch:
-        slots = [*(places[0][role].slot for role in self._roles), workspace_slot]
+        pick = itemgetter(*(places[0][role].slot for role in self._roles), workspace_slot)
 
         def launch(addresses: Sequence[int], stream: int) -> None:
-            key = tuple([addresses[slot] for slot in slots])
+            key = pick(addresses)
             pack, _ = self._packs.get(key) or self._packs.add(key, self._variant_pack(key))
             self._handle.execute(self._plan, pack, stream)
 
