@@ -1,5 +1,7 @@
 """NVRTC compiles every kernel for every supported generation, with no GPU."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -59,3 +61,19 @@ def test_a_compile_error_carries_the_compilers_message(tmp_path):
     (tmp_path / "bad.cu").write_text("__global__ void f() { undeclared_name(); }")
     with pytest.raises(dw.DeviceError, match="undeclared_name"):
         compile_kernel(Kernel.of(tmp_path / "bad.cu", "f", {}), "sm_90")
+
+
+def test_a_new_process_can_make_its_first_compiles_in_many_threads():
+    program = """
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dnnwrap.backends.cuda.compiler import compile_kernel
+from dnnwrap.backends.cuda.kernels import upload
+
+def staggered(index):
+    time.sleep(index / 100)
+    return compile_kernel(upload.PASS.kernel, "sm_90")[1:4].decode()
+
+print(*set(ThreadPoolExecutor(32).map(staggered, range(32))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "ELF\n"

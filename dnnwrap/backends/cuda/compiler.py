@@ -12,6 +12,8 @@ from dnnwrap.backends.cuda import driver
 from dnnwrap.errors import DeviceError
 from dnnwrap.planning.store import Store
 
+_importing = threading.Lock()
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -49,7 +51,10 @@ def nvrtc_version() -> str:
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
-    from cuda.core import Program, ProgramOptions  # slow to import, and a warm store never needs it
+    # It is slow to import, and a warm store never needs it. It swaps its own entry in sys.modules
+    # as it loads, so a second thread would get it half made.
+    with _importing:
+        from cuda.core import Program, ProgramOptions
 
     options = ProgramOptions(name=kernel.path.name, arch=architecture, std="c++17")
     try:
