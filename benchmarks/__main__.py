@@ -73,7 +73,7 @@ def main() -> int:
     for name in scenarios:
         with torch.no_grad():
             figures[name] = list(SCENARIOS[name]())
-        output.note(f"{name}: {[round(figure.dnnwrap or 0, 2) for figure in figures[name]]}")
+        output.note(f"{name}: {[round(float(figure.dnnwrap or 0), 2) for figure in figures[name]]}")
 
     print(f"{where}, PyTorch {torch.__version__}")
     report.contests(rows)

@@ -35,47 +35,59 @@ def plain(family: str, state: State) -> Forward:
 
 
 def hand_fused(family: str, state: State) -> Forward:
-    return {"wenet": _fused_wenet, "whisper": _fused_whisper}[family](state)
+    """PyTorch has no convolution with GELU, so for Whisper this is only channels-last."""
 
+    def conv_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return torch.cudnn_convolution_relu(x, weight, bias, (2, 2), (0, 0), (1, 1), 1)
 
-def _fused_wenet(state: State) -> Forward:
-    convs = [(channels_last(w), b) for w, b in (_pair(state, "conv.0"), _pair(state, "conv.2"))]
-    weight, bias = _pair(state, "out.0")
-    permuted = weight.unflatten(1, (len(convs[1][0]), -1)).transpose(1, 2).flatten(1)
-
-    def forward(x: Tensor) -> Tensor:
-        x = x[..., None].permute(0, 3, 1, 2)
-        for conv in convs:
-            x = torch.cudnn_convolution_relu(x, *conv, (2, 2), (0, 0), (1, 1), 1)
-        return functional.linear(x.permute(0, 2, 3, 1).flatten(2), permuted, bias)
-
-    return forward
-
-
-def _fused_whisper(state: State) -> Forward:
-    """PyTorch has no convolution with GELU, so channels-last is all that can be done by hand."""
-    pairs = (_pair(state, "conv1"), _pair(state, "conv2"))
-    convs = [(channels_last(weight[:, :, None]), bias) for weight, bias in pairs]
-
-    def forward(x: Tensor) -> Tensor:
-        x = channels_last(x[:, :, None])
-        for stride, conv in enumerate(convs, start=1):
-            x = functional.gelu(functional.conv2d(x, *conv, (1, stride), (0, 1)))
-        return x[:, :, 0].transpose(1, 2) + state["embed_positions.weight"][: x.shape[3]]
-
-    return forward
+    return _on_channels_last(family, _laid_out(state), conv_relu)
 
 
 def compiled(family: str, state: State) -> Forward:
+    """From the channels-last form: given upstream's, it transposes between the layers."""
     from torch._inductor import config
+
+    def conv_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.conv2d(x, weight, bias, stride=2).relu()
+
+    def forward(x: Tensor) -> Tensor:
+        frozen = dict(zip(state, module.tensors, strict=True))
+        return _on_channels_last(family, frozen, conv_relu)(x)
 
     # Freezing folds only the parameters of a module.
     module = torch.nn.Module()
-    module.tensors = torch.nn.ParameterList(state.values())
-    module.forward = lambda x: plain(family, dict(zip(state, module.tensors, strict=True)))(x)
+    module.tensors, module.forward = torch.nn.ParameterList(_laid_out(state).values()), forward
     config.freezing = True
     torch.compiler.reset()
     return torch.compile(module.eval(), mode="max-autotune-no-cudagraphs", dynamic=False)
+
+
+def _laid_out(state: State) -> State:
+    """Convolutions as 2-D and channels-last, and the Linear's columns in the order they meet."""
+    changed = {
+        key: channels_last(weight if weight.ndim == 4 else weight[:, :, None])
+        for key, weight in state.items()
+        if weight.ndim > 2
+    }
+    if "out.0.weight" in state:
+        by_channel = state["out.0.weight"].unflatten(1, (len(state["conv.2.weight"]), -1))
+        changed["out.0.weight"] = by_channel.transpose(1, 2).flatten(1)
+    return {**state, **changed}
+
+
+def _on_channels_last(family: str, state: State, conv_relu: Callable[..., Tensor]) -> Forward:
+    def wenet(x: Tensor) -> Tensor:
+        x = conv_relu(x[..., None].permute(0, 3, 1, 2), *_pair(state, "conv.0"))
+        x = conv_relu(x, *_pair(state, "conv.2"))
+        return functional.linear(x.permute(0, 2, 3, 1).flatten(2), *_pair(state, "out.0"))
+
+    def whisper(x: Tensor) -> Tensor:
+        x = channels_last(x[:, :, None])
+        for stride, layer in enumerate(("conv1", "conv2"), start=1):
+            x = functional.gelu(functional.conv2d(x, *_pair(state, layer), (1, stride), (0, 1)))
+        return x[:, :, 0].transpose(1, 2) + state["embed_positions.weight"][: x.shape[3]]
+
+    return {"wenet": wenet, "whisper": whisper}[family]
 
 
 def in_cuda_graph(forward: Forward, x: Tensor) -> Callable[[], Tensor]:
