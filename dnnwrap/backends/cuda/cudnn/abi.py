@@ -1,6 +1,6 @@
 """The values and signatures of cudnn_graph.h that dnnwrap uses. They hold for all of cuDNN 9."""
 
-from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_float, c_int, c_int64, c_size_t
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_float, c_int, c_int64, c_size_t
 from ctypes import c_void_p as pointer
 from enum import Enum, IntEnum
 from typing import Any
@@ -52,7 +52,6 @@ class Type(Enum):
     BOOLEAN = 2, c_bool
     INT64 = 3, c_int64
     FLOAT = 4, c_float
-    DOUBLE = 5, c_double
     VOID_PTR = 6, pointer
     CONVOLUTION_MODE = 7, c_int
     HEUR_MODE = 8, c_int
