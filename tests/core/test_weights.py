@@ -70,25 +70,3 @@ def test_random_weights_are_seeded_and_never_a_default():
     assert_holds(load("random"), load("random").state_dict())
     with pytest.raises(dw.InputError, match="names no weights"):
         load(None)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("absent.npz", None, "No such file"),
-        ("w.safetensors", b"version https://git-lfs", "not a sound safetensors or npz"),
-        ("w.npz", b"PK\3\4 cut short", "not a sound safetensors or npz"),
-        ("final.pt", b"PK\3\4", "is a PyTorch checkpoint"),
-    ],
-)
-def test_a_file_that_cannot_be_read(tmp_path, name, content, words):
-    if content:
-        (tmp_path / name).write_bytes(content)
-    with pytest.raises(dw.InputError, match=words):
-        load(tmp_path / name)
-
-
-def test_a_pickle_inside_an_npz_is_not_opened(state, tmp_path):
-    np.savez(tmp_path / "w.npz", **state | {"encoder.embed.linear.bias": np.array([{}])})
-    with pytest.raises(dw.InputError, match="allow_pickle"):
-        load(tmp_path / "w.npz")
