@@ -1,44 +1,149 @@
-"""Audio features as each toolkit trains on them: from 16 kHz samples to (time, bins)."""
+"""Audio features as each toolkit trains on them, from 16 kHz samples within ±1."""
 
-from collections.abc import Callable
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dnnwrap import checks
 from dnnwrap.errors import InputError
 from dnnwrap.formats.audio import RATE
+from dnnwrap.strict_yaml import Section
 
 Floats = NDArray[np.float32]
 
-_WHISPER_SECONDS, _WHISPER_FRAMES = 30, 3000
+_WINDOWS = ("povey", "hamming", "hanning")
+_WINDOW_SAMPLES, _HOP = 400, 160
+_FEWEST_BINS = 3
 
 
-def _kaldi_fbank(samples: Floats, bins: int) -> Floats:
-    import kaldi_native_fbank as knf
+@dataclass(frozen=True)
+class Recipe(ABC):
+    """A subclass's fields are its keys in a model's file."""
 
-    options = knf.FbankOptions()
-    options.frame_opts.dither = 0
-    options.mel_opts.num_bins = bins
-    return _frames(knf.OnlineFbank(options), samples * 32768, bins)
+    needs_bins: ClassVar[bool] = True
+    piece_frames: ClassVar[int | None] = None  # where each run of so many is an item of its own
+
+    @abstractmethod
+    def __call__(self, samples: Floats, bins: int) -> Floats:
+        """(time, bins), or (time,) where it needs no bins."""
 
 
-def _whisper(samples: Floats, bins: int) -> Floats:
-    import kaldi_native_fbank as knf
+@dataclass(frozen=True)
+class _KaldiFbank(Recipe):
+    window: str = "povey"
+    subtract_mean: bool = False
 
-    if len(samples) > _WHISPER_SECONDS * RATE:
+    def __call__(self, samples: Floats, bins: int) -> Floats:
+        import kaldi_native_fbank as knf
+
+        _check_bins(bins, most=126)
+        options = knf.FbankOptions()
+        options.frame_opts.dither = 0
+        options.frame_opts.window_type = self.window
+        options.mel_opts.num_bins = bins
+        frames = _frames(knf.OnlineFbank(options), samples * 32768, bins)
+        return _centred(frames) if self.subtract_mean else frames
+
+
+@dataclass(frozen=True)
+class _Nemo(Recipe):
+    normalize: bool = True
+
+    def __call__(self, samples: Floats, bins: int) -> Floats:
+        import kaldi_native_fbank as knf
+
+        _check_bins(bins, most=192)
+        options = knf.FbankOptions()
+        options.frame_opts.dither = options.frame_opts.preemph_coeff = 0
+        options.frame_opts.remove_dc_offset = False
+        options.frame_opts.window_type = "hanning"
+        options.mel_opts.num_bins = bins
+        options.mel_opts.low_freq = 0
+        options.mel_opts.is_librosa = True
+        options.use_log_fbank = False
+        # NeMo emphasises the whole signal and centres its frames. Kaldi does neither.
+        emphasised = np.concatenate([samples[:1], samples[1:] - 0.97 * samples[:-1]])
+        padded = np.pad(emphasised, _WINDOW_SAMPLES // 2)
+        power = _frames(knf.OnlineFbank(options), padded, bins)[: len(samples) // _HOP]
+        level = np.log(power + 2**-24)
+        if not self.normalize:
+            return level
+        centred = _centred(level)
+        deviation: Floats = np.sqrt(_sum_over_time(centred**2, divisor=len(centred) - 1))
+        return centred / (deviation + np.float32(1e-5))
+
+
+@dataclass(frozen=True)
+class _Whisper(Recipe):
+    piece_frames: ClassVar[int] = 3000
+
+    def __call__(self, samples: Floats, bins: int) -> Floats:
+        _check_bins(bins, most=149)
+        step = self.piece_frames * _HOP
+        starts = range(0, max(len(samples), 1), step)
+        return np.concatenate([self._piece(samples[at : at + step], bins) for at in starts])
+
+    def _piece(self, samples: Floats, bins: int) -> Floats:
+        import kaldi_native_fbank as knf
+
+        options = knf.WhisperFeatureOptions()
+        options.dim = bins
+        filled = np.pad(samples, (0, self.piece_frames * _HOP - len(samples)))
+        # knf's frames sit half a hop later than Whisper's. Padded so, its second is our first.
+        shifted = np.pad(filled, (240, 200), mode="reflect")
+        power = _frames(knf.OnlineWhisperFbank(options), shifted, bins)[1 : self.piece_frames + 1]
+        level = np.log10(np.maximum(power, 1e-10))
+        return (np.maximum(level, level.max() - 8) + 4) / 4
+
+
+@dataclass(frozen=True)
+class _Waveform(Recipe):
+    needs_bins: ClassVar[bool] = False
+    normalize: bool = True
+
+    def __call__(self, samples: Floats, bins: int) -> Floats:
+        if not self.normalize:
+            return samples
+        centred = _centred(samples)
+        variance = _sum_over_time(centred**2, divisor=len(centred))
+        return centred / np.sqrt(variance + np.float32(1e-7))
+
+
+_RECIPES: dict[str, type[Recipe]] = {
+    "kaldi_fbank": _KaldiFbank,
+    "nemo": _Nemo,
+    "whisper": _Whisper,
+    "waveform": _Waveform,
+}
+
+
+def parse(section: Section) -> Recipe:
+    """The recipe that a model file's `features` mapping names."""
+    if "type" not in section:
+        raise section.error(f"features needs a type. The choices are: {', '.join(_RECIPES)}.")
+    with section.blamed("type"):
+        recipe = _RECIPES[checks.choice("feature type", section["type"], _RECIPES)]
+    section.check_keys(["type", *(field.name for field in fields(recipe))])
+    return recipe(**{key: _option(section, key) for key in section if key != "type"})
+
+
+def _option(section: Section, key: str) -> str | bool:
+    with section.blamed(key):
+        if key == "window":
+            return checks.choice(key, section[key], _WINDOWS)
+        return checks.boolean(key, section[key])
+
+
+def _check_bins(bins: int, most: int) -> None:
+    """Past `most`, some mel filter is so narrow that it holds no frequency of the FFT."""
+    if not _FEWEST_BINS <= bins <= most:
         raise InputError(
-            f"it lasts {len(samples) / RATE:.2f} s, but Whisper takes at most "
-            f"{_WHISPER_SECONDS} s. Split it."
+            f"the model's input has {bins} bins, but its audio features can have only "
+            f"{_FEWEST_BINS} to {most}. Change the input's size, or save the features as .npy."
         )
-    options = knf.WhisperFeatureOptions()
-    options.dim = bins
-    window = np.pad(samples, (0, _WHISPER_SECONDS * RATE - len(samples)))
-    # knf's frames sit half a hop later than Whisper's. With this padding, its second is our first.
-    shifted = np.pad(window, (240, 200), mode="reflect")
-    power = _frames(knf.OnlineWhisperFbank(options), shifted, bins)[1 : _WHISPER_FRAMES + 1]
-    level = np.log10(np.maximum(power, 1e-10))
-    return (np.maximum(level, level.max() - 8) + 4) / 4
 
 
 def _frames(computer: Any, samples: Floats, bins: int) -> Floats:
@@ -51,7 +156,10 @@ def _frames(computer: Any, samples: Floats, bins: int) -> Floats:
     return frames
 
 
-RECIPES: dict[str, Callable[[Floats, int], Floats]] = {
-    "kaldi_fbank": _kaldi_fbank,
-    "whisper": _whisper,
-}
+def _centred(values: Floats) -> Floats:
+    return values - _sum_over_time(values, divisor=len(values))
+
+
+def _sum_over_time(values: Floats, divisor: int) -> Floats:
+    """In float64, or the mean of silence would leave a remainder for a norm to magnify."""
+    return (values.sum(axis=0, dtype=np.float64) / max(divisor, 1)).astype(np.float32)
