@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     names = [precision.name for precision in PRECISIONS]
     parser = argparse.ArgumentParser("python -m benchmarks", description="dnnwrap and its peers.")
     parser.add_argument("workloads", nargs="*", default=["*"], help="such as wenet.b1 or 'layer.*'")
+    parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS, help="run only these")
     parser.add_argument("--skip", nargs="+", default=[], choices=PEERS, help="peers to leave out")
     parser.add_argument("--precision", nargs="+", default=names, choices=names)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
@@ -64,9 +65,10 @@ def main() -> int:
     except dw.Error as error:
         parser.error(str(error))
 
+    peers = set(options.peers) - set(options.skip)
     rows, figures = [], {}
     for workload, precision in contests:
-        rows.append(measure(workload, precision, options.device, options.skip))
+        rows.append(measure(workload, precision, options.device, peers))
         times = {name: round(time) for name, time in rows[-1].microseconds.items()}
         output.note(f"{workload.name} {precision.name}: {times}")
     torch.backends.cudnn.benchmark = False  # which is PyTorch's faster way on a new shape

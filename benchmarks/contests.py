@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 import dnnwrap as dw
-from benchmarks import pytorch, xla
-from benchmarks.pytorch import Tensor
+from benchmarks.peers import architectures, eager, fused, graph, inductor, xla
+from benchmarks.peers.tensors import Forward, Tensor, channels_last, in_cuda_graph
 from benchmarks.workloads import BareLayer, Precision, Workload
 
 Call = Callable[[], Any]
 
 OURS = "dnnwrap"
-PEERS = ("eager", "fused", "compile", "xla", "classic")
+PEERS = ("eager", "graph", "fused", "compile", "xla", "classic")
+
+_ITEMS_AT_ONCE = 4  # in float64, one item of wav2vec 2.0 has intermediates of 125 MiB
 
 
 class Contest(NamedTuple):
@@ -26,31 +28,37 @@ class Contest(NamedTuple):
 def of_model(
     owner: ExitStack, workload: Workload, precision: Precision, runtime: dw.Runtime
 ) -> Contest:
-    model, family = dw.load(workload.model, "random", precision.dtype, runtime), workload.family
-    x = _random(workload.shape, precision, runtime)
-    state = {key: torch.from_numpy(value).to(x.device) for key, value in model.state_dict().items()}
+    name, x = workload.model, _random(workload.shape, precision, runtime)
+    model = dw.load(name, "random", precision.dtype, runtime)
+    # Ours keeps norms in float32. Rounded as by `Module.half`, they are the same for everyone.
+    rounded = {key: torch.from_numpy(each).to(x.dtype) for key, each in model.state_dict().items()}
+    model.load_state_dict(rounded)
+    state = {key: each.to(x.device) for key, each in rounded.items()}
 
     def classic() -> Call:
-        from benchmarks.classic import wenet
+        from benchmarks.peers.classic import wenet
 
         return partial(wenet(owner, state, x, precision.allow_tf32), x)
 
     contenders: dict[str, Callable[[], Call]] = {
         OURS: lambda: partial(model, x),
-        "eager": lambda: partial(pytorch.plain(family, state), x),
+        "eager": lambda: partial(eager.forward(name, state), x),
     }
     if x.is_cuda:
-        contenders["fused"] = lambda: pytorch.in_cuda_graph(pytorch.hand_fused(family, state), x)
-        contenders["compile"] = lambda: pytorch.in_cuda_graph(pytorch.compiled(family, state), x)
-        contenders["xla"] = lambda: xla.compiled(family, state, x, precision)
-        if family == "wenet":
+        contenders["graph"] = lambda: in_cuda_graph(graph.forward(name, state), x)
+        if architectures.family(name) in fused.FAMILIES:
+            contenders["fused"] = lambda: in_cuda_graph(fused.forward(name, state), x)
+        if workload.meets_compilers:
+            contenders["compile"] = lambda: in_cuda_graph(inductor.compiled(name, state), x)
+            contenders["xla"] = lambda: xla.compiled(name, state, x, precision)
+        if name == "wenet-conv2d4":
             contenders["classic"] = classic
-    exact = {key: value.double() for key, value in state.items()}
-    return Contest(contenders, _exactly(pytorch.plain(family, exact), x))
+    exact = {key: each.double() for key, each in state.items()}
+    return Contest(contenders, _exactly(eager.forward(name, exact), x))
 
 
 def of_layer(layer: BareLayer, precision: Precision, runtime: dw.Runtime) -> Contest:
-    x = pytorch.channels_last(_random(layer.shape, precision, runtime))
+    x = channels_last(_random(layer.shape, precision, runtime))
     sizes = (layer.shape[1], layer.out_channels, layer.kernel_size, layer.stride)
     theirs = torch.nn.Sequential(torch.nn.Conv2d(*sizes), torch.nn.ReLU(inplace=True))
     theirs.to(x.device, x.dtype, memory_format=torch.channels_last)
@@ -66,6 +74,6 @@ def _random(shape: tuple[int, ...], precision: Precision, runtime: dw.Runtime) -
     return torch.randn(shape, device=runtime.device).to(getattr(torch, precision.dtype))
 
 
-def _exactly(forward: pytorch.Forward, x: Tensor) -> Tensor:
+def _exactly(forward: Forward, x: Tensor) -> Tensor:
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        return forward(x.double())
+        return torch.cat([forward(some.double()) for some in x.split(_ITEMS_AT_ONCE)])

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 import dnnwrap as dw
-from benchmarks import pytorch
 from benchmarks.contests import Call
 from benchmarks.measuring import medians
-from benchmarks.pytorch import Tensor
+from benchmarks.peers import eager, fused
+from benchmarks.peers.tensors import Forward, State, Tensor, channels_last, in_cuda_graph
 from benchmarks.workloads import FLOAT16
 
 WENET, WHISPER = "wenet-conv2d4", "whisper-large-v3"
@@ -37,7 +37,7 @@ def check(found: Tensor, expected: Tensor) -> None:
         raise WrongResultError(f"an error of {float(error):.1e} is over the tolerance")
 
 
-def load(name: str, runtime: dw.Runtime) -> tuple[dw.Model, pytorch.State]:
+def load(name: str, runtime: dw.Runtime) -> tuple[dw.Model, State]:
     model = dw.load(name, "random", "float16", runtime)
     return model, {key: torch.from_numpy(each).cuda() for key, each in model.state_dict().items()}
 
@@ -54,9 +54,7 @@ def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
     return result, (time.perf_counter() - start) * 1e6
 
 
-def _on_new_shapes(
-    ours: pytorch.Forward, theirs: pytorch.Forward, inputs: Sequence[Tensor]
-) -> Iterator[Figure]:
+def _on_new_shapes(ours: Forward, theirs: Forward, inputs: Sequence[Tensor]) -> Iterator[Figure]:
     """Each input is timed once. Results are dropped at once, so that the allocator has room."""
     for size in (1 << 10, 1 << 26):
         torch.empty(size, dtype=torch.uint8, device="cuda")  # fills each of the allocator's pools
@@ -74,7 +72,7 @@ def new_lengths(name: str) -> Iterator[Figure]:
         model, state = load(name, runtime)
         _, warmup = _timed(partial(model.warmup, batch=1, length=_LONGEST))
         misses = runtime.stats().plan_misses
-        yield from _on_new_shapes(model, pytorch.plain(name.partition("-")[0], state), inputs)
+        yield from _on_new_shapes(model, eager.forward(name, state), inputs)
         yield Figure("plan misses", runtime.stats().plan_misses - misses)
         yield Figure("warmup, s", warmup / 1e6)
 
@@ -85,7 +83,7 @@ def new_shapes(activation: str, parity: int) -> Iterator[Figure]:
         "cuda", torch.float16, memory_format=torch.channels_last
     )
     lengths = np.random.default_rng(0).permutation(np.arange(500 + parity, 800, 2))[:101]
-    first, *inputs = (pytorch.channels_last(random(1, 256, n, 39)) for n in lengths)
+    first, *inputs = (channels_last(random(1, 256, n, 39)) for n in lengths)
     with dw.Runtime("cuda") as runtime:
         ours = dw.Conv2d(256, 256, 3, 2, activation=activation, dtype="float16", runtime=runtime)
         ours.load_state_dict(conv.state_dict())
@@ -100,17 +98,17 @@ def ragged() -> Iterator[Figure]:
         model, state = load(WENET, runtime)
         _, warmup = _timed(partial(model.warmup, batch=_BATCH, length=_LONGEST))
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            fused = pytorch.in_cuda_graph(pytorch.hand_fused("wenet", state), x)
+            captured = in_cuda_graph(fused.forward(WENET, state), x)
         times = []
         for _ in range(200):
             lengths = rng.integers(_SHORTEST, _LONGEST + 1, _BATCH).tolist()
             dense = x[:, : sum(lengths) // _BATCH].contiguous()
-            calls = (partial(model, x, lengths), partial(model, dense), fused)
+            calls = (partial(model, x, lengths), partial(model, dense), captured)
             times.append([_timed(call)[1] for call in calls])
         y, out_lengths = model(x, lengths)
         # WeNet has no padding, so a valid frame is the same in the padded batch.
         is_valid = torch.arange(y.shape[1]) < torch.tensor(out_lengths)[:, None]
-        check(y, fused() * is_valid[..., None].cuda())
+        check(y, captured() * is_valid[..., None].cuda())
         ours, even, theirs = np.median(times, axis=0)
         yield Figure("random lengths, us", ours, theirs)
         yield Figure("dense, with as many frames, us", even)
@@ -122,7 +120,7 @@ def hour() -> Iterator[Figure]:
     long, batch = random(1, 360_000, 80), random(_BATCH, 1000, 80)
     with dw.Runtime("cuda", arena_limit="256MiB") as small, dw.Runtime("cuda") as usual:
         (model, state), (unlimited, _) = load(WENET, small), load(WENET, usual)
-        theirs = pytorch.plain("wenet", state)
+        theirs = eager.forward(WENET, state)
         check(model(long), theirs(long))
         calls = {"long": partial(model, long), "batch": partial(unlimited, batch)}
         times = medians({**calls, "theirs": partial(theirs, long)}, torch.cuda.synchronize)
@@ -137,10 +135,10 @@ def stream() -> Iterator[Figure]:
         model, state = load(WENET, runtime)
         opened = model.stream()
         pushed = torch.cat([opened.push(chunk) for chunk in x.split(64)])
-        check(pushed, pytorch.plain("wenet", state)(x[None])[0])
+        check(pushed, eager.forward(WENET, state)(x[None])[0])
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            fused = pytorch.in_cuda_graph(pytorch.hand_fused("wenet", state), x[None, :67])
-        calls: dict[str, Call] = {"ours": partial(opened.push, x[:64]), "theirs": fused}
+            captured = in_cuda_graph(fused.forward(WENET, state), x[None, :67])
+        calls: dict[str, Call] = {"ours": partial(opened.push, x[:64]), "theirs": captured}
         yield Figure("a push of 64 frames, us", *medians(calls, torch.cuda.synchronize).values())
 
 
@@ -159,7 +157,7 @@ def host_memory() -> Iterator[Figure]:
         model, state = load(WENET, runtime)
         start, end = (resident_after(count, model) for count in (1000, 9000))
         yield Figure("growth from call 1,000 to 10,000, MiB", end - start)
-        forward = pytorch.plain("wenet", state)
+        forward = eager.forward(WENET, state)
         # Fewer calls, since each new shape takes it milliseconds.
         start, end = (resident_after(count, lambda x, _: forward(x)) for count in (100, 900))
         yield Figure("growth from call 100 to 1,000, MiB", None, end - start)

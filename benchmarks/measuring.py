@@ -29,7 +29,7 @@ class Row:
 
 
 def measure(
-    workload: Workload | BareLayer, precision: Precision, device: str, skipped: Collection[str]
+    workload: Workload | BareLayer, precision: Precision, device: str, peers: Collection[str]
 ) -> Row:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision.allow_tf32
@@ -40,7 +40,7 @@ def measure(
             contenders, expected = contests.of_model(owner, workload, precision, runtime)
         else:
             contenders, expected = contests.of_layer(workload, precision, runtime)
-        for name in (name for name in contenders if name not in skipped):
+        for name in (name for name in contenders if name == OURS or name in peers):
             try:
                 call = contenders[name]()
                 result = call()

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 import torch
 
 import dnnwrap as dw
-from benchmarks import lengths, pytorch
+from benchmarks import lengths
 from benchmarks.lengths import Figure
+from benchmarks.peers import eager
 from benchmarks.workloads import WORKLOADS
 
 
@@ -37,7 +38,7 @@ def _first_result(workload: str, who: str) -> dict[str, float]:
     torch.cuda.synchronize()
     start, runtime = time.perf_counter(), dw.Runtime()
     model, state = lengths.load(chosen.model, runtime)
-    theirs = pytorch.plain(chosen.family, state)
+    theirs = eager.forward(chosen.model, state)
     y = model(x) if who == "dnnwrap" else theirs(x)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start

@@ -23,10 +23,7 @@ class Workload:
     model: str
     shape: tuple[int, ...]
     precisions: tuple[Precision, ...] = (FLOAT16,)
-
-    @property
-    def family(self) -> str:
-        return self.model.partition("-")[0]
+    meets_compilers: bool = True  # which take up to minutes for each
 
 
 @dataclass(frozen=True)
@@ -41,12 +38,34 @@ class BareLayer:
     precisions: tuple[Precision, ...] = PRECISIONS
 
 
+_OTHER_MODELS = {
+    "wenet-conv2d6": (32, 1000, 80),
+    "wenet-conv2d8": (32, 1000, 80),
+    "nemo-dw-striding-causal": (32, 1000, 80),
+    "whisper-tiny": (16, 80, 3000),
+    "whisper-base": (16, 80, 3000),
+    "whisper-small": (16, 80, 3000),
+    "whisper-medium": (16, 80, 3000),
+    "wav2vec2-large": (16, 160_000),
+    "conformer-conv": (32, 250, 256),
+    "conformer-conv-causal": (32, 250, 256),
+    "wespeaker-resnet34": (32, 1000, 80),
+    "resnet18": (32, 3, 224, 224),
+}
 WORKLOADS = (
     Workload("wenet.b32", "wenet-conv2d4", (32, 1000, 80), PRECISIONS),
     Workload("wenet.b1", "wenet-conv2d4", (1, 1000, 80), PRECISIONS),
     Workload("wenet.chunk", "wenet-conv2d4", (1, 67, 80), PRECISIONS),
     Workload("whisper.b16", "whisper-large-v3", (16, 128, 3000)),
     Workload("whisper.b1", "whisper-large-v3", (1, 128, 3000)),
+    Workload("nemo.b32", "nemo-dw-striding", (32, 1000, 80)),
+    Workload("nemo.b1", "nemo-dw-striding", (1, 1000, 80)),
+    Workload("w2v.b16", "wav2vec2-base", (16, 160_000)),
+    Workload("w2v.b1", "wav2vec2-base", (1, 160_000)),
+    *(
+        Workload(f"model.{model}", model, shape, meets_compilers=False)
+        for model, shape in _OTHER_MODELS.items()
+    ),
 )
 LAYERS = tuple(
     layer

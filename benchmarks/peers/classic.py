@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import torch
 
-from benchmarks.pytorch import Forward, State, Tensor, channels_last
+from benchmarks.peers.tensors import Forward, State, Tensor, channels_last
 from dnnwrap.backends.cuda.cudnn import library
 from dnnwrap.backends.cuda.cudnn.handle import Handle
 

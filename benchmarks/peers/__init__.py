@@ -1,0 +1,1 @@
+"""The same front-ends without dnnwrap: one module for each peer, and what they share."""
