@@ -3,19 +3,34 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dnnwrap.graph.graph import Constant, Graph, Node, Value
-from dnnwrap.graph.ops import Activation, Add, Bias, Conv, Flatten, Op
+from dnnwrap.graph.ops import (
+    Activation,
+    Add,
+    BatchNorm,
+    Bias,
+    Conv,
+    Flatten,
+    Glu,
+    Norm,
+    Op,
+    Pad,
+    Pool,
+)
 from dnnwrap.graph.window import Window
 
 _EPILOGUE: tuple[type[Op], ...] = (Bias, Add, Activation)  # in the order that a step applies them
+_TAKE_EPILOGUES = (Conv, Norm, Pool, Glu, Bias, Add)
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A convolution with its epilogue, or any other op alone."""
+    """An op with its epilogue. The op may itself be part of an epilogue."""
 
     layer: str
     ops: tuple[Op, ...]
@@ -34,12 +49,15 @@ def fuse(graph: Graph) -> list[Step]:
     steps: list[Step] = []
     for node in graph.nodes:
         step = _alone(node)
-        x = node.operands["x"]
-        if steps and steps[-1].y is x and readers[x] == 1:
-            merged = _with_epilogue(steps[-1], step) or _with_flatten(steps[-1], step)
-            if merged:
-                steps[-1] = merged
-                continue
+        # A conv that has taken in a pad may go on to take in the flatten before that.
+        while steps and steps[-1].y is step.operands["x"] and readers[steps[-1].y] == 1:
+            merged = next(filter(None, (rule(steps[-1], step) for rule in _RULES)), None)
+            if merged is None:
+                break
+            step = merged
+            steps.pop()
+            if len(step.ops) > 1:
+                break
         steps.append(step)
     return steps
 
@@ -52,12 +70,50 @@ def _alone(node: Node) -> Step:
 def _with_epilogue(first: Step, second: Step) -> Step | None:
     last = type(first.ops[-1])
     allowed = _EPILOGUE[_EPILOGUE.index(last) + 1 :] if last in _EPILOGUE else _EPILOGUE
-    if not isinstance(first.ops[0], Conv) or not isinstance(second.ops[0], allowed):
+    if not isinstance(first.ops[0], _TAKE_EPILOGUES) or not isinstance(second.ops[0], allowed):
         return None
     operands = {**second.operands, **first.operands}
     return Step(
         first.layer, first.ops + second.ops, operands, second.y, first.labels + second.labels
     )
+
+
+def _with_batch_norm(first: Step, second: Step) -> Step | None:
+    """A batch norm after a conv is the same conv with other weights."""
+    conv, *epilogue = first.ops
+    if not isinstance(conv, Conv) or epilogue not in ([], [Bias()]):
+        return None
+    if not isinstance(second.ops[0], BatchNorm):
+        return None
+    operands = {**second.operands, **first.operands}
+    given = {role: each for role, each in operands.items() if isinstance(each, Constant)}
+    if len(given) < len(operands) - 1:
+        return None
+    exact = {role: each.precise.astype(np.float64) for role, each in given.items()}
+    mean, scale = exact["statistics"][0, 0]
+    dtype, folded = given["weight"].data.dtype, {}
+    with np.errstate(all="ignore"):
+        weight = exact["weight"] * scale[:, None, None, None]
+        bias = (exact.get("bias", 0) - mean) * scale + exact["shift"]
+        for role, values in (("weight", weight), ("bias", bias)):
+            folded[role] = Constant(values.astype(dtype, order="C"))
+    if not all(np.isfinite(each.data).all() for each in folded.values()):
+        return None  # the norm's own float32 has the range
+    labels = first.labels + second.labels
+    return Step(first.layer, (conv, Bias()), {"x": operands["x"], **folded}, second.y, labels)
+
+
+def _with_pad(first: Step, second: Step) -> Step | None:
+    pad, conv = first.ops[0], second.ops[0]
+    if not (isinstance(pad, Pad) and len(first.ops) == 1 and isinstance(conv, Conv)):
+        return None
+    rows, columns = (
+        replace(own, before=own.before + more.before, after=own.after + more.after)
+        for own, more in zip(conv.windows(), pad.windows(), strict=True)
+    )
+    padded = replace(conv, rows=rows, columns=columns)
+    operands = {**second.operands, "x": first.operands["x"]}
+    return Step(second.layer, (padded,), operands, second.y, first.labels + second.labels)
 
 
 def _with_flatten(first: Step, second: Step) -> Step | None:
@@ -68,8 +124,16 @@ def _with_flatten(first: Step, second: Step) -> Step | None:
     if not isinstance(weight, Constant) or conv.groups != 1 or conv.columns != Window():
         return None
     channels = conv.in_channels // flatten.columns
-    by_channel = weight.data.reshape(conv.out_channels, conv.rows.size, channels, flatten.columns)
-    permuted = Constant(np.ascontiguousarray(by_channel.transpose(0, 1, 3, 2)))
+
+    def permuted(values: NDArray[Any]) -> NDArray[Any]:
+        by_channel = values.reshape(conv.out_channels, conv.rows.size, channels, flatten.columns)
+        return np.ascontiguousarray(by_channel.transpose(0, 1, 3, 2))
+
+    unrounded = None if weight.unrounded is None else permuted(weight.unrounded)
     wide = replace(conv, in_channels=channels, columns=Window(flatten.columns))
-    operands = {"x": first.operands["x"], "weight": permuted}
+    operands = {"x": first.operands["x"], "weight": Constant(permuted(weight.data), unrounded)}
     return Step(second.layer, (wide,), operands, second.y, first.labels + second.labels)
+
+
+# In each, the second step is a single op.
+_RULES = (_with_epilogue, _with_batch_norm, _with_pad, _with_flatten)

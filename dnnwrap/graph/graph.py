@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from numpy.typing import NDArray
 
+from dnnwrap import checks
 from dnnwrap.errors import InputError
 from dnnwrap.graph.ops import AddPositions, Op, Shape
+from dnnwrap.graph.outline import Outline
 from dnnwrap.graph.window import LengthRule, Reach
 
 
@@ -18,10 +21,26 @@ class Value:
 
 
 @dataclass(eq=False)
-class Constant(Value):
-    """A weight, already in the layout and the dtype that its op reads. It never changes."""
+class Stored(Value):
+    """A tensor that stays on the device, in the layout and the dtype that its op reads."""
 
     data: NDArray[Any]
+
+
+@dataclass(eq=False)
+class Constant(Stored):
+    """A weight. It never changes."""
+
+    unrounded: NDArray[Any] | None = None  # for folding, where `data` has lost precision
+
+    @property
+    def precise(self) -> NDArray[Any]:
+        return self.data if self.unrounded is None else self.unrounded
+
+
+@dataclass(eq=False)
+class Variable(Stored):
+    """What one program leaves for the next, within a call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +101,13 @@ class Graph:
                     f"layer {node.layer!r}: the input has {x.rows} {units[0]}, but the "
                     f"{node.op.count} positions allow at most {longest}. Split the input."
                 )
+
+    def check_channels(self, channels: int) -> None:
+        outlines = {self.x: Outline(channels)}
+        for node in self.nodes:
+            with checks.blamed(f"layer {node.layer!r}"):
+                x, *others = (outlines[each] for each in node.operands.values() if each in outlines)
+                outlines[node.y] = reduce(Outline.plus, others, x.through(node.op))
 
     def longest_input(self) -> int:
         return min((size for _, size in self._longest_inputs()), default=sys.maxsize)

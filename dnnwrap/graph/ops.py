@@ -1,5 +1,6 @@
 """The ops. Every tensor is (batch, rows, columns, channels); in a model, rows are time."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -22,6 +23,12 @@ class Op:
     label: ClassVar[str]
     roles: ClassVar[tuple[str, ...]] = ()
     spans_time: ClassVar[bool] = False  # every output row depends on every input row
+    padding_value: ClassVar[float] = 0.0
+
+    @property
+    def channels_taken(self) -> int | None:
+        """None where any number will do."""
+        return None
 
     def output_shape(self, x: Shape) -> Shape:
         return x
@@ -43,6 +50,10 @@ class Conv(Op):
     rows: Window = Window()
     columns: Window = Window()
     groups: int = 1
+
+    @property
+    def channels_taken(self) -> int:
+        return self.in_channels
 
     @property
     def weight_shape(self) -> Shape:
@@ -112,3 +123,97 @@ class Flatten(Op):
 
     def output_shape(self, x: Shape) -> Shape:
         return Shape(x.batch, x.rows, 1, x.columns * x.channels)
+
+
+@dataclass(frozen=True)
+class Glu(Op):
+    """The first half of the channels, times the sigmoid of the second half."""
+
+    label = "glu"
+
+    def output_shape(self, x: Shape) -> Shape:
+        return x._replace(channels=x.channels // 2)
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """The largest value in each window, channel by channel."""
+
+    rows: Window = Window()
+    columns: Window = Window()
+
+    def output_shape(self, x: Shape) -> Shape:
+        rows, columns = self.rows.output_length(x.rows), self.columns.output_length(x.columns)
+        return x._replace(rows=rows, columns=columns)
+
+    def windows(self) -> tuple[Window, Window]:
+        return self.rows, self.columns
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    label = "max pool"
+    padding_value = -math.inf
+
+
+@dataclass(frozen=True)
+class Pad(Pool):
+    """Zeros around the input. Its windows have size one, so nothing is pooled."""
+
+    label = "pad"
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """Its tables are float32. A `scale` or a `shift` is (1, 1, 1, channels)."""
+
+    channels: int
+
+    @property
+    def channels_taken(self) -> int:
+        return self.channels
+
+
+@dataclass(frozen=True)
+class BatchNorm(Norm):
+    """(x - mean) * scale + shift, where `statistics` is (1, 1, 2, channels): mean, then scale."""
+
+    label = "batch norm"
+    roles = ("statistics", "shift")
+
+
+@dataclass(frozen=True)
+class LayerNorm(Norm):
+    """Standardize each pixel's channels, then scale and shift them."""
+
+    label = "layer norm"
+    roles = ("scale", "shift")
+
+    eps: float
+
+
+@dataclass(frozen=True)
+class GroupNorm(Norm):
+    """Standardize each group of channels over a whole item, then scale and shift them."""
+
+    label = "group norm"
+    roles = ("scale", "shift")
+    spans_time = True
+
+    groups: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class Tally(Norm):
+    """A group norm's first half, for an item that comes in windows.
+
+    It adds a window to `totals`, which is (1, 1, 2, groups) in float64: sums, then sums of squares.
+    Its result is the `statistics` of the batch norm that does the second half.
+    """
+
+    label = "group statistics"
+    roles = ("scale", "totals")
+
+    groups: int
+    eps: float

@@ -8,7 +8,7 @@ class Window:
     size: int = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0  # zero padding
+    before: int = 0  # padding
     after: int = 0
 
     @property
@@ -35,6 +35,10 @@ class LengthRule:
 
     def __call__(self, length: int) -> int:
         return (length + self.offset) // self.stride
+
+    def __str__(self) -> str:
+        grown = f"n {'-' if self.offset < 0 else '+'} {abs(self.offset)}" if self.offset else "n"
+        return grown if self.stride == 1 else f"({grown}) // {self.stride}"
 
     def then(self, window: Window) -> "LengthRule":
         growth = window.before + window.after - window.extent + window.stride

@@ -52,6 +52,7 @@ class Bare:
         for port, form in zip(ports, forms, strict=True):
             port.check(program.name, form)
         x = ports[0].shape_from(forms[0][0])
+        program.check_channels(x.channels)
         program.check_size(x, ("rows", "columns"))
         dims = program.output.dims_of(program.graph.shapes(x)[program.graph.y])
         for port, form in zip(ports, forms, strict=True):
@@ -135,7 +136,7 @@ class Bare:
             if len(rows) == whole[-1].shape.rows:
                 self._check_a_row_fits(plans, whole, aliased)
             if len(rows) == 1:  # where the alignment of a row far from the edges costs a copy
-                plans.check_fits(self.program, [call.signature])
+                plans.check_fits([(self.program, call.signature)])
             yield from self._split(plans, whole, aliased, rows[: len(rows) // 2])
             yield from self._split(plans, whole, aliased, rows[len(rows) // 2 :])
 
@@ -159,6 +160,9 @@ class Bare:
 
     def _check_a_row_fits(self, plans: PlanCache, whole: list[_Tensor], aliased: bool) -> None:
         """Before anything is written. Only the rows near an edge differ from the middle one."""
+        if reason := self.program.graph.why_not_in_parts():
+            what = f"{reason}, so an item cannot be split, and one"
+            plans.check_fits([(self.program, self._call(whole, aliased).signature)], what)
         count, reach = whole[-1].shape.rows, self.program.graph.reach()
         edge = reach.before + abs(reach.after) + abs(reach.rule.offset) + reach.shortest
         near = min(count, edge // reach.rule.stride + 2)
@@ -166,7 +170,7 @@ class Bare:
         for row in {*range(near), *range(count - near, count)}:
             tensors, kept_rows = self._window(whole, range(row, row + 1))
             signatures.add(self._call(tensors, aliased, kept_rows).signature)
-        plans.check_fits(self.program, signatures)
+        plans.check_fits([(self.program, signature) for signature in signatures])
 
     def _check_splits_safely(self, tensors: list[_Tensor], inputs: list[View]) -> None:
         out = tensors[-1]

@@ -3,10 +3,12 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from dnnwrap.arrays import Dims, Form, View
-from dnnwrap.errors import InputError, LimitError
+from dnnwrap.errors import InputError
+from dnnwrap.graph.passes import in_passes
 from dnnwrap.planning import rounds
 from dnnwrap.planning.lru import Memo
 from dnnwrap.planning.plan_cache import PlanCache
@@ -16,7 +18,6 @@ from dnnwrap.planning.tasks import Access
 from dnnwrap.planning.work import Turn
 
 _TYPES = {dtype: (index, dtype.itemsize) for index, dtype in enumerate(rounds.SOURCE_TYPES)}
-_UNITS = ("frames", "frequencies")
 
 
 class Source(NamedTuple):
@@ -72,7 +73,8 @@ class Packed:
 
     def check_length(self, length: int) -> None:
         if not self.reach.shortest <= length <= self.longest:
-            self.program.graph.check_size(self.frame._replace(rows=length), _UNITS)
+            unit = "samples" if self.program.ports[0].axes == "NH" else "frames"
+            self.program.graph.check_size(self.frame._replace(rows=length), (unit, "frequencies"))
 
     def item_result(self, rows: int) -> tuple[Dims, Dims]:
         columns, channels = self._columns, self._channels
@@ -111,31 +113,56 @@ class Packed:
 
     def turns(self, plans: PlanCache, pieces: Sequence[Piece], strides: Strides) -> Iterator[Turn]:
         capacity = plans.capacity(self.program)
-        longest = self.packer.longest_item(capacity)
+        longest = self.packer.longest_item(capacity) if capacity else -1
         most = max([piece.length for piece in pieces], default=0)
         fitting: Iterable[Piece] = pieces
-        if most > longest or not capacity:
+        if most > longest:
             self.check_window_fits(plans, most)
-            fitting = (
-                window
-                for piece in pieces
-                for window in (
-                    rounds.windows(piece, self.reach, longest, strides, self.row_size)
-                    if piece.length > longest
-                    else [piece]
+            if self.passes:
+                for piece in pieces:
+                    if piece.length > longest:
+                        yield from self._in_passes(plans, piece, strides)
+                fitting = [piece for piece in pieces if piece.length <= longest]
+            else:
+                fitting = (
+                    window for piece in pieces for window in self._windows(piece, longest, strides)
                 )
-            )
         for table in rounds.tables(fitting, self.packer, capacity, strides):
             yield self.turn(plans, table)
 
+    @cached_property
+    def passes(self) -> list["Packed"]:
+        """With a norm over all of time, what runs in turn on the windows of a long item."""
+        program = self.program
+        if not program.graph.why_not_in_parts():
+            return []
+        rest = (program.inputs, program.output, program.dtype)
+        return [
+            Packed(Program(program.name, graph, *rest, packed=True))
+            for graph in in_passes(program.graph)
+        ]
+
     def check_window_fits(self, plans: PlanCache, length: int) -> None:
-        if reason := self.program.graph.why_not_in_parts():
-            raise LimitError(
-                f"{self.program.name}: an item of {length} frames is too long for arena_limit, and "
-                f"cannot run in windows: {reason}. Raise the limit."
-            )
-        least = self.packer.bucket(self.packer.units(min(length, self.reach.longest_span(1))))
-        plans.check_fits(self.program, [self.program.packed_signature(least)])
+        passes = self.passes or [self]
+        plans.check_fits([(each.program, each._least_window(length)) for each in passes])
+
+    def _least_window(self, length: int) -> Signature:
+        return self.signature(self.packer.units(min(length, self.reach.longest_span(1))))
+
+    def _windows(self, piece: Piece, longest: int, strides: Strides) -> Iterable[Piece]:
+        if piece.length <= longest:
+            return [piece]
+        return rounds.windows(piece, self.reach, longest, strides, self.row_size)
+
+    def _in_passes(self, plans: PlanCache, piece: Piece, strides: Strides) -> Iterator[Turn]:
+        *tallies, last = self.passes
+        for tally in tallies if piece.valid else ():
+            packer, rows = tally.packer, tally.reach.rule(piece.length)
+            longest = packer.longest_item(plans.capacity(tally.program))
+            for window in tally._windows(piece._replace(valid=rows), longest, strides):
+                table = rounds.repeated(window, packer.units(window.length), 1, strides)
+                yield tally.turn(plans, table)
+        yield from last.turns(plans, [piece], strides)
 
 
 class _DenseBatch(NamedTuple):

@@ -53,7 +53,7 @@ class Histories:
             offers = (each.candidates(run.problem, 0) for each in self._backend.providers)
             choice = Choice(run, next(offer for some in offers for offer in some))
             plan = Plan(
-                self._backend, [choice], Layout([run], [0]), 0, len(buffers), lambda constant: 0
+                self._backend, [choice], Layout([run], [0]), 0, len(buffers), lambda stored: 0
             )
             self._owner.callback(plan.close)
             self._keepers[task.shape] = plan

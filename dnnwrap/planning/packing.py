@@ -1,7 +1,7 @@
 """The packed layout: a batch's items lie end to end along time, as one long item.
 
 Room is counted in units of the total stride, so that each item starts on a row of every tensor.
-After an item comes a gap, which is kept zero in the tensors that a padded layer reads. Every layer
+After an item comes a gap, which holds the padding in tensors that a padded layer reads. Every layer
 can then run on the packed tensor as it would on one input, and no item reaches another.
 """
 
@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import defaultdict
 
 from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.graph.window import LengthRule
 
 # From this many units up, each doubling has this many buckets. Small work is bound by its
 # launches and not by its size, so it can afford more waste.
@@ -40,6 +41,10 @@ class Packer:
             rule.offset + (gaps[value] - 1) * rule.stride for value, rule in self.rules.items()
         )
         self.buckets = _BUCKETS[bisect_left(_BUCKETS, self.units(graph.shortest_input())) :]
+
+    def spacing(self, value: Value) -> tuple[LengthRule, int]:
+        """A tensor's rule from an item's length to its rows, and its rows in a unit."""
+        return self.rules[value], self.stride // self.rules[value].stride
 
     def units(self, length: int) -> int:
         """The room that an item takes, with its gap."""

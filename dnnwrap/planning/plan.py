@@ -8,7 +8,7 @@ from itertools import groupby
 
 from dnnwrap.arrays import dense_strides
 from dnnwrap.errors import DeviceError
-from dnnwrap.graph.graph import Constant
+from dnnwrap.graph.graph import Stored
 from dnnwrap.planning.arena_layout import Lifetime, lay_out
 from dnnwrap.planning.lru import LRU
 from dnnwrap.planning.program import Call
@@ -73,7 +73,7 @@ class Plan:
         layout: Layout,
         arena: int,
         caller_slots: int,
-        locate: Callable[[Constant], int],
+        locate: Callable[[Stored], int],
         is_best: bool = True,
     ) -> None:
         self.arena_bytes = layout.nbytes
@@ -86,9 +86,7 @@ class Plan:
             if buffer.caller_slot is not None:
                 return buffer.caller_slot, None
             start = (
-                locate(buffer.constant)
-                if buffer.constant
-                else arena + layout.tensor_offsets[buffer]
+                locate(buffer.stored) if buffer.stored else arena + layout.tensor_offsets[buffer]
             )
             self.addresses.append(start + offset)
             return caller_slots + len(self.addresses) - 1, start + offset

@@ -5,7 +5,7 @@ import os
 import weakref
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from functools import partial
 
 from dnnwrap import checks
 from dnnwrap.errors import LimitError
-from dnnwrap.graph.graph import Constant
+from dnnwrap.graph.graph import Stored
 from dnnwrap.planning import arena_layout
 from dnnwrap.planning.choices import Chooser, Chosen, class_of_shape, size_class
 from dnnwrap.planning.histories import Histories
@@ -60,7 +60,7 @@ class PlanCache:
         # A program or a weight can die in any thread, so what it holds is freed by a later call.
         self._dead: deque[weakref.ref[object]] = deque()
         self._held: dict[weakref.ref[object], ExitStack] = {}
-        self._weights: weakref.WeakKeyDictionary[Constant, int] = weakref.WeakKeyDictionary()
+        self._weights: weakref.WeakKeyDictionary[Stored, int] = weakref.WeakKeyDictionary()
         with ExitStack() as owner:
             self.arena = backend.reserve_arena(owner, settings.arena_limit)
             self.histories = Histories(backend, owner.enter_context(ExitStack()))
@@ -120,14 +120,16 @@ class PlanCache:
     def fits(self, program: Program, signature: Signature) -> bool:
         return _Needs(schedule(program, signature)).are_within(self.arena_limit)
 
-    def check_fits(self, program: Program, signatures: Iterable[Signature]) -> None:
+    def check_fits(
+        self, pieces: Sequence[tuple[Program, Signature]], what: str = "the smallest window"
+    ) -> None:
         """Refuse work whose smallest pieces, which these are, are still too large."""
-        needs = [_Needs(schedule(program, signature)) for signature in signatures]
-        self._check_arena(program, max(each.nbytes for each in needs), "the smallest window")
+        program, needs = pieces[0][0], [_Needs(schedule(*piece)) for piece in pieces]
+        self._check_arena(program, max(each.nbytes for each in needs), what)
         if (values := max(each.values for each in needs)) > checks.LARGEST_INTEGER:
             raise LimitError(
-                f"{program.name}: even one row of output needs a tensor of {values} values, over "
-                f"the limit of {checks.LARGEST_INTEGER}. Split the input's columns."
+                f"{program.name}: {what} needs a tensor of {values} values, over the limit of "
+                f"{checks.LARGEST_INTEGER}. Split the input."
             )
 
     def close(self) -> None:
@@ -194,10 +196,10 @@ class PlanCache:
             self.arena.grow(nbytes)
             self.arena_allocations += 1
 
-    def _locate(self, constant: Constant) -> int:
-        if constant not in self._weights:
-            self._weights[constant] = self._backend.place(self._hold(constant), constant.data)
-        return self._weights[constant]
+    def _locate(self, stored: Stored) -> int:
+        if stored not in self._weights:
+            self._weights[stored] = self._backend.place(self._hold(stored), stored.data)
+        return self._weights[stored]
 
     def _hold_program(self, program: Program) -> None:
         if weakref.ref(program) not in self._held:

@@ -115,12 +115,20 @@ class Program:
         self.packer = Packer(graph) if packed else None
         self.shortest = graph.shortest_input(0), graph.shortest_input(1)
         self.longest = graph.longest_input()
+        self._checked_channels: int | None = None
 
     def packed_signature(self, bucket: int) -> Signature:
         assert self.packer is not None
         source = self.ports[0]
         shape = Shape(1, bucket * self.packer.stride, source.columns or 1, source.channels or 1)
         return Signature(self.token, (Spec(shape, self.dtype),))
+
+    def check_channels(self, channels: int) -> None:
+        if channels != self._checked_channels:
+            if not channels:
+                raise InputError(f"{self.name}: the input has no channels.")
+            self.graph.check_channels(channels)
+            self._checked_channels = channels
 
     def check_size(self, x: Shape, units: tuple[str, str]) -> None:
         if not (self.shortest[0] <= x.rows <= self.longest and self.shortest[1] <= x.columns):

@@ -163,3 +163,9 @@ def read(address: int) -> tuple[Header, list[Segment]]:
         *piece, start, pitch, written_before = words[at : at + SEGMENT_WORDS]
         segments.append(Segment(Piece._make(piece), start, pitch, written_before))
     return header, segments
+
+
+def items(header: Header, segments: list[Segment]) -> list[tuple[Piece, int, int]]:
+    """Each item's piece, its first unit, and its number among the repeats of its segment."""
+    repeats = range(header.items // header.segments)
+    return [(piece, start + i * pitch, i) for piece, start, pitch, _ in segments for i in repeats]

@@ -92,7 +92,8 @@ def _reads_all_of(entry: Entry, buffer: Buffer) -> bool:
 def _can_take_epilogue(entry: Entry) -> bool:
     if isinstance(entry.task, MoveTask):
         # A move normalizes before its epilogue, and must not write over a residual that it reads.
-        return not entry.task.normalize and not entry.buffers["y"].overlaps_input
+        task = entry.task
+        return not (task.normalize or task.epilogue or entry.buffers["y"].overlaps_input)
     return isinstance(entry.task, UnpackTask)
 
 

@@ -4,8 +4,19 @@ from dataclasses import dataclass
 
 from dnnwrap.arrays import Dims, dense_strides
 from dnnwrap.graph.fusion import Step
-from dnnwrap.graph.graph import Constant, Value
-from dnnwrap.graph.ops import AddPositions, Conv, Flatten, Normalize, Shape
+from dnnwrap.graph.graph import Stored, Value, Variable
+from dnnwrap.graph.ops import (
+    Activation,
+    Add,
+    AddPositions,
+    Bias,
+    Conv,
+    Flatten,
+    GroupNorm,
+    Normalize,
+    Shape,
+    Tally,
+)
 from dnnwrap.planning.packing import Packer
 from dnnwrap.planning.program import Program, Signature
 from dnnwrap.planning.tasks import (
@@ -13,9 +24,12 @@ from dnnwrap.planning.tasks import (
     ConvTask,
     Epilogue,
     GapTask,
+    GroupNormTask,
     MoveTask,
+    OpTask,
     PackTask,
     Spec,
+    TallyTask,
     Task,
     UnpackTask,
     table_spec,
@@ -28,12 +42,12 @@ class Buffer:
 
     spec: Spec
     caller_slot: int | None = None
-    constant: Constant | None = None
+    stored: Stored | None = None
     overlaps_input: bool = False  # of the caller's `out`
 
     @property
     def in_arena(self) -> bool:
-        return self.caller_slot is None and self.constant is None
+        return self.caller_slot is None and self.stored is None
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +79,8 @@ class _Scheduler:
     def _add_packed(self, packer: Packer, source: Spec) -> None:
         # Packing and unpacking do the elementwise work next to them as they go.
         graph, steps = self._program.graph, list(self._program.steps)
-        first = steps.pop(0) if isinstance(steps[0].ops[0], Normalize) else None
+        has_one_reader = not any(graph.x in step.operands.values() for step in steps[1:])
+        first = steps.pop(0) if has_one_reader and isinstance(steps[0].ops[0], Normalize) else None
         last = steps.pop() if steps and isinstance(steps[-1].ops[0], AddPositions) else None
         table = Buffer(table_spec(source.shape.rows // packer.stride))
 
@@ -74,16 +89,17 @@ class _Scheduler:
         ends = {"x": Buffer(source, caller_slot=0), "table": table, "y": self._buffer(packed)}
         self._add_end("input", "pack", pack, ends, first)
 
-        has_zero_gaps = {packed}
+        in_gaps = {packed: 0.0}
         for step in steps:
-            x = step.operands["x"]
-            if step.ops[0].windows()[0].is_padded and x not in has_zero_gaps:
-                has_zero_gaps.add(x)
-                rule = packer.rules[x]
-                gaps = GapTask(self._shapes[x], self._dtype, rule, packer.stride // rule.stride)
+            x, op = step.operands["x"], step.ops[0]
+            if op.windows()[0].is_padded and in_gaps.get(x) != op.padding_value:
+                in_gaps[x] = op.padding_value
+                gaps = GapTask(self._shapes[x], self._dtype, *packer.spacing(x), in_gaps[x])
                 buffers = {"table": table, "y": self._buffer(x)}
-                self.entries.append(Entry(step.layer, ("zero gaps",), gaps, buffers))
-            self._add_step(step)
+                self.entries.append(Entry(step.layer, ("fill gaps",), gaps, buffers))
+            self._add_step(step, table)
+        if isinstance(graph.y, Variable):
+            return
 
         result = self._buffer(last.operands["x"] if last else graph.y)
         unpack = UnpackTask(result.spec.shape, self._dtype, positions=bool(last))
@@ -130,27 +146,42 @@ class _Scheduler:
         task = MoveTask(y.spec.shape, self._dtype, x.spec.dtype, x.spec.access, y.spec.access)
         self.entries.append(Entry(layer, (label,), task, {"x": x, "y": y}, x_start))
 
-    def _add_step(self, step: Step) -> None:
+    def _add_step(self, step: Step, table: Buffer | None = None) -> None:
         buffers = {role: self._buffer(value) for role, value in step.operands.items()}
         buffers["y"] = self._buffer(step.y)
-        op, shape, dtype, y_strides = step.ops[0], buffers["x"].spec.shape, self._dtype, None
-        task: Task
-        if isinstance(op, Conv):
-            epilogue = Epilogue("bias" in buffers, "residual" in buffers, step.activation)
-            task = ConvTask(shape, dtype, op, epilogue)
-        elif isinstance(op, Flatten):
-            task = MoveTask(shape, dtype, dtype, target=Access.PLANAR)
-            y_strides = dense_strides(shape, order=(0, 1, 3, 2))
-        else:
-            assert isinstance(op, Normalize)
-            task = MoveTask(shape, dtype, dtype, normalize=True)
+        task, y_strides = self._task(step), None
+        if isinstance(step.ops[0], Flatten):
+            y_strides = dense_strides(task.shape, order=(0, 1, 3, 2))
+        if isinstance(task, GroupNormTask | TallyTask):
+            buffers["moments"] = Buffer(task.operands()["moments"])
+            buffers |= {"table": table} if table else {}
         self.entries.append(Entry(step.layer, step.labels, task, buffers, y_strides=y_strides))
+
+    def _task(self, step: Step) -> Task:
+        x, dtype, packer = step.operands["x"], self._dtype, self._program.packer
+        shape = self._shapes[x]
+        epilogue = Epilogue("bias" in step.operands, "residual" in step.operands, step.activation)
+        match op := step.ops[0]:
+            case Conv():
+                return ConvTask(shape, dtype, op, epilogue)
+            case Flatten():
+                return MoveTask(shape, dtype, dtype, target=Access.PLANAR)
+            case Normalize():
+                return MoveTask(shape, dtype, dtype, normalize=True)
+            case Bias() | Add() | Activation():
+                return MoveTask(shape, dtype, dtype, epilogue=epilogue)
+            case GroupNorm():
+                rule, unit = packer.spacing(x) if packer else (None, 0)
+                return GroupNormTask(shape, dtype, op, epilogue, rule, unit)
+            case Tally():
+                return TallyTask(shape, dtype, op)
+        return OpTask(shape, dtype, op, epilogue)
 
     def _buffer(self, value: Value) -> Buffer:
         if value not in self._buffers:
-            if isinstance(value, Constant):
+            if isinstance(value, Stored):
                 spec = Spec(Shape(*value.data.shape), value.data.dtype)
-                self._buffers[value] = Buffer(spec, constant=value)
+                self._buffers[value] = Buffer(spec, stored=value)
             else:
                 self._buffers[value] = Buffer(Spec(self._shapes[value], self._dtype))
         return self._buffers[value]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dnnwrap import dtypes
 from dnnwrap.arrays import Dims, dense_strides
 from dnnwrap.dtypes import DType
-from dnnwrap.graph.ops import Conv, Shape
+from dnnwrap.graph.ops import BatchNorm, Conv, GroupNorm, LayerNorm, Op, Shape, Tally
 from dnnwrap.graph.window import LengthRule
 from dnnwrap.planning import rounds
 
@@ -146,18 +146,102 @@ class UnpackTask:
 
 @dataclass(frozen=True)
 class GapTask:
-    """Zero the rows between the items of y, in place."""
+    """Fill the rows between the items of y with the padding that its reader wants, in place."""
 
     shape: Shape
     dtype: DType
     rule: LengthRule  # from a piece's length to its rows in y
     unit: int  # in rows of y
+    value: float = 0.0
 
     def operands(self) -> dict[str, Spec]:
         return {"table": table_spec(), "y": Spec(self.shape, self.dtype)}
 
 
-Task = ConvTask | MoveTask | PackTask | UnpackTask | GapTask
+def _by_channel(shape: Shape, count: int = 1) -> Spec:
+    return Spec(Shape(1, 1, count, shape.channels), dtypes.FLOAT32)
+
+
+@dataclass(frozen=True)
+class OpTask:
+    """y = epilogue(op(x)), on dense tensors, for an op that reads a pixel or a window."""
+
+    shape: Shape  # of x
+    dtype: DType
+    op: Op
+    epilogue: Epilogue = Epilogue()
+
+    def operands(self) -> dict[str, Spec]:
+        y, operands = self.op.output_shape(self.shape), {"x": Spec(self.shape, self.dtype)}
+        if isinstance(self.op, BatchNorm):
+            operands |= {"statistics": _by_channel(y, 2), "shift": _by_channel(y)}
+        elif isinstance(self.op, LayerNorm):
+            operands |= {"scale": _by_channel(y), "shift": _by_channel(y)}
+        return operands | self.epilogue.operands(y, self.dtype) | {"y": Spec(y, self.dtype)}
+
+
+CHUNK_PIXELS = 64
+
+
+def _moments(slots: int, pixels_a_slot: int, channels: int) -> Spec:
+    """Scratch for two numbers a channel for each chunk of pixels. No chunk spans two slots."""
+    return Spec(Shape(slots, -(-pixels_a_slot // CHUNK_PIXELS), 2, channels), dtypes.FLOAT32)
+
+
+@dataclass(frozen=True)
+class GroupNormTask:
+    """y = epilogue(op(x)). The items are those of the batch, or with a `rule` those of a round."""
+
+    shape: Shape
+    dtype: DType
+    op: GroupNorm
+    epilogue: Epilogue = Epilogue()
+    rule: LengthRule | None = None  # from a piece's length to its rows in x
+    unit: int = 0  # in rows of x
+
+    @property
+    def pixels_a_slot(self) -> int:
+        """A slot is an item of a batch, or a unit of a round."""
+        return (self.unit or self.shape.rows) * self.shape.columns
+
+    def operands(self) -> dict[str, Spec]:
+        x = Spec(self.shape, self.dtype)
+        slots = -(-self.shape.rows // self.unit) if self.rule else self.shape.batch
+        return {
+            "x": x,
+            "scale": _by_channel(self.shape),
+            "shift": _by_channel(self.shape),
+            **({"table": table_spec()} if self.rule else {}),
+            "moments": _moments(slots, self.pixels_a_slot, self.shape.channels),
+            **self.epilogue.operands(self.shape, self.dtype),
+            "y": x,
+        }
+
+
+@dataclass(frozen=True)
+class TallyTask:
+    """Tally the valid rows of a round's one piece. One at position 0 starts the totals anew."""
+
+    shape: Shape
+    dtype: DType
+    op: Tally
+
+    @property
+    def pixels_a_slot(self) -> int:
+        return self.shape.rows * self.shape.columns
+
+    def operands(self) -> dict[str, Spec]:
+        return {
+            "x": Spec(self.shape, self.dtype),
+            "scale": _by_channel(self.shape),
+            "totals": Spec(Shape(1, 1, 2, self.op.groups), dtypes.FLOAT64),
+            "table": table_spec(),
+            "moments": _moments(1, self.pixels_a_slot, self.shape.channels),
+            "y": _by_channel(self.shape, 2),
+        }
+
+
+Task = ConvTask | MoveTask | PackTask | UnpackTask | GapTask | OpTask | GroupNormTask | TallyTask
 # A run of tasks. Each one's y is the next one's x, and nothing else reads it.
 Problem = tuple[Task, ...]
 

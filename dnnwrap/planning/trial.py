@@ -13,9 +13,12 @@ from dnnwrap.planning.tasks import (
     Access,
     ConvTask,
     GapTask,
+    GroupNormTask,
+    OpTask,
     PackTask,
     Problem,
     Spec,
+    TallyTask,
     Task,
     UnpackTask,
     with_input_shape,
@@ -53,11 +56,12 @@ def shrunk_to_fit(problem: Problem, nbytes: int) -> Problem:
     """Halve the batch, then the rows, then the columns, for as long as that is needed."""
     least = [1, 1, 1]
     for task in reversed(problem):
-        if isinstance(task, ConvTask):
-            rows, columns = task.conv.windows()
+        if isinstance(task, ConvTask | OpTask):
+            rows, columns = (task.conv if isinstance(task, ConvTask) else task.op).windows()
             least = [1, rows.shortest_input(least[1]), columns.shortest_input(least[2])]
     first = problem[0]
-    if isinstance(first, PackTask | GapTask):  # these work in whole units of whole rows
+    if isinstance(first, PackTask | GapTask | GroupNormTask) and first.unit:
+        # These work in whole units of whole rows.
         least[1:] = max(least[1], first.unit), first.shape.columns
     for axis, name in enumerate(("batch", "rows", "columns")):
         while activation_bytes(problem) > nbytes and problem[0].shape[axis] > least[axis]:
@@ -71,12 +75,15 @@ def _is_link(problem: Problem, index: int, role: str) -> bool:
 
 
 def _scratch(backend: Backend, owner: ExitStack, task: Task, role: str, spec: Spec) -> int:
-    if role == "table" and isinstance(task, GapTask):
-        units = task.shape.rows // task.unit
-        one_row_short = max(0, (units * task.unit - 1) * task.rule.stride - task.rule.offset)
-        return backend.place(owner, _table(spec, 0, one_row_short, units))
+    if role == "table" and isinstance(task, GapTask | GroupNormTask) and task.rule:
+        units = max(1, task.shape.rows // task.unit)
+        rows = min(units * task.unit, task.shape.rows) - 1
+        length = max(0, rows * task.rule.stride - task.rule.offset)
+        return backend.place(owner, _table(spec, 0, length, units))
+    if role == "table" and isinstance(task, TallyTask):
+        return backend.place(owner, _table(task.operands()["x"], 0, 0, 1))
     address = backend.allocate(owner, spec.nbytes)
-    if role not in ("table", "y"):
+    if role not in ("table", "moments", "totals", "y"):
         # Zeros would run faster than real data does.
         fan_in = task.conv.fan_in if role == "weight" and isinstance(task, ConvTask) else 1
         backend.fill_random(address, math.prod(spec.shape), spec.dtype, fan_in**-0.5)

@@ -13,22 +13,31 @@ Progress = Callable[[int, int], object]  # (plans made, plans in all)
 
 def warm_up(executor: Executor, model: Packed, batch: int, length: int, progress: Progress) -> None:
     """Every bucket that a batch up to this size can need, or a stream's push of this length."""
-    program, packer = model.program, model.packer
-    with executor.planning() as plans:
-        capacity = plans.capacity(program)
-        if packer.units(length) > capacity:
-            model.check_window_fits(plans, length)
-        plans.histories.keeper(program)
+    packer = model.packer
     pushed = min(length + model.reach.longest_span(1) - 1, model.longest)
-    largest = min(packer.bucket(max(batch * packer.units(length), packer.units(pushed))), capacity)
-    buckets = [bucket for bucket in reversed(packer.buckets) if bucket <= largest]
+    units = [(model, max(batch * packer.units(length), packer.units(pushed)))]
+    with executor.planning() as plans:
+        if packer.units(length) > plans.capacity(model.program):
+            model.check_window_fits(plans, length)
+            units += [(each, each.packer.units(length)) for each in model.passes]
+        plans.histories.keeper(model.program)
+        largest = {
+            each: min(each.packer.bucket(count), plans.capacity(each.program))
+            for each, count in units
+        }
+    wanted = [
+        (each, bucket)
+        for each, top in largest.items()
+        for bucket in reversed(each.packer.buckets)
+        if bucket <= top
+    ]
     done = 0
-    progress(done, len(buckets))
-    for top, members in groupby(buckets, size_class):
+    progress(done, len(wanted))
+    for (each, top), members in groupby(wanted, lambda pair: (pair[0], size_class(pair[1]))):
         # The first is the one that is timed, so it should be the most typical of its class.
-        distances = {bucket: abs(math.log(2 * bucket / top)) for bucket in members}
+        distances = {bucket: abs(math.log(2 * bucket / top)) for _, bucket in members}
         ordered = sorted(distances, key=distances.__getitem__)
         with executor.planning() as plans:
-            plans.pin(program, [model.signature(bucket) for bucket in ordered])
+            plans.pin(each.program, [each.signature(bucket) for bucket in ordered])
         done += len(ordered)
-        progress(done, len(buckets))
+        progress(done, len(wanted))

@@ -10,15 +10,29 @@ import dnnwrap as dw
 from dnnwrap.backends.cuda.compiler import Kernel, compile_kernel
 from dnnwrap.backends.cuda.kernels import probe, provider
 from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
+from dnnwrap.graph.ops import (
+    ACTIVATIONS,
+    BatchNorm,
+    Conv,
+    Glu,
+    GroupNorm,
+    LayerNorm,
+    MaxPool,
+    Pad,
+    Shape,
+    Tally,
+)
 from dnnwrap.graph.window import LengthRule, Window
 from dnnwrap.planning.tasks import (
     Access,
     ConvTask,
     Epilogue,
     GapTask,
+    GroupNormTask,
     MoveTask,
+    OpTask,
     PackTask,
+    TallyTask,
     UnpackTask,
 )
 
@@ -31,6 +45,8 @@ def kernels():
     problems += [
         (MoveTask(WIDE, FLOAT32, FLOAT32, epilogue=Epilogue(activation=a)),) for a in ACTIVATIONS
     ]
+    problems += [(GroupNormTask(WIDE, FLOAT16, GroupNorm(256, 1, 1e-5)),)]
+    problems += [(TallyTask(WIDE, FLOAT16, Tally(256, 256, 1e-5)),)]
     found = []
     for dtype in (FLOAT32, FLOAT16, BFLOAT16):
         conv, pack = ConvTask(FRAMES, dtype, STEM, FULL), PackTask(FRAMES, dtype, 4, normalize=True)
@@ -40,6 +56,12 @@ def kernels():
             (UnpackTask(WIDE, dtype, FULL, True),),
         ]
         problems += [(MoveTask(WIDE, dtype, dtype, Access.PLANAR, normalize=True, epilogue=FULL),)]
+        ops = (Glu(), BatchNorm(256), LayerNorm(256, 1e-5), MaxPool(Window(3)), Pad())
+        problems += [(OpTask(WIDE, dtype, op, FULL),) for op in ops]
+        problems += [
+            (ConvTask(WIDE, dtype, Conv(256, 256, Window(3), groups=256), FULL),),
+            (GroupNormTask(WIDE, dtype, GroupNorm(256, 8, 1e-5), FULL, LengthRule(), 4),),
+        ]
         found += [probe.kernel(function, dtype, FULL) for function in ("fill", "sample")]
     offers = [offer for problem in problems for offer in provider.offers(problem)]
     return dict.fromkeys(found + [each.kernel for offer in offers for each in offer.passes])

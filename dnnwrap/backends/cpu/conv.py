@@ -1,10 +1,10 @@
 """Convolution in tiles of output rows, accumulated in float32."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors, Tile
+from dnnwrap.backends.cpu.windows import windows_of
 from dnnwrap.graph.ops import Conv
 from dnnwrap.planning.tasks import ConvTask
 
@@ -66,16 +66,6 @@ def direct(task: ConvTask, tensors: Tensors) -> None:
 
 def _windows(conv: Conv, x: Array, tile: Tile) -> Array:
     """A view of (group, item, row, column, kernel row, kernel column, channel in the group)."""
-    items, outputs = tile
-    rows, columns = conv.windows()
-    start = outputs.start * rows.stride - rows.before
-    stop = (outputs.stop - 1) * rows.stride - rows.before + rows.extent
-    slab = x[items, max(start, 0) : max(stop, 0)]
-    if slab.shape[1] < stop - start or columns.is_padded:
-        before = min(max(-start, 0), stop - start)
-        after = stop - start - before - slab.shape[1]
-        slab = np.pad(slab, ((0, 0), (before, after), (columns.before, columns.after), (0, 0)))
-    slab = slab.reshape(*slab.shape[:3], conv.groups, -1)
-    windows = sliding_window_view(slab, (rows.extent, columns.extent), axis=(1, 2))
-    strided = windows[:, :: rows.stride, :: columns.stride]
-    return strided[..., :: rows.dilation, :: columns.dilation].transpose(3, 0, 1, 2, 5, 6, 4)
+    windows = windows_of(conv, x, tile)
+    by_group = windows.reshape(*windows.shape[:3], conv.groups, -1, *windows.shape[4:])
+    return by_group.transpose(3, 0, 1, 2, 5, 6, 4)

@@ -13,6 +13,12 @@ Array = NDArray[Any]
 Tensors = Mapping[str, Array]  # by role, each (batch, rows, columns, channels)
 Tile = tuple[slice, slice]  # of the batch and of the rows
 
+_VALUES_A_TILE = 1 << 18
+
+
+def rows_a_tile(tensor: Array) -> int:
+    return max(1, _VALUES_A_TILE // tensor[0, 0].size)
+
 
 def tiles(batch: int, rows: int, rows_a_tile: int) -> Iterator[Tile]:
     """Whole items where they fit in a tile, and else parts of one."""

@@ -1,4 +1,4 @@
-"""Copying, packing, unpacking and zeroing gaps."""
+"""Copying, packing, unpacking and filling gaps."""
 
 import numpy as np
 
@@ -8,12 +8,10 @@ from dnnwrap.backends.cpu.epilogue import Array, Tensors
 from dnnwrap.planning import rounds
 from dnnwrap.planning.tasks import GapTask, MoveTask, PackTask, UnpackTask
 
-_VALUES_A_TILE = 1 << 18
-
 
 def move(task: MoveTask, tensors: Tensors) -> None:
     x, y = tensors["x"], tensors["y"]
-    for tile in epilogue.tiles(len(y), y.shape[1], _rows_a_tile(y)):
+    for tile in epilogue.tiles(len(y), y.shape[1], epilogue.rows_a_tile(y)):
         values = _normalized(x[tile], tensors)
         epilogue.apply(task.epilogue, values, tensors, tile)
         y[tile] = values
@@ -27,7 +25,7 @@ def pack(task: PackTask, tensors: Tensors) -> None:
         tensors["table"].ravel()[: words[0]] = arrays.at_address(address, words, (1,), dtypes.INT64)
     y[...] = 0  # what the arena held could be denormal, which is slow
     inner = y[0].size
-    for piece, start, item in _items(header, segments):
+    for piece, start, item in rounds.items(header, segments):
         rows, kept = y[start * task.unit :][: piece.length], piece.history_rows
         dtype = rounds.SOURCE_TYPES[piece.type]
         source = piece.source + item * header.strides.source_item + kept * piece.row_stride
@@ -45,12 +43,12 @@ def unpack(task: UnpackTask, tensors: Tensors) -> None:
     if header.segments > 1:
         _, segments = rounds.read(tensors["table"].ctypes.data)
     strides = tuple(stride // task.dtype.itemsize for stride in header.strides[2:5])
-    for piece, start, item in _items(header, segments):
+    for piece, start, item in rounds.items(header, segments):
         target = piece.target + item * header.strides.target_item
         y = arrays.at_address(target, (piece.written, *x.shape[2:]), strides, task.dtype)
         y[piece.valid :] = 0
-        for row in range(0, piece.valid, _rows_a_tile(x)):
-            count, first = min(_rows_a_tile(x), piece.valid - row), start + piece.skip + row
+        for row in range(0, piece.valid, epilogue.rows_a_tile(x)):
+            count, first = min(epilogue.rows_a_tile(x), piece.valid - row), start + piece.skip + row
             tile = (slice(0, 1), slice(first, first + count))
             values = x[tile].astype(np.float32)
             epilogue.apply(task.epilogue, values, tensors, tile)
@@ -59,21 +57,13 @@ def unpack(task: UnpackTask, tensors: Tensors) -> None:
             y[row : row + count] = values[0]
 
 
-def zero_gaps(task: GapTask, tensors: Tensors) -> None:
+def fill_gaps(task: GapTask, tensors: Tensors) -> None:
     header, segments = rounds.read(tensors["table"].ctypes.data)
     for piece, start, pitch, _ in segments:
         rows = task.rule(piece.length) if piece.length else 0
         for item in range(header.items // header.segments):
             first = (start + item * pitch) * task.unit
-            tensors["y"][0, first + rows : first + pitch * task.unit] = 0
-
-
-def _items(
-    header: rounds.Header, segments: list[rounds.Segment]
-) -> list[tuple[rounds.Piece, int, int]]:
-    """Each item's piece, its first unit, and its number among the repeats of its segment."""
-    repeats = range(header.items // header.segments)
-    return [(piece, start + i * pitch, i) for piece, start, pitch, _ in segments for i in repeats]
+            tensors["y"][0, first + rows : first + pitch * task.unit] = task.value
 
 
 def _normalized(x: Array, tensors: Tensors) -> Array:
@@ -82,7 +72,3 @@ def _normalized(x: Array, tensors: Tensors) -> Array:
         values -= tensors["mean"][0, 0]
         values *= tensors["scale"][0, 0]
     return values
-
-
-def _rows_a_tile(tensor: Array) -> int:
-    return max(1, _VALUES_A_TILE // tensor[0, 0].size)

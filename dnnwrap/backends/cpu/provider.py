@@ -7,16 +7,30 @@ from functools import partial
 import numpy as np
 
 from dnnwrap import arrays, dtypes
-from dnnwrap.backends.cpu import conv, moves
+from dnnwrap.backends.cpu import conv, group_norm, moves, ops
 from dnnwrap.backends.cpu.epilogue import Tensors
 from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places
-from dnnwrap.planning.tasks import ConvTask, GapTask, MoveTask, PackTask, Problem, Task, UnpackTask
+from dnnwrap.planning.tasks import (
+    ConvTask,
+    GapTask,
+    GroupNormTask,
+    MoveTask,
+    OpTask,
+    PackTask,
+    Problem,
+    TallyTask,
+    Task,
+    UnpackTask,
+)
 
-_MOVES: dict[type, Callable[..., None]] = {
+_FUNCTIONS: dict[type, Callable[..., None]] = {
     MoveTask: moves.move,
     PackTask: moves.pack,
     UnpackTask: moves.unpack,
-    GapTask: moves.zero_gaps,
+    GapTask: moves.fill_gaps,
+    OpTask: ops.in_tiles,
+    GroupNormTask: group_norm.group_norm,
+    TallyTask: group_norm.tally,
 }
 
 
@@ -25,8 +39,8 @@ class NumPyProvider:
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         match problem:
-            case (task,) if type(task) in _MOVES:
-                function = _MOVES[type(task)]
+            case (task,) if type(task) in _FUNCTIONS:
+                function = _FUNCTIONS[type(task)]
                 return [self._candidate(function.__name__, task, partial(function, task))]
             case (ConvTask() as task,):
                 tile = conv.gemm_tile(task, workspace_limit)

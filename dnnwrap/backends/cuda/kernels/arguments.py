@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dnnwrap import arrays
 from dnnwrap.backends.cuda import driver
 from dnnwrap.dtypes import DType
-from dnnwrap.graph.ops import Conv, Shape
+from dnnwrap.graph.ops import Op, Shape
 from dnnwrap.planning import rounds
 from dnnwrap.planning.protocols import Launch, Place
 from dnnwrap.planning.tasks import Epilogue
@@ -84,10 +84,10 @@ def pixels(shape: Shape) -> Field:
     return math.prod(shape[:3]), divisor(shape.rows), divisor(shape.columns)
 
 
-def windows(conv: Conv, x: Shape) -> Field:
+def windows(op: Op, x: Shape) -> Field:
     return [
         (length, window.size, window.stride, window.dilation, window.before)
-        for length, window in zip(x[1:3], conv.windows(), strict=True)
+        for length, window in zip(x[1:3], op.windows(), strict=True)
     ]
 
 

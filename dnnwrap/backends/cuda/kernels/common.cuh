@@ -19,6 +19,14 @@ DEVICE float to_float(float16 value) {
   return result;
 }
 
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+DEVICE float larger(float a, float b) {
+  float result;  // fmaxf would drop a NaN
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 // One instruction rounds two values. The second argument only picks the overload.
 DEVICE unsigned round_pair(float low, float high, const float16*) {
   unsigned pair;
@@ -39,16 +47,23 @@ template <> struct WordOf<2> { using Type = unsigned short; };
 
 // N is a power of two, and the address is aligned to the vector or to 16 bytes.
 template <typename Element, int N>
-DEVICE void load(const Element* source, float (&values)[N]) {
+DEVICE void load_or_zero(bool is_there, const Element* source, float (&values)[N]) {
   using Word = typename WordOf<sizeof(Element) * N>::Type;
   constexpr int WORDS = sizeof(Element) * N / sizeof(Word);
-  Word words[WORDS];
+  Word words[WORDS] = {};
 #pragma unroll
-  for (int i = 0; i < WORDS; ++i) words[i] = reinterpret_cast<const Word*>(source)[i];
+  for (int i = 0; i < WORDS; ++i) {
+    if (is_there) words[i] = reinterpret_cast<const Word*>(source)[i];
+  }
   Element elements[N];
   memcpy(elements, words, sizeof elements);
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = to_float(elements[i]);
+}
+
+template <typename Element, int N>
+DEVICE void load(const Element* source, float (&values)[N]) {
+  load_or_zero(true, source, values);
 }
 
 template <typename Element, int N>
@@ -114,7 +129,7 @@ struct Tensor {
   }
 };
 
-// How a convolution moves along one axis of its input.
+// How a convolution or a pool moves along one axis of its input.
 struct Window {
   i64 length, size, stride, dilation, before;
 

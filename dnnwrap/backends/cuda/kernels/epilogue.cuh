@@ -3,11 +3,7 @@
 namespace activation {
 
 DEVICE float identity(float x) { return x; }
-DEVICE float relu(float x) {
-  float result;  // fmaxf would turn NaN into zero
-  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(x));
-  return result;
-}
+DEVICE float relu(float x) { return larger(x, 0); }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float tanh(float x) { return tanhf(x); }

@@ -8,20 +8,27 @@ from pathlib import Path
 
 from dnnwrap.backends.cuda.compiler import Loader
 from dnnwrap.backends.cuda.kernels import (
+    depthwise,
     direct,
+    fill_gaps,
     float_gemm,
+    group_norm,
+    layer_norm,
     move,
     one_channel,
     pack,
+    per_vector,
     unpack,
-    zero_gaps,
 )
 from dnnwrap.backends.cuda.kernels.offer import Offer
 from dnnwrap.graph.ops import Shape
 from dnnwrap.planning.protocols import Candidate, Launch, Operation, Place, Places
 from dnnwrap.planning.tasks import Problem
 
-_MODULES = (move, pack, unpack, zero_gaps, one_channel, float_gemm, direct)
+_MODULES = (
+    *(move, pack, unpack, fill_gaps, one_channel, float_gemm, depthwise, direct),
+    *(per_vector, layer_norm, group_norm),
+)
 
 
 def offers(problem: Problem) -> list[Offer]:

@@ -18,6 +18,9 @@ struct Segment {
   i64 history_rows;
   i64 start, pitch, written_before;
 
+  // In a tensor whose length rule has this offset and stride.
+  DEVICE i64 rows(i64 offset, i64 stride) const { return length ? (length + offset) / stride : 0; }
+
   // Reads cell(0) to cell(N - 1). The type is settled first, so that the loads go out together.
   template <int N, typename Cells>
   DEVICE void read(Cells cell, int row_size, float (&values)[N]) const {
@@ -76,6 +79,11 @@ struct Round {
     segment.start += item * first.pitch;
     segment.written_before += item * first.written;
     return segment;
+  }
+
+  // Of a table in the arena.
+  DEVICE Segment item(i64 number) const {
+    return segment_count == 1 ? repeat(number) : segments()[number];
   }
 
   // The item that lies in a unit of the packed tensors.

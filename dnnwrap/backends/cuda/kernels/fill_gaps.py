@@ -1,4 +1,4 @@
-"""Zeroing the rows between packed items, before a padded layer reads them."""
+"""Filling the rows between packed items, before a padded layer reads them."""
 
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,8 @@ def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, GapTask):
         return []
-    kernel = Kernel.of(_SOURCE, "zero_gaps", {"T": task.dtype.name})
-    return [Offer("zero_gaps", [Pass(kernel, partial(_bind, task))])]
+    kernel = Kernel.of(_SOURCE, "fill_gaps", {"T": task.dtype.name})
+    return [Offer("fill_gaps", [Pass(kernel, partial(_bind, task))])]
 
 
 def _bind(task: GapTask, function: Any, places: Places) -> Launch:
@@ -32,5 +32,6 @@ def _bind(task: GapTask, function: Any, places: Places) -> Launch:
         task.rule.offset,
         task.rule.stride,
         task.unit,
+        task.value,
     )
     return struct.launcher(function, _BLOCKS, _THREADS, fields)

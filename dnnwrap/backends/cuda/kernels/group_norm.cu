@@ -1,0 +1,208 @@
+// Group norm in three launches, with no atomics, so that the sums have one order.
+//
+// The pixels are cut into slots, none of which holds two items, and the slots into chunks.
+// `chunk_moments` finds each channel's mean and squared deviation in each chunk. `item_statistics`
+// joins those in float64, and leaves each channel's mean and scale in place of the moments of the
+// item's first chunk. `standardize` applies them. A tally stops before that, and keeps its sums.
+// Macros: ITEMS, VECTOR, CHUNK, and the epilogue's.
+#include "common.cuh"
+#include "epilogue.cuh"
+#include "round.cuh"
+
+enum Items {
+  BATCH,   // a slot is an item
+  ROUND,   // a slot is a unit of a round
+  WINDOW,  // there is one slot, of which the valid rows of a round's one piece count
+};
+
+constexpr int THREADS = 128;
+constexpr int LANES = 32, WALKERS = 16;  // of item_statistics, across channels and along chunks
+constexpr int IN_FLIGHT = 4;             // loads that a thread issues before it uses one
+
+using Values = float[VECTOR];
+
+struct Span { i64 begin, end; };
+
+struct Item {
+  i64 first_slot;
+  Span pixels;
+};
+
+struct GroupNorm {
+  const T* x;
+  T* y;
+  float* moments;  // (slot, chunk, 2, channel)
+  const Round* table;
+  const float* scale;
+  const float* shift;
+  double* totals;  // (2, group)
+  Pixels pixels;
+  Divisor parts;   // vectors in a pixel
+  Divisor chunks;  // in a slot
+  i64 slots, slot_pixels;
+  i64 offset, stride;  // x has (length + offset) / stride rows for a piece of that length
+  i64 group_width;     // in channels
+  i64 tile_width;      // the channels of one block of item_statistics: whole groups
+  Divisor tiles;
+  double eps;
+  Epilogue epilogue;
+
+  DEVICE i64 channels() const { return parts.value * VECTOR; }
+  DEVICE float* moments_of(i64 chunk) const { return moments + chunk * 2 * channels(); }
+
+  DEVICE Item of_segment(const Segment& segment) const {
+    const i64 columns = pixels.columns.value, begin = segment.start * slot_pixels;
+    if (ITEMS == WINDOW) return {0, {segment.skip * columns, (segment.skip + segment.valid) * columns}};
+    return {segment.start, {begin, begin + segment.rows(offset, stride) * columns}};
+  }
+
+  DEVICE Item item(i64 number) const {
+    if (ITEMS == BATCH) return {number, {number * slot_pixels, (number + 1) * slot_pixels}};
+    return of_segment(table->item(number));
+  }
+
+  DEVICE Item item_in(i64 slot) const {
+    if (ITEMS != ROUND) return item(slot);
+    return slot < table->units ? of_segment(table->holding(table, slot)) : Item{};
+  }
+
+  // An item's pixels in a chunk. There may be none.
+  DEVICE Span share(const Item& item, i64 chunk) const {
+    const i64 in_slot = chunks.split(chunk) * CHUNK, start = chunk * slot_pixels;
+    return {max(start + in_slot, item.pixels.begin),
+            min(start + min(in_slot + CHUNK, slot_pixels), item.pixels.end)};
+  }
+};
+
+// What a thread of the first or the last launch takes: some channels of one chunk.
+struct Strip {
+  i64 chunk, channel;
+  Item item = {};
+  Span pixels = {};
+
+  DEVICE explicit Strip(const GroupNorm& norm) : chunk(thread_index()) {
+    channel = norm.parts.split(chunk) * VECTOR;
+    const i64 slot = norm.chunks.quotient(chunk);
+    if (slot >= norm.slots) return;
+    item = norm.item_in(slot);
+    pixels = norm.share(item, chunk);
+  }
+
+  template <typename Visit>
+  DEVICE void for_each_pixel(const GroupNorm& norm, Visit visit) const {
+    for (i64 pixel = pixels.begin; pixel < pixels.end; pixel += IN_FLIGHT) {
+      Values values[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        load(norm.x + min(pixel + i, pixels.end - 1) * norm.channels() + channel, values[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        if (pixel + i < pixels.end) visit(pixel + i, values[i]);
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) chunk_moments(const GroupNorm norm) {
+  const Strip strip(norm);
+  const i64 count = strip.pixels.end - strip.pixels.begin;
+  if (count <= 0) return;
+  // Sums around one of the values do not cancel, however far from zero those lie.
+  Values pivot, sums = {}, squares = {};
+  load(norm.x + strip.pixels.begin * norm.channels() + strip.channel, pivot);
+  strip.for_each_pixel(norm, [&](i64, Values& values) {
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) {
+      sums[v] += values[v] - pivot[v];
+      squares[v] += (values[v] - pivot[v]) * (values[v] - pivot[v]);
+    }
+  });
+  float* moments = norm.moments_of(strip.chunk) + strip.channel;
+#pragma unroll
+  for (int v = 0; v < VECTOR; ++v) {
+    const float shift = sums[v] / count;
+    moments[v] = pivot[v] + shift;
+    moments[norm.channels() + v] = squares[v] - sums[v] * shift;
+  }
+}
+
+struct Sums { double values, squares; };
+
+// A block takes a tile of channels, of one item at a time.
+extern "C" __global__ void __launch_bounds__(LANES * WALKERS) item_statistics(const GroupNorm norm) {
+  __shared__ Sums partial[WALKERS][LANES];
+  __shared__ float means[LANES], factors[LANES];  // of the tile's groups
+
+  const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
+  i64 number = blockIdx.x;
+  const i64 first = norm.tiles.split(number) * norm.tile_width;
+  const i64 width = min(norm.tile_width, norm.channels() - first);
+  const i64 items = ITEMS == ROUND ? norm.table->items : norm.slots;
+
+  for (; number < items; number += gridDim.x / norm.tiles.value) {
+    const Item item = norm.item(number);
+    if (item.pixels.end <= item.pixels.begin) continue;
+    const i64 first_chunk = item.first_slot * norm.chunks.value;
+    const i64 end_chunk = ((item.pixels.end - 1) / norm.slot_pixels + 1) * norm.chunks.value;
+    Sums sums = {};
+    for (i64 channel = first + lane; channel < first + width; channel += LANES) {
+#pragma unroll 4
+      for (i64 chunk = first_chunk + walker; chunk < end_chunk; chunk += WALKERS) {
+        const Span pixels = norm.share(item, chunk);
+        const int count = pixels.end > pixels.begin ? pixels.end - pixels.begin : 0;
+        const float* moments = norm.moments_of(chunk) + channel;
+        const double mean = count ? moments[0] : 0, squares = count ? moments[norm.channels()] : 0;
+        sums.values += count * mean;
+        sums.squares += count * mean * mean + squares;
+      }
+    }
+    partial[walker][lane] = sums;
+    __syncthreads();
+
+    if (threadIdx.x * norm.group_width < width) {
+      const int lanes = min(norm.group_width, i64(LANES));
+      Sums total = {};
+      for (int i = 0; i < WALKERS * lanes; ++i) {
+        const Sums& part = partial[i % WALKERS][threadIdx.x * lanes + i / WALKERS];
+        total = {total.values + part.values, total.squares + part.squares};
+      }
+      i64 pixels = item.pixels.end - item.pixels.begin;
+      if (ITEMS == WINDOW) {
+        const i64 rows_before = norm.table->first.position;
+        double* values = norm.totals + first / norm.group_width + threadIdx.x;
+        double* squares = values + norm.channels() / norm.group_width;
+        if (rows_before) total = {total.values + *values, total.squares + *squares};
+        *values = total.values;
+        *squares = total.squares;
+        pixels += rows_before * norm.pixels.columns.value;
+      }
+      const double count = double(pixels) * norm.group_width, mean = total.values / count;
+      means[threadIdx.x] = mean;
+      factors[threadIdx.x] = rsqrtf(larger(total.squares / count - mean * mean, 0) + norm.eps);
+    }
+    __syncthreads();
+
+    float* statistics = ITEMS == WINDOW ? reinterpret_cast<float*>(norm.y) : norm.moments_of(first_chunk);
+    for (i64 i = threadIdx.x; i < width; i += LANES * WALKERS) {
+      statistics[first + i] = means[i / norm.group_width];
+      statistics[norm.channels() + first + i] = factors[i / norm.group_width] * norm.scale[first + i];
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) standardize(const GroupNorm norm) {
+  const Strip strip(norm);
+  if (strip.pixels.end <= strip.pixels.begin) return;
+  const float* statistics = norm.moments_of(strip.item.first_slot * norm.chunks.value);
+  Values mean, scale, shift;
+  load(statistics + strip.channel, mean);
+  load(statistics + norm.channels() + strip.channel, scale);
+  load(norm.shift + strip.channel, shift);
+  strip.for_each_pixel(norm, [&](i64 pixel, Values& values) {
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) values[v] = (values[v] - mean[v]) * scale[v] + shift[v];
+    norm.epilogue.apply(norm.pixels[pixel], strip.channel, values);
+    store(norm.y + pixel * norm.channels() + strip.channel, values);
+  });
+}
