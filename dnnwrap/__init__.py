@@ -1,14 +1,16 @@
 """Fast convolutional front-ends for encoders. The names in `__all__` are public, and no others."""
 
 from dnnwrap.errors import DeviceError, Error, InputError, LimitError
-from dnnwrap.formats.inputs import read_input
+from dnnwrap.formats.inputs import read_input, run
 from dnnwrap.formats.loading import list_models, load
 from dnnwrap.nn.conv import Conv1d, Conv2d
 from dnnwrap.nn.functional import conv1d, conv2d
 from dnnwrap.nn.linear import Linear
 from dnnwrap.nn.model import Model
-from dnnwrap.nn.sequential import Sequential
+from dnnwrap.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
+from dnnwrap.nn.sequential import Residual, Sequential
 from dnnwrap.nn.stream import Stream
+from dnnwrap.nn.weightless import GLU, MaxPool1d, MaxPool2d, ZeroPad1d, ZeroPad2d
 from dnnwrap.runtime import Runtime
 from dnnwrap.tools.diagnosis import doctor
 from dnnwrap.tools.measuring import bench, explain
@@ -16,17 +18,27 @@ from dnnwrap.tools.measuring import bench, explain
 __version__ = "0.1.0"
 
 __all__ = [
+    "GLU",
+    "BatchNorm1d",
+    "BatchNorm2d",
     "Conv1d",
     "Conv2d",
     "DeviceError",
     "Error",
+    "GroupNorm",
     "InputError",
+    "LayerNorm",
     "LimitError",
     "Linear",
+    "MaxPool1d",
+    "MaxPool2d",
     "Model",
+    "Residual",
     "Runtime",
     "Sequential",
     "Stream",
+    "ZeroPad1d",
+    "ZeroPad2d",
     "bench",
     "conv1d",
     "conv2d",
@@ -35,4 +47,5 @@ __all__ = [
     "list_models",
     "load",
     "read_input",
+    "run",
 ]

@@ -21,6 +21,12 @@ def integer(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
+def fraction(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)
+
+
 def boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} must be true or false, not {value!r}.")
@@ -41,9 +47,9 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     raise InputError(f"unknown {name} {value!r}. {suggestion(value, options)}")
 
 
-def nearest(word: object, options: Iterable[str], count: int = 1) -> list[str]:
+def nearest(word: object, options: Iterable[str], count: int = 1, cutoff: float = 0.5) -> list[str]:
     by_lower_case = {option.lower(): option for option in options}
-    found = difflib.get_close_matches(str(word).lower(), by_lower_case, count, cutoff=0.5)
+    found = difflib.get_close_matches(str(word).lower(), by_lower_case, count, cutoff)
     return [by_lower_case[match] for match in found]
 
 

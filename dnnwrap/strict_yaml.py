@@ -91,6 +91,15 @@ def read(path: Path) -> Section:
     return data
 
 
+def value(text: str, place: str) -> Any:
+    """One value, as a file would spell it."""
+    try:
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        raise InputError(f"{place}: {text!r} is not a YAML value, such as 3 or [3, 1].") from None
+    return None if root is None else _Converter(Path(place)).convert(root, depth=0)
+
+
 class _Converter:
     def __init__(self, path: Path) -> None:
         self._path = path

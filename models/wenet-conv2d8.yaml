@@ -1,11 +1,12 @@
 format: 1
 description: WeNet's subsampling by 8
-features: {type: kaldi_fbank}
-input: {axes: [time, freq], freq: 80}
+extends: wenet-conv2d4
+spellings:
+  espnet: {global_cmvn: normalize, linear: out}
 layers:
   - {type: normalize, name: global_cmvn, optional: true}
-  - {type: conv2d, name: conv.0, out_channels: 256, kernel_size: 3, stride: 2, activation: relu}
-  - {type: conv2d, name: conv.2, out_channels: 256, kernel_size: 3, stride: 2, activation: relu}
-  - {type: conv2d, name: conv.4, out_channels: 256, kernel_size: 3, stride: 2, activation: relu}
+  - {type: conv2d, name: conv.0, out_channels: $width, kernel_size: 3, stride: 2, activation: relu}
+  - {type: conv2d, name: conv.2, out_channels: $width, kernel_size: 3, stride: 2, activation: relu}
+  - {type: conv2d, name: conv.4, out_channels: $width, kernel_size: 3, stride: 2, activation: relu}
   - {type: flatten}
-  - {type: linear, name: linear, out_features: 256}
+  - {type: linear, name: linear, out_features: $width}

@@ -2,6 +2,8 @@ format: 1
 description: Whisper tiny's convolutions and positions
 params: {mels: 80, width: 384}
 weights: hf:openai/whisper-tiny
+spellings:
+  openai: {embed_positions.weight: positional_embedding}
 features: {type: whisper}
 input: {axes: [channels, time], channels: $mels}
 layers:

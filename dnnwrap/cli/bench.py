@@ -11,21 +11,19 @@ from dnnwrap.settings import format_size
 
 
 @options.with_runtime
+@options.with_model(default_weights="random")
 def bench(
     runtime: dnnwrap.Runtime,
-    model: options.ModelName,
+    load: options.Load,
     batch: Annotated[str, typer.Option(help="Batch sizes, such as 1,32.")] = "1",
     length: Annotated[str, typer.Option(help="Lengths in frames, such as 200,1000.")] = "1000",
     width: options.Width = None,
     repeats: Annotated[int, typer.Option(help="Timed calls at each size.")] = 30,
-    weights: options.Weights = "random",
-    prefix: options.Prefix = None,
-    dtype: options.DType = "float32",
     json: options.Json = False,
 ) -> None:
     """Time a model's warm calls at each batch size and length."""
     sizes = list(product(_integers("--batch", batch), _integers("--length", length)))
-    loaded = dnnwrap.load(model, weights, dtype, runtime, prefix=prefix)
+    loaded = load(runtime=runtime)
     output.note(f"{loaded.name} in {loaded.dtype} on {runtime.device_description}")
     results = [dnnwrap.bench(loaded, *size, width=width, repeats=repeats) for size in sizes]
     if json:

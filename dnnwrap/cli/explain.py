@@ -10,19 +10,17 @@ from dnnwrap.settings import format_size
 
 
 @options.with_runtime
+@options.with_model(default_weights="random")
 def explain(
     runtime: dnnwrap.Runtime,
-    model: options.ModelName,
+    load: options.Load,
     batch: Annotated[int, typer.Option(help="Items in the batch.")] = 1,
     length: Annotated[int, typer.Option(help="Frames in each item.")] = 1000,
     width: options.Width = None,
-    weights: options.Weights = "random",
-    prefix: options.Prefix = None,
-    dtype: options.DType = "float32",
     json: options.Json = False,
 ) -> None:
     """Show each step of a plan: what was fused, provider, engine, workspace and time."""
-    loaded = dnnwrap.load(model, weights, dtype, runtime, prefix=prefix)
+    loaded = load(runtime=runtime)
     report = dnnwrap.explain(loaded, batch, length, width=width)
     if json:
         output.as_json(report)

@@ -10,5 +10,8 @@ def models(json: options.Json = False) -> None:
     if json:
         output.as_json(summaries)
         return
-    rows = ((each.name, each.input, each.weights or "-", each.description) for each in summaries)
-    output.table(("name", "input", "default weights", "description"), rows)
+    rows = (
+        (each.name, each.input, ", ".join(each.params), each.weights or "-", each.description)
+        for each in summaries
+    )
+    output.table(("name", "input", "parameters", "default weights", "description"), rows)

@@ -3,22 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
+from inspect import Parameter
 from typing import Annotated, Any
 
 import typer
 
 import dnnwrap
+from dnnwrap import strict_yaml
 
-ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A name from `dnnwrap models`, or a YAML file.")
-]
-Weights = Annotated[
-    str | None, typer.Option(help="A safetensors or npz file, a folder, hf:org/repo, or random.")
-]
-Prefix = Annotated[
-    str | None, typer.Option(help="What stands before the keys, where a checkpoint has several.")
-]
-DType = Annotated[str, typer.Option(help="float32, float16 or bfloat16.")]
+Command = Callable[..., None]
+Load = Callable[..., dnnwrap.Model]  # takes runtime=
 Width = Annotated[int | None, typer.Option(help="For a model of images; the length by default.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
@@ -36,10 +30,26 @@ _RUNTIME_FLAGS: dict[str, tuple[type, str]] = {
 }
 
 
-def with_runtime(command: Callable[..., None]) -> Callable[..., None]:
+def _flag(name: str, kind: Any, default: Any, text: str, **rest: Any) -> Parameter:
+    option = typer.Option(help=text, **rest)
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
+
+
+def _replacing(command: Command, name: str, added: list[Parameter], wrapped: Command) -> Command:
+    """Show Typer the command's parameters, with these in place of one."""
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+    merged = sorted([*added, *own], key=lambda each: each.kind)
+    functools.update_wrapper(wrapped, command)
+    wrapped.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
+    wrapped.__annotations__ = {each.name: each.annotation for each in merged}
+    return wrapped
+
+
+def with_runtime(command: Command) -> Command:
     """Give a command a flag for each setting, and call it with the runtime that they describe."""
 
-    @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:
         settings = {name: arguments.pop(name) for name in _RUNTIME_FLAGS}
         config = settings.pop("config")
@@ -51,18 +61,35 @@ def with_runtime(command: Callable[..., None]) -> Callable[..., None]:
         with make(**settings) as runtime:
             command(runtime=runtime, **arguments)
 
-    own = [
-        each for each in inspect.signature(command).parameters.values() if each.name != "runtime"
+    flags = [_flag(name, kind | None, None, text) for name, (kind, text) in _RUNTIME_FLAGS.items()]
+    return _replacing(command, "runtime", flags, wrapped)
+
+
+def with_model(default_weights: str | None) -> Callable[[Command], Command]:
+    """Give a command MODEL and the flags of `load`, and call it with a function that loads it."""
+    named = typer.Argument(metavar="MODEL", help="A name from `dnnwrap models`, or a YAML file.")
+    added = [
+        Parameter("model", Parameter.POSITIONAL_OR_KEYWORD, annotation=Annotated[str, named]),
+        _flag("weights", str | None, default_weights, "A file, a folder, hf:org/repo, or random."),
+        _flag("prefix", str | None, None, "Which copy of the weights, where there are several."),
+        _flag("cmvn", str | None, None, "A CMVN file, in WeNet's JSON or Kaldi's text."),
+        _flag("param", list[str] | None, None, "Set a model's parameter.", metavar="NAME=VALUE"),
+        _flag("dtype", str, "float32", "float32, float16 or bfloat16."),
     ]
-    flags = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[kind | None, typer.Option(help=text)],
-        )
-        for name, (kind, text) in _RUNTIME_FLAGS.items()
-    ]
-    wrapped.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-    wrapped.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
-    return wrapped
+
+    def decorate(command: Command) -> Command:
+        def wrapped(**arguments: Any) -> None:
+            given = {each.name: arguments.pop(each.name) for each in added}
+            given["params"] = dict(map(_assignment, given.pop("param") or ()))
+            command(load=functools.partial(dnnwrap.load, **given), **arguments)
+
+        return _replacing(command, "load", added, wrapped)
+
+    return decorate
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise dnnwrap.InputError(f"--param must be NAME=VALUE, such as width=512, not {text!r}.")
+    return name.strip(), strict_yaml.value(value, f"--param {name}")

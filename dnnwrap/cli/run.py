@@ -10,14 +10,15 @@ import typer
 from numpy.typing import NDArray
 
 import dnnwrap
-from dnnwrap import checks, dtypes, files
+from dnnwrap import dtypes, files
 from dnnwrap.cli import options, output
 
 
 @options.with_runtime
+@options.with_model(default_weights=None)
 def run(
     runtime: dnnwrap.Runtime,
-    model: options.ModelName,
+    load: options.Load,
     inputs: Annotated[
         list[Path],
         typer.Argument(metavar="INPUT...", help="Audio, or one item's features as .npy."),
@@ -25,13 +26,10 @@ def run(
     out: Annotated[
         str, typer.Option("--out", "-o", help="A .npy file for one input, or else a folder.")
     ],
-    weights: options.Weights = None,
-    prefix: options.Prefix = None,
-    dtype: options.DType = "float32",
 ) -> None:
     """Run a model on audio or on features, and save each result as .npy."""
     targets = _targets(inputs, out)
-    loaded = dnnwrap.load(model, weights, dtype, runtime, prefix=prefix)
+    loaded = load(runtime=runtime)
     is_random = loaded.origin.source == "random"
     source = "random weights" if is_random else f"weights from {loaded.origin.source}"
     source += "".join(f" and no {name}" for name in loaded.origin.left_out)
@@ -40,9 +38,7 @@ def run(
     failures = 0
     for path, target in zip(inputs, targets, strict=True):
         try:
-            item = dnnwrap.read_input(loaded, path)
-            with checks.blamed(str(path)):
-                [result] = loaded(item[np.newaxis])
+            result = dnnwrap.run(loaded, path)
             _save(target, result)
         except dnnwrap.Error as error:
             if len(inputs) == 1:

@@ -13,20 +13,18 @@ from dnnwrap.settings import format_size
 
 
 @options.with_runtime
+@options.with_model(default_weights="random")
 def tune(
     runtime: dnnwrap.Runtime,
-    model: options.ModelName,
+    load: options.Load,
     batch: Annotated[int, typer.Option(help="The largest batch.")] = 1,
     length: Annotated[int, typer.Option(help="The longest item, in frames.")] = 3000,
-    weights: options.Weights = "random",
-    prefix: options.Prefix = None,
-    dtype: options.DType = "float32",
     json: options.Json = False,
 ) -> None:
     """Fill the tuning store for every size up to a batch and a length."""
     if runtime.settings.tune == "heuristic":
         raise dnnwrap.InputError("tune=heuristic times nothing, so there is nothing to save.")
-    loaded = dnnwrap.load(model, weights, dtype, runtime, prefix=prefix)
+    loaded = load(runtime=runtime)
     output.note(f"{loaded.name} in {loaded.dtype} on {runtime.device_description}")
     columns = ("planning", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=Console(stderr=True))

@@ -1,23 +1,29 @@
 """From a model's name or file, and its weights, to a Model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from dnnwrap import checks, dtypes, shipped
+from dnnwrap import checks, dtypes, settings, shipped
 from dnnwrap import runtime as runtimes
 from dnnwrap.errors import InputError
+from dnnwrap.formats import cmvn as cmvn_files
 from dnnwrap.formats import model_file
 from dnnwrap.formats.assembly import Assembly, assemble
 from dnnwrap.formats.checkpoints import open_checkpoint
-from dnnwrap.formats.weights import find_optional, find_prefix, random_state
+from dnnwrap.formats.keys import Finder
+from dnnwrap.formats.model_file import ModelFile
+from dnnwrap.formats.weights import random_state, read, stored_keys
+from dnnwrap.nn.frames import Normalize
+from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.model import Model, Origin
 from dnnwrap.planning.program import Port
 from dnnwrap.runtime import Runtime
 
 PathLike = str | os.PathLike[str]
+_States = dict[str, dict[str, Any]]  # for each layer that the model will have, its tensors by key
 
 
 def load(
@@ -27,10 +33,12 @@ def load(
     runtime: Runtime | None = None,
     *,
     device: object = None,
+    params: Mapping[str, Any] | None = None,
     prefix: str | None = None,
+    cmvn: PathLike | None = None,
 ) -> Model:
     """A shipped model by name, or a YAML file, with its weights. See docs/models.md."""
-    file, parsed = model_file.read(model), dtypes.parse(dtype)
+    file, parsed = model_file.read(model, params), dtypes.parse(dtype)
     assembly = assemble(file, parsed)
     chosen = runtimes.choose(runtime, device)
     source = file.weights if weights is None else weights
@@ -42,41 +50,62 @@ def load(
             )
         if not isinstance(prefix, str | None):
             raise InputError(f"prefix must be text, not {prefix!r}.")
-        is_random = isinstance(source, str) and source == "random"
-        checkpoint = {} if is_random else open_checkpoint(owner, source)
-        prefixes = _prefixes(assembly, None if is_random else checkpoint, prefix)
-        layers = {name: layer for name, layer in assembly.layers.items() if name in prefixes}
+        states = {} if cmvn is None else _cmvn_state(assembly, cmvn)
+        wanted = {name: layer for name, layer in assembly.layers.items() if name not in states}
+        if isinstance(source, str) and source == "random":
+            states |= {
+                name: _random(name, wanted[name]) for name in set(wanted) - assembly.optional
+            }
+        else:
+            checkpoint = open_checkpoint(owner, source)
+            states |= _found(file, wanted, assembly.optional, checkpoint, prefix)
+        layers = {name: layer for name, layer in assembly.layers.items() if name in states}
         left_out = [name for name in assembly.layers if name not in layers]
         origin = Origin("a mapping" if isinstance(source, Mapping) else str(source), left_out)
-        loaded = Model(file.name, assembly.interface, layers, parsed, chosen, origin)
-        state = {
-            key: checkpoint[prefixes[name] + key]
-            for name in ([] if is_random else layers)
-            for key in _keys(assembly, name)
-        }
-        loaded.load_state_dict(random_state(loaded.weights()) if is_random else state)
+        parts = (assembly.interface, layers, assembly.wiring)
+        loaded = Model(file.name, *parts, parsed, chosen, origin)
+        loaded.load_state_dict({key: each for name in layers for key, each in states[name].items()})
     return loaded
 
 
-def _keys(assembly: Assembly, layer: str) -> list[str]:
-    return [f"{layer}.{key}" for key in assembly.layers[layer].weights()]
+def _keys(name: str, layer: Layer) -> list[str]:
+    return [f"{name}.{key}" for key in layer.weights()]
 
 
-def _prefixes(
-    assembly: Assembly, checkpoint: Mapping[str, Any] | None, given: str | None
-) -> dict[str, str]:
-    """For each layer that the model will have, what stands before its keys in the checkpoint."""
-    required = [name for name in assembly.layers if name not in assembly.optional]
-    if checkpoint is None:
-        return dict.fromkeys(required, "")
-    keys = [key for name in required for key in _keys(assembly, name)]
-    prefix = find_prefix(checkpoint, keys, given)
-    prefixes = dict.fromkeys(required, prefix)
-    for name in assembly.optional:
-        found = find_optional(checkpoint, _keys(assembly, name), prefix, given is None)
-        if found is not None:
-            prefixes[name] = found
-    return prefixes
+def _random(name: str, layer: Layer) -> dict[str, Any]:
+    return random_state(dict(zip(_keys(name, layer), layer.weights().values(), strict=True)))
+
+
+def _found(
+    file: ModelFile,
+    layers: Mapping[str, Layer],
+    optional: Collection[str],
+    checkpoint: Mapping[str, Any],
+    prefix: str | None,
+) -> _States:
+    stored = stored_keys(checkpoint)
+    finder = Finder(stored, file.spellings)
+    required = {name: layer for name, layer in layers.items() if name not in optional}
+    keys = [key for name, layer in required.items() for key in _keys(name, layer)]
+    main = finder.required(keys, prefix, file.prefix)
+    finder.check_nothing_is_overlooked(main, {n: each.weights() for n, each in required.items()})
+    states = {}
+    for name, layer in layers.items():
+        own = _keys(name, layer)
+        if place := finder.optional(own, main, prefix is None) if name in optional else main:
+            states[name] = {k: read(checkpoint, place.key(k), stored[place.key(k)]) for k in own}
+    return states
+
+
+def _cmvn_state(assembly: Assembly, source: PathLike) -> _States:
+    name = next((n for n, layer in assembly.layers.items() if isinstance(layer, Normalize)), None)
+    if name is None:
+        raise InputError("it has no normalize layer, so it takes no cmvn.")
+    path, layer = settings.parse_path("cmvn", source), assembly.layers[name]
+    mean, istd = cmvn_files.read(path)
+    if mean.shape != (shape := layer.weights()["mean"].shape):
+        raise InputError(f"{path} has {len(mean)} bins, but layer {name!r} takes {shape[0]}.")
+    return {name: dict(zip(_keys(name, layer), (mean, istd), strict=True))}
 
 
 @dataclass(frozen=True)
@@ -85,6 +114,7 @@ class ModelSummary:
     input: str
     weights: str | None  # that are used where none are given
     description: str
+    params: dict[str, Any]  # with their defaults
 
 
 def list_models() -> list[ModelSummary]:
@@ -94,7 +124,7 @@ def list_models() -> list[ModelSummary]:
         file = model_file.read(name)
         source = _described(assemble(file, dtypes.FLOAT32).interface.source)
         weights = None if file.weights is None else str(file.weights)
-        summaries.append(ModelSummary(name, source, weights, file.description))
+        summaries.append(ModelSummary(name, source, weights, file.description, {**file.params}))
     return summaries
 
 

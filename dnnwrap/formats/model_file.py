@@ -7,44 +7,58 @@ from typing import Any
 
 from dnnwrap import checks, settings, shipped, strict_yaml
 from dnnwrap.errors import InputError
-from dnnwrap.formats import features
+from dnnwrap.formats import blocks, features, parameters
+from dnnwrap.formats.parameters import Params
 from dnnwrap.strict_yaml import Section
 
 FORMAT = 1
-MAX_LAYERS = 1000
 
-_KEYS = ("format", "description", "extends", "params", "weights", "features", "input", "layers")
+_KEYS = (
+    *("format", "description", "extends", "params", "weights", "prefix", "spellings"),
+    *("features", "input", "blocks", "layers"),
+)
 
 
 @dataclass(frozen=True)
 class ModelFile:
     name: str
-    path: Path
     description: str
+    params: Params
     weights: str | Path | None
-    features: str | None
+    prefix: str | None  # of the copy to take, where a checkpoint holds several
+    spellings: list[dict[str, str]]  # other toolkits' names for its keys
+    features: features.Recipe | None
     input: Section
-    layers: list[Section]
+    block_names: list[str]
+    layers: list[blocks.Described]
 
 
-def read(source: str | os.PathLike[str]) -> ModelFile:
+def read(source: str | os.PathLike[str], given_params: object = None) -> ModelFile:
     """A shipped model by name, or a file."""
     path = _locate(source, Path())
     files = _with_ancestors(path)
-    # A key comes whole from the nearest file that has it. Only parameters are merged.
-    owners = {key: file for file in reversed(files) for key in file}
-    params = _params(files)
+    # A key comes whole from the nearest file that has it. Only parameters and blocks are merged.
+    owners = dict.fromkeys(_KEYS, files[0]) | {key: f for f in reversed(files) for key in f}
     for key in ("input", "layers"):
-        if key not in owners:
+        if key not in owners[key]:
             raise files[0].error(f"the key {key!r} is missing.")
+    params = _params(files)
+    with checks.blamed(path.stem):
+        params = parameters.overridden(params, {} if given_params is None else given_params)
+    defined = [file.section("blocks") for file in reversed(files)]
+    by_name = {name: each.section(name) for each in defined for name in each}
+    recipe = parameters.filled(owners["features"].section("features"), params)
     return ModelFile(
         path.stem,
-        path,
         _text(files[0], "description") or "",
-        _weights(owners.get("weights", files[0])),
-        _features(owners.get("features", files[0])),
-        _filled(owners["input"].section("input"), params),
-        [_filled(layer, params) for layer in _layers(owners["layers"])],
+        params,
+        _weights(owners["weights"]),
+        _text(owners["prefix"], "prefix"),
+        _spellings(owners["spellings"].section("spellings")),
+        features.parse(recipe) if recipe else None,
+        parameters.filled(owners["input"].section("input"), params),
+        list(by_name),
+        blocks.written_out(owners["layers"], by_name, params),
     )
 
 
@@ -86,31 +100,14 @@ def _read_one(path: Path) -> Section:
     return file
 
 
-def _params(files: list[Section]) -> dict[str, Any]:
+def _params(files: list[Section]) -> Params:
     params: dict[str, Any] = {}
     for file in reversed(files):
-        own = file.section("params")
-        if params and "layers" not in file and "input" not in file:
+        own = parameters.declared(file)
+        if params and not {"layers", "input", "blocks", "features"} & set(file):
             own.check_keys(params)  # a new name could only be a misspelt one
         params |= own
     return params
-
-
-def _filled(section: Section, params: dict[str, Any]) -> Section:
-    def fill(value: Any) -> Any:
-        if isinstance(value, list):
-            return [fill(item) for item in value]
-        if not isinstance(value, str) or not value.startswith("$"):
-            return value
-        name = value[1:]
-        if name not in params:
-            raise InputError(f"unknown parameter {name!r}. {checks.suggestion(name, params)}")
-        return params[name]
-
-    for key, value in section.items():
-        with section.blamed(key):
-            section[key] = fill(value)
-    return section
 
 
 def _text(file: Section, key: str) -> str | None:
@@ -126,21 +123,11 @@ def _weights(file: Section) -> str | Path | None:
         return file.path.absolute().parent / settings.parse_path("weights", source)
 
 
-def _features(file: Section) -> str | None:
-    section = file.section("features")
-    if not section:
-        return None
-    section.check_keys(["type"])
-    with section.blamed("type"):
-        return checks.choice("feature type", section["type"], features.RECIPES)
-
-
-def _layers(file: Section) -> list[Section]:
-    layers = file["layers"]
-    if not isinstance(layers, list) or not 0 < len(layers) <= MAX_LAYERS:
-        raise file.error(f"layers must be a list of 1 to {MAX_LAYERS} layers.", "layers")
-    for layer in layers:
-        if not isinstance(layer, Section):
-            message = f"a layer must be a mapping such as {{type: flatten}}, not {layer!r}."
-            raise file.error(message, "layers")
-    return layers
+def _spellings(toolkits: Section) -> list[dict[str, str]]:
+    spellings: list[dict[str, str]] = []
+    for names in map(toolkits.section, toolkits):
+        spellings.append({})
+        for ours, theirs in names.items():
+            with names.blamed(ours):
+                spellings[-1][ours] = checks.text("a key's spelling", blocks.as_key(theirs))
+    return spellings

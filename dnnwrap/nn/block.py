@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from typing import Any
 
-from dnnwrap import arrays
-from dnnwrap.dtypes import DType
+from dnnwrap import arrays, dtypes
 from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.graph.outline import Outline
 from dnnwrap.nn.layer import Layer
 from dnnwrap.planning.bare import Bare
 from dnnwrap.planning.program import Port, Program
@@ -13,14 +13,21 @@ from dnnwrap.runtime import Runtime
 
 
 class Block(Layer):
-    def __init__(self, dtype: DType, runtime: Runtime) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: object, runtime: Runtime, rank: int | None = None) -> None:
+        """`rank` is that of its input, where it takes only one."""
+        super().__init__(dtypes.parse(dtype))
+        self._names_dtype = dtype is not None
+        self._rank = rank
         self.runtime = runtime
         self._programs: dict[tuple[int, bool], Bare] = {}
 
     @abstractmethod
     def ports(self, rank: int) -> tuple[Port, Port]:
         """The input and the result, for an input of this rank if the layer takes it. Not public."""
+
+    @abstractmethod
+    def outline(self, x: Outline) -> Outline:
+        """What it makes of such an input. Not public."""
 
     def __call__(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
         """activation(layer(x) + residual), as a new array of x's kind or else in `out`."""

@@ -2,11 +2,12 @@
 
 from typing import ClassVar
 
-from dnnwrap import checks, dtypes
+from dnnwrap import checks
 from dnnwrap import runtime as runtimes
 from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
 from dnnwrap.graph.ops import Conv
+from dnnwrap.graph.outline import Outline
 from dnnwrap.nn import geometry
 from dnnwrap.nn.block import Block
 from dnnwrap.nn.geometry import Ints, Padding, Space
@@ -26,8 +27,9 @@ class ConvBlock(Block):
         activation: object,
         dtype: object,
         runtime: Runtime,
+        rank: int | None = None,
     ) -> None:
-        super().__init__(dtypes.parse(dtype), runtime)
+        super().__init__(dtype, runtime, rank)
         self.op = conv
         self.activation = geometry.parse_activation(activation)
         shape = tuple(conv.weight_shape["NHWC".index(axis)] for axis in weight_axes)
@@ -39,6 +41,9 @@ class ConvBlock(Block):
         constants = {key: loaded(name, weight) for key, weight in self._weights.items()}
         operands = (x, constants["weight"], constants.get("bias"), residual)
         return geometry.add_conv(graph, name, self.op, operands, self.activation)
+
+    def outline(self, x: Outline) -> Outline:
+        return x.through(self.op)
 
     def _repr_with(self, *arguments: object) -> str:
         rest = f"bias={'bias' in self._weights}, activation={self.activation!r}"
@@ -88,13 +93,10 @@ class _ConvNd(ConvBlock):
             )
             self._ports = space.ports(layout, out_layout, conv.in_channels)
             axes, chosen = space.weight_axes(weight_layout), runtimes.choose(runtime, device)
-            super().__init__(conv, axes, bias, activation, dtype, chosen)
+            super().__init__(conv, axes, bias, activation, dtype, chosen, space.rank + 2)
         windows = conv.windows()[: space.rank]
         self.in_channels, self.out_channels = conv.in_channels, conv.out_channels
-        self.kernel_size = tuple(window.size for window in windows)
-        self.stride = tuple(window.stride for window in windows)
-        self.padding = tuple((window.before, window.after) for window in windows)
-        self.dilation = tuple(window.dilation for window in windows)
+        self.kernel_size, self.stride, self.padding, self.dilation = geometry.sizes(windows)
         self.groups = conv.groups
 
     def ports(self, rank: int) -> tuple[Port, Port]:

@@ -2,8 +2,10 @@
 
 from dnnwrap import dtypes
 from dnnwrap.dtypes import DType
+from dnnwrap.errors import InputError
 from dnnwrap.graph import ops
 from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.nn import geometry
 from dnnwrap.nn.layer import Layer, Weight, loaded
 
 
@@ -22,7 +24,10 @@ class Normalize(Layer):
     def __init__(self, axis: str, size: int, dtype: DType) -> None:
         super().__init__(dtype)
         # In half precision, the mean's rounding error would be magnified by istd.
-        self._weights = {key: Weight(axis, (size,), dtypes.FLOAT32) for key in ("mean", "istd")}
+        self._weights = {
+            key: Weight(axis, (size,), dtypes.FLOAT32, typical)
+            for key, typical in (("mean", 0), ("istd", 1))
+        }
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         tables = (loaded(name, weight) for weight in self._weights.values())
@@ -39,3 +44,14 @@ class Positions(Layer):
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         return graph.add(name, self._op, x, loaded(name, self._weights["weight"]))
+
+
+class Activation(Layer):
+    def __init__(self, activation: object, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._name = geometry.parse_activation(activation)
+        if self._name is None:
+            raise InputError("it names no activation. Remove the layer.")
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        return geometry.add_epilogue(graph, name, x, residual, self._name)

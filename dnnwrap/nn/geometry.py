@@ -1,7 +1,8 @@
-"""A convolution's arguments, as PyTorch spells them, checked and turned into graph terms."""
+"""Layers' arguments, as PyTorch spells them, checked and turned into graph terms."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dnnwrap import checks
 from dnnwrap.errors import InputError
@@ -23,7 +24,7 @@ class Space:
     weight_layouts: Mapping[str, str]
     axis_names: Mapping[str, str]
 
-    def ports(self, layout: object, out_layout: object, channels: int) -> tuple[Port, Port]:
+    def ports(self, layout: object, out_layout: object, channels: int | None) -> tuple[Port, Port]:
         source = self._axes("layout", layout, self.layouts)
         result = (
             source if out_layout is None else self._axes("out_layout", out_layout, self.layouts)
@@ -46,7 +47,7 @@ class Space:
 PLANE = Space(
     2,
     {"NCHW": "NCHW", "NHWC": "NHWC"},
-    {"OIHW": "NCHW", "OHWI": "NHWC", "HWIO": "HWCN"},
+    {"OIHW": "NCHW", "OHWI": "NHWC", "HWIO": "HWCN", "OIWH": "NCWH"},
     {"N": "batch", "C": "channels", "H": "height", "W": "width"},
 )
 # The 2-D names serve here too, so that one setting can go to both kinds of layer.
@@ -57,6 +58,28 @@ LINE = Space(
     | {"OIHW": "NCH", "OHWI": "NHC", "HWIO": "HCN"},
     {"N": "batch", "C": "channels", "H": "length"},
 )
+
+
+_CHANNELS_FIRST = {2: "NC", 3: "NCH", 4: "NCHW"}
+_CHANNELS_LAST = {1: "C", 2: "NC", 3: "NHC", 4: "NHWC"}
+
+
+def is_channels_last(layout: object) -> bool:
+    """For a layer that takes several ranks, this is all that a layout says."""
+    return LINE.layouts[checks.choice("layout", layout, LINE.layouts)].endswith("C")
+
+
+def ports_of_any_rank(
+    layer: str, rank: int, channels_last: bool, channels: int | None
+) -> tuple[Port, Port]:
+    by_rank = _CHANNELS_LAST if channels_last else _CHANNELS_FIRST
+    if rank not in by_rank:
+        raise InputError(
+            f"{layer}: the input has {rank} axes, but must have {min(by_rank)} to 4. Reshape it."
+        )
+    axes = by_rank[rank]
+    names = tuple("channels" if axis == "C" else "*" for axis in axes)
+    return Port("input", axes, names, channels), Port("result", axes, names)
 
 
 def parse_conv(
@@ -75,16 +98,28 @@ def parse_conv(
         channels.append(checks.integer(name, value))
         if channels[-1] % group_count:
             raise InputError(f"{name} ({value}) must be a multiple of groups ({groups}).")
-    sizes = _for_each_axis("kernel_size", kernel_size, rank)
+    rows, columns = parse_windows(rank, kernel_size, stride, padding, dilation)
+    return Conv(channels[0], channels[1], rows, columns, group_count)
+
+
+def parse_windows(
+    rank: int, kernel_size: object, stride: object, padding: object, dilation: object
+) -> tuple[Window, Window]:
+    kernel = _for_each_axis("kernel_size", kernel_size, rank)
     strides = _for_each_axis("stride", stride, rank)
     dilations = _for_each_axis("dilation", dilation, rank)
-    bare = [Window(*each) for each in zip(sizes, strides, dilations, strict=True)]
+    bare = [Window(*each) for each in zip(kernel, strides, dilations, strict=True)]
     windows = [
         Window(window.size, window.stride, window.dilation, *pads)
         for window, pads in zip(bare, _pads(padding, bare), strict=True)
     ]
-    rows, columns = (*windows, Window())[:2]
-    return Conv(channels[0], channels[1], rows, columns, group_count)
+    return windows[0], windows[1] if rank == 2 else Window()
+
+
+def sizes(windows: Sequence[Window]) -> tuple[tuple[Any, ...], ...]:
+    """kernel_size, stride, padding and dilation, as a layer shows them."""
+    by_axis = ((w.size, w.stride, (w.before, w.after), w.dilation) for w in windows)
+    return tuple(zip(*by_axis, strict=True))
 
 
 def parse_activation(activation: object) -> str | None:
@@ -106,6 +141,12 @@ def add_conv(
     y = graph.add(layer, conv, x, weight)
     if bias:
         y = graph.add(layer, Bias(), y, bias)
+    return add_epilogue(graph, layer, y, residual, activation)
+
+
+def add_epilogue(
+    graph: Graph, layer: str, y: Value, residual: Value | None, activation: str | None
+) -> Value:
     if residual:
         y = graph.add(layer, Add(), y, residual)
     return graph.add(layer, Activation(activation), y) if activation else y

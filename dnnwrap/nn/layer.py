@@ -24,6 +24,8 @@ class Weight:
     axes: str  # one of "NHWC" for each axis of the user's array
     shape: Dims  # of the user's array
     dtype: DType
+    typical: float = 0.0  # what random values are drawn around
+    is_variance: bool = False
     constant: Constant | None = None
 
     def __post_init__(self) -> None:
@@ -44,7 +46,14 @@ class Weight:
             )
         widened = values.reshape(values.shape + (1,) * (4 - values.ndim))
         order = [self._all_axes().index(axis) for axis in "NHWC"]
-        return Constant(dtypes.cast_weight(key, widened.transpose(order), self.dtype))
+        ordered = widened.transpose(order)
+        data = dtypes.cast_weight(key, ordered, self.dtype)
+        if self.is_variance and (data < 0).any():
+            raise InputError(
+                f"weight {key!r} holds {data.min():g}, but a variance is not negative."
+            )
+        is_rounded = self.dtype != dtypes.FLOAT32 and values.dtype != self.dtype
+        return Constant(data, ordered.astype(np.float32, order="C") if is_rounded else None)
 
     def as_given(self, constant: Constant) -> NDArray[Any]:
         order = ["NHWC".index(axis) for axis in self._all_axes()]
@@ -85,11 +94,13 @@ class Layer(ABC):
         if not isinstance(state, Mapping):
             raise InputError(f"{kind}: expected a mapping of arrays, not {type(state).__name__}.")
         faults = [f"{key!r} is missing" for key in weights if key not in state]
-        faults += [f"{key!r} is unexpected" for key in state if key not in weights]
+        # PyTorch keeps a counter beside a batch norm's statistics.
+        known = {*weights, *(key.replace("running_mean", "num_batches_tracked") for key in weights)}
+        faults += [f"{key!r} is unexpected" for key in state if key not in known]
         if faults:
             raise InputError(
                 f"{kind}: in the state dict, {checks.listing(faults)}. "
-                f"Its keys must be {checks.listing([repr(key) for key in weights])}."
+                f"Its keys must be {checks.listing([repr(key) for key in weights]) or 'none'}."
             )
         constants = [weight.repacked(key, state[key]) for key, weight in weights.items()]
         for weight, constant in zip(weights.values(), constants, strict=True):

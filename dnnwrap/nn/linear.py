@@ -2,13 +2,11 @@
 
 from dnnwrap import checks
 from dnnwrap import runtime as runtimes
-from dnnwrap.errors import InputError
 from dnnwrap.graph.ops import Conv
+from dnnwrap.nn import geometry
 from dnnwrap.nn.conv import ConvBlock
 from dnnwrap.planning.program import Port
 from dnnwrap.runtime import Runtime
-
-_AXES_BY_RANK = {1: "C", 2: "NC", 3: "NHC", 4: "NHWC"}
 
 
 class Linear(ConvBlock):
@@ -32,12 +30,7 @@ class Linear(ConvBlock):
             super().__init__(conv, "NC", bias, activation, dtype, runtimes.choose(runtime, device))
 
     def ports(self, rank: int) -> tuple[Port, Port]:
-        if rank not in _AXES_BY_RANK:
-            raise InputError(
-                f"Linear: the input has {rank} axes, but must have 1 to 4. Reshape it."
-            )
-        axes, names = _AXES_BY_RANK[rank], ("*",) * (rank - 1) + ("features",)
-        return Port("input", axes, names, self.in_features), Port("result", axes, names)
+        return geometry.ports_of_any_rank("Linear", rank, True, self.in_features)
 
     def __repr__(self) -> str:
         return self._repr_with()

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Protocol
+
+from numpy.typing import NDArray
 
 from dnnwrap import arrays, checks
 from dnnwrap.arrays import View
 from dnnwrap.dtypes import DType
 from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.nn import wiring
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.lengths import Lengths
 from dnnwrap.nn.stream import Stream
@@ -23,13 +26,21 @@ _LISTS = (list, tuple)
 _Ways = tuple[Bare | Dense, Pushes | None]
 
 
+class Features(Protocol):
+    """How an input is made from audio."""
+
+    piece_frames: ClassVar[int | None]  # where each run of so many frames is an item of its own
+
+    def __call__(self, samples: NDArray[Any], bins: int) -> NDArray[Any]: ...
+
+
 @dataclass(frozen=True)
 class Interface:
     """What a model takes and gives."""
 
     source: Port
     result: Port
-    features: str | None  # how its input is made from audio
+    features: Features | None
 
     @property
     def has_time(self) -> bool:
@@ -52,6 +63,7 @@ class Model(Layer):
         name: str,
         interface: Interface,
         layers: Mapping[str, Layer],
+        order: wiring.Wiring,
         dtype: DType,
         runtime: Runtime,
         origin: Origin,
@@ -62,6 +74,7 @@ class Model(Layer):
         self.interface = interface
         self.origin = origin
         self._adopt(layers)
+        self._order = order
         self._ways: _Ways | None = None
 
     def __call__(self, x: Any, lengths: Any = None, *, out: Any = None) -> Any:
@@ -139,12 +152,11 @@ class Model(Layer):
         return self.runtime.execute(work, inputs) if inputs else []
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
-        for key, layer in self._children.items():
-            x = layer.add_to(graph, key, x)
-        return x
+        return wiring.add_to(graph, self._order, self._children, x)
 
     def __repr__(self) -> str:
-        return f"<dnnwrap.Model {self.name!r} in {self.dtype}: {', '.join(self._children)}>"
+        layers = checks.listing(list(self._children))
+        return f"<dnnwrap.Model {self.name!r} in {self.dtype}: {layers}>"
 
     def _forget_programs(self) -> None:
         self._ways = None

@@ -1,43 +1,67 @@
-"""A chain of layers that runs as one plan."""
+"""Layers made of layers, which run as one plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from dnnwrap import checks
 from dnnwrap import runtime as runtimes
 from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.graph.outline import Outline
+from dnnwrap.nn import geometry
 from dnnwrap.nn.block import Block
-from dnnwrap.nn.conv import ConvBlock
-from dnnwrap.nn.linear import Linear
 from dnnwrap.planning.program import Port
 from dnnwrap.runtime import Runtime
 
 
-class Sequential(Block):
+class _Container(Block):
+    def __init__(self, children: Mapping[str, Block], runtime: Runtime | None) -> None:
+        layers = list(children.values())
+        for layer in layers:
+            if not isinstance(layer, Block):
+                raise InputError(f"expected a dnnwrap layer such as Conv2d, not {type(layer)}.")
+        # A layer without weights takes the others' dtype, unless it was given one.
+        typed = [layer for layer in layers if layer._names_dtype or layer.weights()]
+        for before, after in pairwise(typed):
+            if before.dtype != after.dtype:
+                raise InputError(
+                    f"{before!r} computes in {before.dtype}, but the next in {after.dtype}. Give "
+                    "them one dtype."
+                )
+        rank = next((layer._rank for layer in layers if layer._rank), None)
+        super().__init__(typed[0].dtype if typed else None, _common_runtime(layers, runtime), rank)
+        self._adopt(children)
+
+    def _check_fit(self) -> None:
+        """Where the layers take any rank, their layouts are checked by the first call."""
+        if self._rank:
+            self.ports(self._rank)
+        with checks.blamed(type(self).__name__):
+            self.outline(Outline())
+
+
+class Sequential(_Container):
     """The layers in order. Its keys are "0.weight" and so on; a residual joins the last layer."""
 
     def __init__(self, *layers: Block, runtime: Runtime | None = None) -> None:
         with checks.blamed("Sequential"):
             if not layers:
                 raise InputError("give at least one layer.")
-            for layer in layers:
-                if not isinstance(layer, ConvBlock | Sequential):
-                    raise InputError(
-                        f"expected Conv2d, Conv1d, Linear or Sequential, not {type(layer)}."
-                    )
-            super().__init__(layers[0].dtype, _common_runtime(layers, runtime))
-            self._layers = layers
-            self._adopt({str(index): layer for index, layer in enumerate(layers)})
-            self._leaves = [each for each in self._descendants() if isinstance(each, ConvBlock)]
-            convs = [leaf for leaf in self._leaves if not isinstance(leaf, Linear)]
-            self._rank = len(convs[0].ports(0)[0].axes) if convs else None
-            for before, after in pairwise(self._leaves):
-                _check_link(before, after, self._rank or 1)
+            super().__init__({str(index): layer for index, layer in enumerate(layers)}, runtime)
+        self._layers = layers
+        self._check_fit()
 
     def ports(self, rank: int) -> tuple[Port, Port]:
-        rank = self._rank or rank
-        return self._leaves[0].ports(rank)[0], self._leaves[-1].ports(rank)[1]
+        ports = [layer.ports(self._rank or rank) for layer in self._layers]
+        for layer, ((_, result), (source, _)) in zip(self._layers, pairwise(ports), strict=False):
+            _check_layouts(f"Sequential: {layer!r} gives", result, "the next takes", source)
+        return ports[0][0], ports[-1][1]
+
+    def outline(self, x: Outline) -> Outline:
+        for layer in self._layers:
+            with checks.blamed(repr(layer)):
+                x = layer.outline(x)
+        return x
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         for index, layer in enumerate(self._layers):
@@ -59,26 +83,56 @@ class Sequential(Block):
         return f"Sequential({', '.join(map(repr, self._layers))})"
 
 
-def _common_runtime(layers: tuple[Block, ...], runtime: Runtime | None) -> Runtime:
+class Residual(_Container):
+    """activation(body(x) + shortcut(x)). Its keys start with "body." and "shortcut."."""
+
+    def __init__(
+        self,
+        body: Block,
+        shortcut: Block | None = None,
+        *,
+        activation: str | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        with checks.blamed("Residual"):
+            projection = {} if shortcut is None else {"shortcut": shortcut}
+            super().__init__({"body": body, **projection}, runtime)
+            self.activation = geometry.parse_activation(activation)
+        self.body, self.shortcut = body, shortcut
+        self._check_fit()
+
+    def ports(self, rank: int) -> tuple[Port, Port]:
+        source, result = self.body.ports(self._rank or rank)
+        others = self.shortcut.ports(self._rank or rank) if self.shortcut else (source, source)
+        _check_layouts("Residual: the body takes", source, "the shortcut takes", others[0])
+        _check_layouts("Residual: the body gives", result, "the shortcut gives", others[1])
+        return source, result
+
+    def outline(self, x: Outline) -> Outline:
+        return self.body.outline(x).plus(self.shortcut.outline(x) if self.shortcut else x)
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        # The shortcut comes first, so that the sum can be the epilogue of the body's last step.
+        skip = self.shortcut.add_to(graph, f"{name}.shortcut", x) if self.shortcut else x
+        y = self.body.add_to(graph, f"{name}.body", x)
+        if residual:
+            y, skip = geometry.add_epilogue(graph, name, y, skip, None), residual
+        return geometry.add_epilogue(graph, name, y, skip, self.activation)
+
+    def __repr__(self) -> str:
+        return f"Residual({self.body!r}, {self.shortcut!r}, activation={self.activation!r})"
+
+
+def _common_runtime(layers: list[Block], runtime: Runtime | None) -> Runtime:
     chosen = {layer.runtime for layer in layers} - {runtimes.choose(None)}
     if runtime is None and len(chosen) > 1:
         raise InputError("the layers have different runtimes. Say which to use, with runtime=.")
     return runtimes.choose(runtime or next(iter(chosen), None))
 
 
-def _check_link(before: ConvBlock, after: ConvBlock, rank: int) -> None:
-    result, source = before.ports(rank)[1], after.ports(rank)[0]
-    if before.dtype != after.dtype:
-        fault = f"computes in {before.dtype}, but the next in {after.dtype}. Give them one dtype"
-    elif result.axes != source.axes:
-        fault = (
-            f"gives ({', '.join(result.axis_names)}), but the next takes "
-            f"({', '.join(source.axis_names)}). Set layout or out_layout so that they agree"
+def _check_layouts(one: str, port: Port, other: str, other_port: Port) -> None:
+    if port.axes != other_port.axes:
+        raise InputError(
+            f"{one} ({', '.join(port.axis_names)}), but {other} "
+            f"({', '.join(other_port.axis_names)}). Set layout or out_layout so that they agree."
         )
-    elif before.op.out_channels != after.op.in_channels:
-        fault = (
-            f"gives {before.op.out_channels} channels, but the next takes {after.op.in_channels}"
-        )
-    else:
-        return
-    raise InputError(f"{before!r} {fault}.")

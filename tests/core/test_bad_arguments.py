@@ -110,12 +110,12 @@ def test_a_functions_arguments(arguments, words):
 @pytest.mark.parametrize(
     ("second", "words"),
     [
-        (lambda: dw.Conv2d(5, 4, 1), "gives 4 channels, but the next takes 5"),
+        (lambda: dw.Conv2d(5, 4, 1), "it receives 4 channels, but takes 5"),
         (lambda: dw.Conv2d(4, 4, 1, dtype="half"), "but the next in float16"),
         (lambda: dw.Conv2d(4, 4, 1, layout="NHWC"), "Set layout or out_layout"),
-        (lambda: dw.Linear(4, 4), "the next takes (*, *, *, features)"),
+        (lambda: dw.Linear(4, 4), "the next takes (*, *, *, channels)"),
         (lambda: dw.Conv2d(4, 4, 1, runtime=dw.Runtime("cpu")), "different runtimes"),
-        (lambda: np.tanh, "expected Conv2d, Conv1d, Linear or Sequential"),
+        (lambda: np.tanh, "expected a dnnwrap layer"),
     ],
 )
 def test_layers_that_do_not_chain(conv, second, words):

@@ -3,14 +3,11 @@
 import gc
 import re
 import sys
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.graph.ops import Op
-from dnnwrap.nn.frames import Flatten
 
 X = np.ones((2, 20, 80), np.float32)
 
@@ -65,19 +62,9 @@ def test_a_model_of_images_has_no_lengths(tmp_path):
         dw.load(tmp_path / "m.yaml", "random").stream()
 
 
-def test_an_op_over_all_of_time_is_named_as_the_reason_against_streaming(wenet):
-    @dataclass(frozen=True)
-    class TimeNorm(Op):
-        label, spans_time = "norm", True
-
-    class Layer(Flatten):
-        def add_to(self, graph, name, x, residual=None):
-            return graph.add(name, TimeNorm(), x)
-
-    layers = {"stem.norm": Layer(1, wenet.dtype)}
-    model = dw.Model("m", wenet.interface, layers, wenet.dtype, wenet.runtime, wenet.origin)
-    with pytest.raises(dw.InputError, match=r"layer 'stem\.norm' is a norm over all of time"):
-        model.stream()
+def test_a_norm_over_all_of_time_is_named_as_the_reason_against_streaming():
+    with pytest.raises(dw.InputError, match=r"0\.layer_norm' is a group norm over all of time"):
+        dw.load("wav2vec2-base", "random", params={"width": 4}).stream()
 
 
 def test_a_result_too_large_for_memory_is_a_limit_error(wenet):

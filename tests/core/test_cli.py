@@ -105,7 +105,7 @@ def test_bench(dnnwrap):
 
 def test_models(dnnwrap):
     assert "(batch, 128, time)" in dnnwrap("models").stdout
-    assert json.loads(dnnwrap("models --json").stdout)[0]["name"] == "wenet-conv2d4"
+    assert json.loads(dnnwrap("models --json").stdout)[0]["name"] == "conformer-conv"
 
 
 def test_doctor_passes_on_a_machine_without_a_gpu(dnnwrap):

@@ -60,7 +60,6 @@ def test_npy_files_of_any_float_type_and_order(wenet, tmp_path, dtype, order):
         ("absent.wav", lambda path: None, "No such file"),
         ("text.wav", lambda path: path.write_text("hello"), "nor audio that libsndfile reads"),
         ("empty.wav", lambda path: soundfile.write(path, [], 16000), "holds no samples"),
-        ("long.wav", lambda path: soundfile.write(path, np.zeros(31 * 8000), 8000), "at most 30 s"),
         ("cut.flac", write_half_a_flac, "cut short or damaged"),
         ("header.npy", lambda path: path.write_bytes(b"\x93NUMPY\1\0\2\0{\n"), "not a sound"),
         ("batch.npy", lambda path: np.save(path, np.ones((1, 80, 9))), "without a batch axis"),

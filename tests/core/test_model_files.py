@@ -37,7 +37,10 @@ def shapes(model):
 
 def test_the_shipped_models():
     summaries = {summary.name: summary for summary in dw.list_models()}
-    assert set(summaries) == {*WENET, *WHISPER}
+    causal = {"nemo-dw-striding", "conformer-conv"}
+    others = {"wav2vec2-base", "wav2vec2-large", "wespeaker-resnet34", "resnet18"}
+    assert set(summaries) == {*WENET, *WHISPER, *causal, *(f"{n}-causal" for n in causal), *others}
+    assert summaries["wenet-conv2d6"].params == {"mels": 80, "width": 256}
     for name, (mels, _) in WHISPER.items():
         assert summaries[name].input == f"(batch, {mels}, time)"
         assert summaries[name].weights == f"hf:openai/{name}"
