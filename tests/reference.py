@@ -76,6 +76,43 @@ def conv1d(x, weight, bias=None, stride=1, padding=(0, 0), dilation=1, groups=1,
     return conv2d(x[:, :, None], weight[:, :, None], bias, *geometry, activation)[:, :, 0]
 
 
+def by_channel(values):
+    return f64(values)[:, None, None]
+
+
+def batch_norm(x, weight, bias, running_mean, running_var, eps=1e-5):
+    standard = (f64(x) - by_channel(running_mean)) / np.sqrt(by_channel(running_var) + eps)
+    return standard * by_channel(weight) + by_channel(bias)
+
+
+def _standardized(x, axis, eps):
+    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + eps)
+
+
+def group_norm(x, groups, weight, bias, eps=1e-5):
+    standard = _standardized(f64(x).reshape(len(x), groups, -1), 2, eps).reshape(x.shape)
+    return standard * by_channel(weight) + by_channel(bias)
+
+
+def layer_norm(x, weight, bias, eps=1e-5):
+    return _standardized(f64(x), 1, eps) * by_channel(weight) + by_channel(bias)
+
+
+def glu(x):
+    values, gates = np.split(f64(x), 2, axis=1)
+    return values * ACTIVATIONS["sigmoid"](gates)
+
+
+def max_pool2d(x, kernel, stride, padding):
+    x = np.pad(f64(x), ((0, 0), (0, 0), *padding), constant_values=-np.inf)
+    starts = (range(0, n - k + 1, s) for n, k, s in zip(x.shape[2:], kernel, stride, strict=True))
+    rows, columns = starts
+    y = np.empty((*x.shape[:2], len(rows), len(columns)))
+    for i, j in np.ndindex(*y.shape[2:]):
+        y[..., i, j] = x[..., rows[i] :, columns[j] :][..., : kernel[0], : kernel[1]].max((2, 3))
+    return y
+
+
 WENET = {  # (kernel, stride) of each convolution; the Linear's name; frequencies left
     "wenet-conv2d4": ([(3, 2), (3, 2)], "out.0", 19),
     "wenet-conv2d6": ([(3, 2), (5, 3)], "linear", 12),

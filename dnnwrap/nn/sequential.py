@@ -34,10 +34,9 @@ class _Container(Block):
 
     def _check_fit(self) -> None:
         """Where the layers take any rank, their layouts are checked by the first call."""
-        if self._rank:
-            self.ports(self._rank)
+        channels = self.ports(self._rank)[0].channels if self._rank else None
         with checks.blamed(type(self).__name__):
-            self.outline(Outline())
+            self.outline(Outline(channels))
 
 
 class Sequential(_Container):

@@ -5,102 +5,12 @@ import re
 
 import numpy as np
 import pytest
-import yaml
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
 from tests import reference
 from tests.reference import DTYPES, assert_close, f64, normal
-
-INPUTS = [  # the file's input, an item's shape with None for time
-    ({"axes": ["time", "freq"], "freq": 23}, (None, 23)),
-    ({"axes": ["channels", "time"], "channels": 6}, (6, None)),
-    ({"axes": ["time", "channels"], "channels": 16}, (None, 16)),
-    ({"axes": ["time"]}, (None,)),
-]
-
-
-class RandomStack:
-    """A random model, and what it should give for an item alone, as (time, values)."""
-
-    def __init__(self, seed, folder):
-        rng = self.rng = np.random.default_rng(seed)
-        source, self.item_shape = INPUTS[seed % 4]
-        self.dtype = list(DTYPES)[seed // 4 % 3]
-        self.time_axis, self.rank = self.item_shape.index(None), 2 if "freq" in source else 1
-        self.layers = [{"type": "normalize", "name": "norm"}] * int(rng.integers(2))
-        for index in range(rng.integers(1, 4)):
-            layer = {"type": f"conv{self.rank}d", "name": f"c{index}"}
-            layer |= {"out_channels": int(rng.choice([3, 8, 16]))}
-            layer |= {"activation": [None, "relu", "tanh"][rng.integers(3)]}
-            for key, top, columns in (("kernel_size", 6, 3), ("stride", 4, 2), ("dilation", 3, 1)):
-                layer[key] = [int(rng.integers(1, top)), columns][: self.rank]
-            padding = rng.integers(0, 6, 2) * rng.integers(0, 2, 2)
-            self.layers.append(layer | {"padding": [padding.tolist(), [1, 0]][: self.rank]})
-        self.is_flat = self.rank == 1 or bool(rng.integers(2))
-        self.layers += [{"type": "flatten"}] * (self.is_flat and self.rank == 2)
-        if self.is_flat and rng.integers(2):
-            self.layers.append({"type": "positions", "name": "positions", "count": 2000})
-        self.path = folder / "stack.yaml"
-        self.path.write_text(yaml.safe_dump({"format": 1, "input": source, "layers": self.layers}))
-        self.state = self.load(dw.Runtime("cpu")).state_dict()
-
-    def load(self, runtime):
-        return dw.load(self.path, "random", self.dtype, runtime)
-
-    def item(self, length):
-        return normal(self.rng, [length if n is None else n for n in self.item_shape], self.dtype)
-
-    def by_time(self, y):
-        y = y if self.is_flat else y.swapaxes(0, 1)
-        return y.reshape(len(y), y[:1].size)
-
-    def alone(self, item):
-        x = f64(item).swapaxes(0, self.time_axis)
-        if "norm.mean" in self.state:
-            x = (x - self.state["norm.mean"]) * self.state["norm.istd"]
-        x = x[None, None] if self.rank == 2 else x.reshape(len(x), x[:1].size).T[None, :, :, None]
-        for layer in self.layers:
-            if "kernel_size" in layer:
-                weight, bias = (self.state[f"{layer['name']}.{key}"] for key in ("weight", "bias"))
-                stride, dilation = ([*layer[key], 1][:2] for key in ("stride", "dilation"))
-                padding = [*layer["padding"], [0, 0]][:2]
-                if not x.shape[2] or x.shape[2] + sum(padding[0]) <= dilation[0] * (
-                    weight.shape[2] - 1
-                ):
-                    return np.zeros((0, 0))
-                weight = weight.reshape(*weight.shape[:3], -1)
-                x = reference.conv2d(
-                    x, weight, bias, stride, padding, dilation, 1, layer["activation"]
-                )
-        y = x[0].swapaxes(0, 1).reshape(x.shape[2], -1)
-        return (
-            y + f64(self.state["positions.weight"][: len(y)])
-            if "positions.weight" in self.state
-            else y
-        )
-
-    def check(self, found, item):
-        expected = self.alone(item)
-        assert len(found) == len(expected)
-        if len(expected):
-            assert_close(found, expected, self.dtype)
-
-    def padded(self, items):
-        longest = max(item.shape[self.time_axis] for item in items)
-        batch = np.full((len(items), *self.item(longest + 3).shape), np.nan, DTYPES[self.dtype])
-        for row, item in zip(batch, items, strict=True):
-            row[tuple(map(slice, item.shape))] = item
-        return batch
-
-    def streamed(self, model, item, sizes):
-        cuts = np.cumsum(self.rng.choice(sizes, item.shape[self.time_axis] + 1))
-        chunks = np.split(item, cuts[cuts < item.shape[self.time_axis]], self.time_axis)
-        stream = model.stream()
-        results = [*map(stream.push, chunks), stream.flush()]
-        return np.concatenate(
-            [self.by_time(each) for each in results if each.size] or [np.zeros(0)]
-        )
+from tests.stacks import RandomStack
 
 
 def least_arena(device, run):
@@ -110,9 +20,10 @@ def least_arena(device, run):
     return re.search(r"needs an arena of (.*?),", str(raised.value)).group(1)
 
 
-@pytest.mark.parametrize("seed", range(48))
-def test_random_stacks(device, tmp_path, seed):
-    stack = RandomStack(seed, tmp_path)
+@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("has_blocks", [False, True])
+def test_random_stacks(device, tmp_path, seed, has_blocks):
+    stack = RandomStack(seed, tmp_path, has_blocks)
     lengths = [
         400,
         0,
@@ -135,9 +46,10 @@ def test_random_stacks(device, tmp_path, seed):
             pair = np.stack([items[0], -items[0]])
             for item, dense in zip(pair, model(pair), strict=True):
                 stack.check(stack.by_time(dense), item)
-            stack.check(stack.streamed(model, items[0], [0, 1, 7, 67, 200]), items[0])
-            for item in items[1:6]:
-                stack.check(stack.streamed(model, item, [0, 1, 1, 2]), item)
+            if stack.can_stream:
+                stack.check(stack.streamed(model, items[0], [0, 1, 7, 67, 200]), items[0])
+                for item in items[1:6]:
+                    stack.check(stack.streamed(model, item, [0, 1, 1, 2]), item)
             assert runtime.stats().arena_bytes <= runtime.settings.arena_limit
 
 
@@ -240,3 +152,31 @@ def test_layers_past_the_arena_limit_run_in_windows(device, seed):
         with dw.Runtime(device, arena_limit=limit, tune="heuristic") as runtime:
             assert_close(run(runtime), expected, dtype)
             assert runtime.stats().arena_bytes <= runtime.settings.arena_limit
+
+
+def test_a_norm_over_time_sees_neither_padding_nor_windows(device):
+    rng, runs = np.random.default_rng(0), []
+    x = normal(rng, (2, 22000)) + np.linspace(-1, 3, 22000, dtype=np.float32)
+    x[0, 11000:] = np.nan
+    for limit in ("1GiB", "128KiB"):
+        with dw.Runtime(device, arena_limit=limit, tune="heuristic") as runtime:
+            model = dw.load("wav2vec2-base", "random", runtime=runtime, params={"width": 16})
+            model.warmup(batch=2, length=22000)
+            warm = runtime.stats()
+            runs.append(model(x, [11000, 22000]))
+            assert model(x, [399, 400])[1] == [0, 1]
+            assert runtime.stats().plan_misses == warm.plan_misses
+            assert runtime.stats().arena_bytes == warm.arena_bytes <= runtime.settings.arena_limit
+            with pytest.raises(dw.InputError, match=r"399 samples .* at least 400"):
+                model(x[:, :399])
+    state = model.state_dict()
+    for item, length in enumerate((11000, 22000)):
+        y = x[None, None, item, :length]
+        for index, stride in enumerate((5, 2, 2, 2, 2, 2, 2)):
+            y = reference.conv1d(y, state[f"conv_layers.{index}.conv.weight"], stride=stride)
+            if index == 0:
+                affine = (state[f"conv_layers.0.layer_norm.{key}"] for key in ("weight", "bias"))
+                y = reference.group_norm(y[..., None], 16, *affine)[..., 0]
+            y = reference.ACTIVATIONS["gelu"](y)
+        for found, lengths in runs:
+            assert_close(found[item, : lengths[item]], y[0].T)

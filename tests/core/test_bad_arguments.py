@@ -131,3 +131,46 @@ def test_more_frames_than_positions():
 def test_a_layer_cannot_be_changed_behind_its_plans(conv):
     with pytest.raises(AttributeError, match="activation cannot be changed"):
         conv.activation = "relu"
+
+
+def four_axes(channels):
+    return np.ones((1, channels, 3, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: dw.BatchNorm2d(2, track_running_stats=False), "the rest of its batch"),
+        (lambda: dw.BatchNorm2d(2)(four_axes(2)), "has no weights yet"),
+        (lambda: dw.GroupNorm(1, 2, affine=False)(four_axes(3)), "is 3, but it must be 2"),
+        (lambda: dw.GroupNorm(3, 4), "must be a multiple of num_groups (3)"),
+        (lambda: dw.LayerNorm([4, 4]), "only that one axis"),
+        (lambda: dw.LayerNorm(4, eps="1e-5"), "eps must be a number"),
+        (lambda: dw.GLU(2)(four_axes(2)), "it must be the channels"),
+        (lambda: dw.GLU(1)(four_axes(3)), "a GLU needs an even number"),
+        (lambda: dw.GLU(1)(four_axes(0)), "has no channels"),
+        (lambda: dw.MaxPool2d(2, padding=2), "nothing but padding"),
+        (lambda: dw.MaxPool2d(4)(four_axes(1)), "at least 4 are needed"),
+        (lambda: dw.ZeroPad2d((1, 2)), "an integer or 4 of them"),
+        (lambda: dw.ZeroPad1d(-1), "at least 0"),
+        (lambda: dw.Residual(dw.Conv2d(2, 3, 1)), "give 3 channels, but its shortcut gives 2"),
+        (lambda: dw.Residual(dw.Conv2d(2, 2, 3, 2)), "(n - 1) // 2, but its shortcut gives n."),
+        (lambda: dw.Residual(dw.GLU(1))(four_axes(2)), "1 channels, but its shortcut gives 2"),
+        (lambda: dw.Residual(dw.Conv1d(2, 2, 1, out_layout="NLC")), "the shortcut gives"),
+        (lambda: dw.Sequential(dw.Conv1d(2, 2, 1), dw.LayerNorm(2)), "Set layout"),
+        (lambda: dw.Sequential(dw.Conv1d(2, 2, 1), dw.GLU(1, dtype="half")), "one dtype"),
+        (
+            lambda: dw.Sequential(dw.GLU(1), dw.GroupNorm(1, 2, affine=False))(four_axes(2)),
+            "receives 1 channels, but takes 2",
+        ),
+        (
+            lambda: dw.BatchNorm1d(1, affine=False).load_state_dict(
+                {"running_mean": np.ones(1), "running_var": -np.ones(1)}
+            ),
+            "a variance is not negative",
+        ),
+    ],
+)
+def test_the_other_layers(call, words):
+    with refused(words):
+        call()

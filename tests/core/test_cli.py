@@ -133,3 +133,26 @@ def test_tune_fills_the_store_for_a_later_process_and_store_shows_and_clears_it(
 def test_tune_fails_where_it_cannot_save(dnnwrap):
     done = dnnwrap("tune wenet-conv2d4 --length 7 --cache-dir speech.wav", status=1)
     assert "cannot save to" in done.stderr
+
+
+def test_parameters_and_a_cmvn_file(dnnwrap, tmp_path):
+    (tmp_path / "cmvn").write_text(f"[ {'8 ' * 40} 4\n {'32 ' * 40} 0 ]")
+    command = "run wenet-conv2d4 speech.wav -o y.npy --weights random --cmvn cmvn"
+    done = dnnwrap(f"{command} --param width=8 --param mels=40")
+    assert (done.stdout, "no global_cmvn" in done.stderr) == ("y.npy: (78, 8)\n", False)
+    assert "NAME=VALUE" in dnnwrap(f"{command} --param width", status=2).stderr
+    assert "not a YAML value" in dnnwrap(f"{command} --param width=[1", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),  # of 3.2 s
+    [
+        ("nemo-dw-striding", (40, 8)),
+        ("nemo-dw-striding-causal", (41, 8)),
+        ("wav2vec2-large", (158, 8)),
+        ("wespeaker-resnet34", (64, 40, 10)),
+    ],
+)
+def test_each_kind_of_features_runs_from_audio(dnnwrap, tmp_path, name, shape):
+    dnnwrap(f"run {name} speech.wav -o y.npy --weights random --param width=8")
+    assert np.load(tmp_path / "y.npy").shape == shape

@@ -70,3 +70,73 @@ def test_random_weights_are_seeded_and_never_a_default():
     assert_holds(load("random"), load("random").state_dict())
     with pytest.raises(dw.InputError, match="names no weights"):
         load(None)
+
+
+def renamed(state, old, new):
+    return {key.replace(old, new): values for key, values in state.items()}
+
+
+def test_espnets_spelling_and_its_divisor(state):
+    theirs = renamed(
+        renamed(state, "embed.linear", "embed.out"), "encoder.global_cmvn", "normalize"
+    )
+    theirs["normalize.std"] = 1 / theirs.pop("normalize.istd").astype(np.float64)
+    assert_holds(load({"model": theirs}), state)
+
+
+def test_a_missing_key_is_named_in_the_spelling_that_comes_nearest(state):
+    theirs = renamed(state, "embed.linear", "embed.out")
+    del theirs["encoder.embed.out.bias"]
+    with pytest.raises(dw.InputError, match=r"lack 'encoder\.embed\.out\.bias'\. The nearest"):
+        load(theirs)
+    with pytest.raises(dw.InputError, match=r"The nearest keys there are 'xyz'\."):
+        load({"xyz": np.ones(1)})
+
+
+def test_a_cmvn_file_stands_in_for_the_checkpoints_own(state, tmp_path):
+    path = tmp_path / "global_cmvn"
+    path.write_text(f"[ {'8 ' * 80} 4\n {'32 ' * 80} 0 ]")  # mean 2, variance 8 - 4
+    for weights in (state, "random"):
+        found = load(weights, cmvn=path).state_dict()
+        assert_array_equal(
+            [found["global_cmvn.mean"], found["global_cmvn.istd"]], [[2] * 80, [0.5] * 80]
+        )
+    with pytest.raises(dw.InputError, match="has 80 bins, but layer 'global_cmvn' takes 40"):
+        load("random", cmvn=path, params={"mels": 40})
+    with pytest.raises(dw.InputError, match="has no normalize layer"):
+        dw.load("whisper-tiny", "random", cmvn=path)
+
+
+def small(name, weights="random", prefix=None, **params):
+    return dw.load(name, weights, device="cpu", prefix=prefix, params={"width": 4, **params})
+
+
+def test_the_first_of_a_conformers_blocks_is_the_default():
+    own = small("conformer-conv").state_dict()
+    whole = {
+        f"module.encoder.encoders.{block}.conv_module.{key}": values + block
+        for block in (10, 1, 0)
+        for key, values in own.items()
+    }
+    for prefix, block in ((None, 0), ("encoders.10.conv_module", 10), ("1.conv_module", 1)):
+        found = small("conformer-conv", whole, prefix).state_dict()
+        assert_array_equal(found["norm.bias"], own["norm.bias"] + block)
+    with pytest.raises(dw.InputError, match=r"lack 'encoders\.2\.conv_module\.pointwise"):
+        small("conformer-conv", whole, "encoders.2.conv_module")
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "tensor"),
+    [
+        ("wav2vec2-base", "wav2vec2-large", "conv_layers.0.conv.bias"),
+        ("conformer-conv-causal", "conformer-conv", "norm.running_mean"),
+    ],
+)
+def test_a_variant_that_holds_all_the_keys_is_refused(name, other, tensor):
+    with pytest.raises(dw.InputError, match=f"hold '{tensor}', but .* another variant"):
+        small(name, small(other).state_dict())
+
+
+def test_a_deeper_variant_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"hold 'layer3\.2\.conv1\.weight'"):
+        small("resnet18", small("resnet18", depth3=3).state_dict())

@@ -24,6 +24,15 @@ def seeded_inference():
         ("Conv2d", (3, 8, (4, 2), 1, "same", (1, 3)), (1, 3, 7, 8)),
         ("Conv1d", (4, 8, 5, 3, 2, 2, 4), (3, 4, 30)),
         ("Linear", (12, 5), (2, 3, 12)),
+        ("BatchNorm1d", (6, 0.1, 0.3, False), (4, 6)),
+        ("BatchNorm2d", (6,), (2, 6, 3, 5)),
+        ("GroupNorm", (2, 6, 0.1), (3, 6, 9)),
+        ("LayerNorm", ((12,), 0.1, True, False), (2, 3, 12)),
+        ("GLU", (-2,), (2, 6, 5)),
+        ("MaxPool1d", (3, 2, 1, 2), (2, 3, 12)),
+        ("MaxPool2d", ((3, 2), None, 1, 1, False, True), (2, 3, 12, 9)),
+        ("ZeroPad1d", ((2, 1),), (2, 3, 4)),
+        ("ZeroPad2d", ((1, 2, 3, 0),), (2, 3, 4, 5)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -32,7 +41,9 @@ def test_the_same_arguments_and_state_dict_give_the_same_result(
 ):
     theirs, x = getattr(torch.nn, kind)(*arguments), torch.randn(shape)
     ours = getattr(dw, kind)(*arguments, dtype=getattr(torch, dtype), runtime=runtime)
-    ours.load_state_dict(dict(theirs.named_parameters()))
+    for tensor in (*theirs.parameters(), *theirs.buffers()):
+        tensor *= 1 + torch.rand(tensor.shape).to(tensor.dtype)  # or a norm would do nothing
+    ours.load_state_dict(theirs.eval().state_dict(keep_vars=True))
     y = ours(x)
     assert y.dtype == getattr(torch, dtype)
     assert_close(y.double().numpy(), theirs.double()(x.double()).numpy(), dtype)
