@@ -1,6 +1,7 @@
 """Tests are sorted by what they need. A need that is not met skips them, unless it is required."""
 
 import functools
+import importlib
 import os
 from importlib.util import find_spec
 
@@ -65,6 +66,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["DNNWRAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def import_or_skip(pytestconfig):
+    """For timm and JAX, whose absence should not keep the other upstream tests from running."""
+    is_required = "upstream" in pytestconfig.getoption("--require")
+    return importlib.import_module if is_required else pytest.importorskip
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
