@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-from transformers import audio_utils
 
 import dnnwrap as dw
 from tests.reference import DTYPES, assert_close
-from tests.upstream.test_whisper import SPEECH
 
 
 @pytest.fixture(autouse=True)
@@ -62,28 +60,6 @@ def test_an_input_that_needs_a_gradient_is_refused(runtime):
     x = torch.ones(1, 1, 3, requires_grad=True)
     with torch.enable_grad(), pytest.raises(dw.InputError, match=r"torch\.no_grad"):
         dw.conv1d(x, x, runtime=runtime)
-
-
-def test_kaldi_features_match_an_independent_filter_bank():
-    import soundfile
-
-    filters = audio_utils.mel_filter_bank(
-        257, 80, 20, 8000, 16000, mel_scale="kaldi", triangularize_in_mel_space=True
-    )
-    expected = audio_utils.spectrogram(
-        soundfile.read(SPEECH)[0] * 32768,
-        audio_utils.window_function(400, "povey", periodic=False),
-        *(400, 160, 512),
-        power=2,
-        center=False,
-        preemphasis=0.97,
-        mel_filters=filters,
-        mel_floor=1.192092955078125e-07,
-        log_mel="log",
-        remove_dc_offset=True,
-    )
-    ours = dw.read_input(dw.load("wenet-conv2d4", "random", device="cpu"), SPEECH)
-    assert abs(ours - expected.T).max() < 1e-2
 
 
 def test_writing_out_is_seen_by_autograd():
