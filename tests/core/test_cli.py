@@ -84,7 +84,7 @@ def test_bad_input_exits_2_and_writes_nothing(dnnwrap, tmp_path, arguments, word
 
 
 def test_explain(dnnwrap):
-    arguments = "explain wenet-conv2d4 --length 31 --tune heuristic"
+    arguments = "explain wenet-conv2d4 --length 31 --tune heuristic --cache-dir empty"
     steps = json.loads(dnnwrap(arguments + " --json").stdout)["steps"]
     assert [(step["layer"], step["fused"], step["engine"]) for step in steps[1:-1]] == [
         ("conv.0", ["conv", "bias", "relu"], "gemm"),
@@ -145,11 +145,11 @@ def test_parameters_and_a_cmvn_file(dnnwrap, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"),  # of 3.2 s
+    ("name", "shape"),  # of 51221 samples
     [
         ("nemo-dw-striding", (40, 8)),
         ("nemo-dw-striding-causal", (41, 8)),
-        ("wav2vec2-large", (158, 8)),
+        ("wav2vec2-large", (159, 8)),
         ("wespeaker-resnet34", (64, 40, 10)),
     ],
 )

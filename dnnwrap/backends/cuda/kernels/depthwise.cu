@@ -1,7 +1,7 @@
 // Depthwise convolution, with its epilogue. Its time is that of reading x.
 //
-// A thread keeps the weights of VECTOR channels in registers, and makes ROWS outputs down one column.
-// It reads each input under them once, and adds it to every output whose window holds it.
+// A thread keeps the weights of VECTOR channels in registers, and makes ROWS outputs down one
+// column. It reads each input under them once, and adds it to every output whose window holds it.
 // Macros: KERNEL_ROWS, KERNEL_COLUMNS, ROW_STRIDE, ROW_DILATION, VECTOR, ROWS, and the epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"

@@ -15,7 +15,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
 _MOST_WEIGHTS = 81  # that a thread can keep in registers beside its sums
 _MOST_LOADS = 256  # that are unrolled, counting those that dilation skips
-_SHAPES = ((8, 4), (4, 8), (4, 2))  # the most channels of a thread, and its rows
+_SHAPES = ((8, 4), (4, 4), (4, 8), (4, 2))  # the most channels of a thread, and its rows
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -32,8 +32,7 @@ def offers(problem: Problem) -> list[Offer]:
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
     macros |= {"ROW_STRIDE": conv.rows.stride, "ROW_DILATION": conv.rows.dilation}
     found = []
-    for most, rows in _SHAPES:
-        vector = min(most, widest)
+    for vector, rows in dict.fromkeys((min(most, widest), rows) for most, rows in _SHAPES):
         if ((rows - 1) * conv.rows.stride + conv.rows.extent) * conv.columns.size <= _MOST_LOADS:
             kernel = Kernel.of(_SOURCE, "depthwise", macros | {"VECTOR": vector, "ROWS": rows})
             main = Pass(kernel, partial(_bind, task, vector, rows))

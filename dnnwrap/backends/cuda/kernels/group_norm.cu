@@ -51,9 +51,10 @@ struct GroupNorm {
   DEVICE float* moments_of(i64 chunk) const { return moments + chunk * 2 * channels(); }
 
   DEVICE Item of_segment(const Segment& segment) const {
-    const i64 columns = pixels.columns.value, begin = segment.start * slot_pixels;
-    if (ITEMS == WINDOW) return {0, {segment.skip * columns, (segment.skip + segment.valid) * columns}};
-    return {segment.start, {begin, begin + segment.rows(offset, stride) * columns}};
+    const i64 columns = pixels.columns.value;
+    const i64 begin = ITEMS == WINDOW ? segment.skip * columns : segment.start * slot_pixels;
+    const i64 rows = ITEMS == WINDOW ? segment.valid : segment.rows(offset, stride);
+    return {segment.start, {begin, begin + rows * columns}};
   }
 
   DEVICE Item item(i64 number) const {
@@ -130,7 +131,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) chunk_moments(const GroupN
 struct Sums { double values, squares; };
 
 // A block takes a tile of channels, of one item at a time.
-extern "C" __global__ void __launch_bounds__(LANES * WALKERS) item_statistics(const GroupNorm norm) {
+extern "C" __global__ void __launch_bounds__(LANES * WALKERS)
+item_statistics(const GroupNorm norm) {
   __shared__ Sums partial[WALKERS][LANES];
   __shared__ float means[LANES], factors[LANES];  // of the tile's groups
 
@@ -183,10 +185,12 @@ extern "C" __global__ void __launch_bounds__(LANES * WALKERS) item_statistics(co
     }
     __syncthreads();
 
-    float* statistics = ITEMS == WINDOW ? reinterpret_cast<float*>(norm.y) : norm.moments_of(first_chunk);
+    float* statistics =
+        ITEMS == WINDOW ? reinterpret_cast<float*>(norm.y) : norm.moments_of(first_chunk);
     for (i64 i = threadIdx.x; i < width; i += LANES * WALKERS) {
-      statistics[first + i] = means[i / norm.group_width];
-      statistics[norm.channels() + first + i] = factors[i / norm.group_width] * norm.scale[first + i];
+      const i64 channel = first + i, group = i / norm.group_width;
+      statistics[channel] = means[group];
+      statistics[norm.channels() + channel] = factors[group] * norm.scale[channel];
     }
   }
 }

@@ -1,6 +1,6 @@
 // Standardize each pixel's channels, then scale and shift them.
-// LANES threads of one warp share a pixel. Each keeps its first KEPT vectors in registers, and reads
-// any further ones again from the cache.
+// LANES threads of one warp share a pixel. Each keeps its first KEPT vectors in registers, and
+// reads any further ones again from the cache.
 // Macros: VECTOR, LANES, KEPT, and the epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
@@ -29,19 +29,22 @@ DEVICE float sum_of_lanes(float value) {
   return value;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) layer_norm(const LayerNorm norm) {
-  const i64 pixel = thread_index() / LANES;
-  // Threads past the end have no channels, but still take part in their warp's sums.
-  const i64 channels = pixel < norm.pixels.count ? norm.channels : 0;
-  const int first = threadIdx.x % LANES * VECTOR;
-  const T* source = norm.x + pixel * channels;
-
+// A thread's vectors of one pixel.
+struct Share {
+  const T* source;
+  i64 channels;
+  int first = threadIdx.x % LANES * VECTOR;
   Values kept[KEPT];
+
+  DEVICE Share(const T* source, i64 channels) : source(source), channels(channels) {
 #pragma unroll
-  for (int i = 0; i < KEPT; ++i) {
-    if (first + i * STEP < channels) load(source + first + i * STEP, kept[i]);
+    for (int i = 0; i < KEPT; ++i) {
+      load_or_zero(first + i * STEP < channels, source + first + i * STEP, kept[i]);
+    }
   }
-  const auto for_each_vector = [&](auto visit) {
+
+  template <typename Visit>
+  DEVICE void for_each_vector(Visit visit) {
 #pragma unroll
     for (int i = 0; i < KEPT; ++i) {
       if (first + i * STEP < channels) visit(first + i * STEP, kept[i]);
@@ -51,21 +54,28 @@ extern "C" __global__ void __launch_bounds__(THREADS) layer_norm(const LayerNorm
       load(source + channel, values);
       visit(channel, values);
     }
-  };
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) layer_norm(const LayerNorm norm) {
+  const i64 pixel = thread_index() / LANES;
+  // Threads past the end have no channels, but still take part in their warp's sums.
+  const i64 channels = pixel < norm.pixels.count ? norm.channels : 0;
+  Share share(norm.x + pixel * channels, channels);
 
   float sum = 0, squares = 0;
-  for_each_vector([&](i64, Values& values) {
+  share.for_each_vector([&](i64, Values& values) {
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) sum += values[v];
   });
   const float mean = sum_of_lanes(sum) / norm.channels;
-  for_each_vector([&](i64, Values& values) {
+  share.for_each_vector([&](i64, Values& values) {
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) squares += (values[v] - mean) * (values[v] - mean);
   });
   const float factor = rsqrtf(sum_of_lanes(squares) / norm.channels + float(norm.eps));
 
-  for_each_vector([&](i64 channel, Values& values) {
+  share.for_each_vector([&](i64 channel, Values& values) {
     Values scale;
     load(norm.scale + channel, scale);
 #pragma unroll

@@ -21,7 +21,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) pool(const Pool pool) {
         Values tap;
         load(item + (row * pool.columns.length + column) * out.channels() + channel, tap);
 #pragma unroll
-        for (int i = 0; i < VECTOR; ++i) values[i] = ZERO_PADDING ? tap[i] : larger(values[i], tap[i]);
+        for (int i = 0; i < VECTOR; ++i) {
+          values[i] = ZERO_PADDING ? tap[i] : larger(values[i], tap[i]);
+        }
       }
     }
   });
