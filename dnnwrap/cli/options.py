@@ -40,7 +40,8 @@ def _flag(name: str, kind: Any, default: Any, text: str, **rest: Any) -> Paramet
 def _replacing(command: Command, name: str, added: list[Parameter], wrapped: Command) -> Command:
     """Show Typer the command's parameters, with these in place of one."""
     own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
-    merged = sorted([*added, *own], key=lambda each: each.kind)
+    first = [each for each in added if each.kind is not Parameter.KEYWORD_ONLY]
+    merged = [*first, *own, *added[len(first) :]]
     functools.update_wrapper(wrapped, command)
     wrapped.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
     wrapped.__annotations__ = {each.name: each.annotation for each in merged}

@@ -33,9 +33,11 @@ class ConvBlock(Block):
         self.op = conv
         self.activation = geometry.parse_activation(activation)
         shape = tuple(conv.weight_shape["NHWC".index(axis)] for axis in weight_axes)
-        self._weights["weight"] = Weight(weight_axes, shape, self.dtype)
+        self._weights["weight"] = Weight(weight_axes, shape, self.dtype, may_be_folded=True)
         if checks.boolean("bias", bias):
-            self._weights["bias"] = Weight("C", (conv.out_channels,), self.dtype)
+            self._weights["bias"] = Weight(
+                "C", (conv.out_channels,), self.dtype, may_be_folded=True
+            )
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         constants = {key: loaded(name, weight) for key, weight in self._weights.items()}

@@ -26,6 +26,7 @@ class Weight:
     dtype: DType
     typical: float = 0.0  # what random values are drawn around
     is_variance: bool = False
+    may_be_folded: bool = False  # with a batch norm, which is best done before rounding
     constant: Constant | None = None
 
     def __post_init__(self) -> None:
@@ -53,7 +54,8 @@ class Weight:
                 f"weight {key!r} holds {data.min():g}, but a variance is not negative."
             )
         is_rounded = self.dtype != dtypes.FLOAT32 and values.dtype != self.dtype
-        return Constant(data, ordered.astype(np.float32, order="C") if is_rounded else None)
+        is_kept = is_rounded and self.may_be_folded
+        return Constant(data, ordered.astype(np.float32, order="C") if is_kept else None)
 
     def as_given(self, constant: Constant) -> NDArray[Any]:
         order = ["NHWC".index(axis) for axis in self._all_axes()]
