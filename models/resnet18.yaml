@@ -1,6 +1,6 @@
 format: 1
 description: ResNet-18, up to its pooling
-params: {width: 64, depth1: 2, depth2: 2, depth3: 2, depth4: 2}
+params: {width: 64, depth1: 2, depth2: 2, depth3: 2, depth4: 2, shortcut: downsample}
 weights: hf:timm/resnet18.a1_in1k
 input: {axes: [channels, height, width], channels: 3}
 blocks:
@@ -15,8 +15,8 @@ blocks:
           - {type: conv2d, name: conv2, out_channels: $channels, kernel_size: 3, padding: 1, bias: false}
           - {type: batch_norm, name: bn2}
         projection:
-          - {type: conv2d, name: downsample.0, out_channels: $channels, kernel_size: 1, stride: $stride, bias: false}
-          - {type: batch_norm, name: downsample.1}
+          - {type: conv2d, name: $shortcut.0, out_channels: $channels, kernel_size: 1, stride: $stride, bias: false}
+          - {type: batch_norm, name: $shortcut.1}
   stage:
     params: {depth: 2, channels: $width, stride: 2}
     layers:

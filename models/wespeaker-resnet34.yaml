@@ -1,27 +1,10 @@
 format: 1
 description: WeSpeaker's ResNet-34, up to its pooling
-params: {mels: 80, width: 32, depth1: 3, depth2: 4, depth3: 6, depth4: 3}
+extends: resnet18
+weights: null
+params: {mels: 80, width: 32, depth1: 3, depth2: 4, depth3: 6, depth4: 3, shortcut: shortcut}
 features: {type: kaldi_fbank, window: hamming, subtract_mean: true}
 input: {axes: [time, freq], freq: $mels, kernel_axes: [freq, time]}
-blocks:
-  basic:
-    params: {channels: $width, stride: 1}
-    layers:
-      - type: residual
-        activation: relu
-        layers:
-          - {type: conv2d, name: conv1, out_channels: $channels, kernel_size: 3, stride: $stride, padding: 1, bias: false}
-          - {type: batch_norm, name: bn1, activation: relu}
-          - {type: conv2d, name: conv2, out_channels: $channels, kernel_size: 3, padding: 1, bias: false}
-          - {type: batch_norm, name: bn2}
-        projection:
-          - {type: conv2d, name: shortcut.0, out_channels: $channels, kernel_size: 1, stride: $stride, bias: false}
-          - {type: batch_norm, name: shortcut.1}
-  stage:
-    params: {depth: 2, channels: $width, stride: 2}
-    layers:
-      - {type: basic, name: 0, channels: $channels, stride: $stride}
-      - {type: basic, name: $index, start: 1, repeat: $depth - 1, channels: $channels}
 layers:
   - {type: conv2d, name: conv1, out_channels: $width, kernel_size: 3, padding: 1, bias: false}
   - {type: batch_norm, name: bn1, activation: relu}

@@ -38,7 +38,7 @@ def explain(
     )
     output.table(("layer", "fused", "provider", "engine", "workspace", "time"), rows, numbers=2)
     if report.rounds > 1:
-        print(f"\nThe work is split into {report.rounds} rounds, of which this is the first.")
+        print(f"\nThe work is split into {report.rounds} rounds, of which this is one.")
     print(
         f"\nA call takes {output.duration(report.seconds)} on {report.device}, "
         f"in an arena of {format_size(report.arena_bytes)}."

@@ -29,51 +29,76 @@ class Place(NamedTuple):
         return self.prefix + ours
 
 
+_Hits = Sequence[tuple[Place, int]]
+
+
 class Finder:
-    def __init__(self, keys: Collection[str], spellings: Sequence[Spelling]) -> None:
+    """Finds the layers that a model must have, and then others in relation to those."""
+
+    def __init__(
+        self,
+        keys: Collection[str],
+        spellings: Sequence[Spelling],
+        wanted: Sequence[str],
+        given: str | None,
+        preferred: str | None,
+    ) -> None:
+        """`given` and `preferred` are prefixes, or parts of them."""
         self._keys = keys
         self._spellings = [{}, *spellings]
         self._by_ending: defaultdict[str, list[str]] = defaultdict(list)
         for key in keys:
             self._by_ending[key.rpartition(".")[2]].append(f".{key}")
-
-    def required(self, wanted: Sequence[str], given: str | None, preferred: str | None) -> Place:
-        """`given` and `preferred` are prefixes, or the ends of them."""
         hits = list(self._hits(wanted))
+        self._is_only_model = len(_whole_prefixes(wanted, hits)) == 1
         if given is not None:
-            hits = _under(given, hits) or [(Place(_dotted(given), {}), 0)]
+            hits = _under(given, wanted, hits) or [(Place(_dotted(given), {}), 0)]
         elif preferred is not None:
-            hits = _under(preferred, hits) or hits
-        return self._whole(wanted, hits)
+            hits = _under(preferred, wanted, hits) or hits
+        self.place = self._whole(wanted, hits)
 
-    def optional(self, wanted: Sequence[str], main: Place, is_only_model: bool) -> Place | None:
-        """Upstream may keep an optional layer above the others."""
-        hits = list(self._hits(wanted))
-        above = [len(place.prefix) for place, _ in hits if main.prefix.startswith(place.prefix)]
-        if above:
-            nearest = main.prefix[: max(above)]
-            return self._whole(wanted, [hit for hit in hits if hit[0].prefix == nearest])
-        return self._whole(wanted, hits) if hits and is_only_model else None
+    def optional(self, wanted: Sequence[str]) -> Place | None:
+        """Upstream may keep an optional layer above the others, or beside them by its own name."""
+        hits, main = list(self._hits(wanted)), self.place.prefix
+        if above := [len(place.prefix) for place, _ in hits if main.startswith(place.prefix)]:
+            return self._whole(wanted, [hit for hit in hits if hit[0].prefix == main[: max(above)]])
+        by_own_name = [hit for hit in hits if not hit[0].spelling]
+        if self._is_only_model and len(by_own_name) == 1:
+            return self._whole(wanted, by_own_name)
+        if hits:
+            _warn(
+                f"{hits[0][0].key(wanted[0])!r} is not used, since it lies apart from the model "
+                f"under {main!r}. If it belongs there, pass cmvn or move the keys."
+            )
+        return None
 
-    def check_nothing_is_overlooked(
-        self, place: Place, layers: Mapping[str, Collection[str]]
-    ) -> None:
+    def check_nothing_is_overlooked(self, layers: Mapping[str, Collection[str]]) -> None:
         """Variants of a model can hold all of each other's keys, in the same shapes."""
+        place = self.place
         taken = {place.key(f"{name}.{key}") for name, keys in layers.items() for key in keys}
         for name, keys in layers.items():
             for tensor in _TELLING_TENSORS if keys else ():
                 if (key := place.key(f"{name}.{tensor}")) in self._keys and key not in taken:
-                    raise InputError(
-                        f"the weights hold {key!r}, but layer {name!r} has no {tensor}. They are "
-                        "for another variant of this model: load that one, or change the layer."
-                    )
-        patterns, start = {_NUMBER.sub("#", key) for key in taken}, place.prefix
-        others = (key for key in self._keys if key.startswith(start) and key not in taken)
-        if further := [repr(key) for key in others if _NUMBER.sub("#", key) in patterns]:
-            warnings.warn(
-                f"the weights hold {checks.listing(further, most=2)}, which the model has no "
-                "layers for. They may be for a deeper variant of it.",
-                stacklevel=4,
+                    raise _other_variant(key, f"layer {name!r} has no {tensor}")
+
+        ours = {key.removeprefix(place.prefix) for key in taken}
+        patterns = {_NUMBER.sub("#", key) for key in ours}
+        blocks = {key[: number.end()] for key in ours for number in _NUMBER.finditer(key)}
+        suspects = []
+        for key in self._keys:
+            if key in taken or not key.startswith(place.prefix) or not key.endswith(".weight"):
+                continue
+            own = key.removeprefix(place.prefix)
+            block = own[: max((number.end() for number in _NUMBER.finditer(own)), default=0)]
+            is_like_ours = _NUMBER.sub("#", own) in patterns
+            if is_like_ours and block in blocks:
+                raise _other_variant(key, f"the model's {block!r} has no such layer")
+            if is_like_ours or block in blocks:
+                suspects.append(repr(key))
+        if suspects:
+            _warn(
+                f"the weights hold {checks.listing(suspects, most=2)}, which the model has no "
+                "layers for. They may be for another variant of it."
             )
 
     def _hits(self, wanted: Sequence[str]) -> Iterator[tuple[Place, int]]:
@@ -91,8 +116,8 @@ class Finder:
                 )
                 yield from ((Place(prefix, spelling), count) for prefix, count in counts.items())
 
-    def _whole(self, wanted: Sequence[str], hits: Sequence[tuple[Place, int]]) -> Place:
-        prefixes = sorted({place.prefix for place, count in hits if count == len(wanted)})
+    def _whole(self, wanted: Sequence[str], hits: _Hits) -> Place:
+        prefixes = _whole_prefixes(wanted, hits)
         if len(prefixes) > 1:
             raise InputError(
                 f"the weights are there {len(prefixes)} times, under "
@@ -115,7 +140,22 @@ def _dotted(prefix: str) -> str:
     return prefix and prefix.removesuffix(".") + "."
 
 
-def _under(prefix: str, hits: Sequence[tuple[Place, int]]) -> list[tuple[Place, int]]:
+def _whole_prefixes(wanted: Sequence[str], hits: _Hits) -> list[str]:
+    return sorted({place.prefix for place, count in hits if count == len(wanted)})
+
+
+def _under(prefix: str, wanted: Sequence[str], hits: _Hits) -> list[tuple[Place, int]]:
+    """Those with just this prefix, unless only one that holds it as a part has all the keys."""
     dotted = _dotted(prefix)
     exact = [hit for hit in hits if hit[0].prefix == dotted]
-    return exact or [hit for hit in hits if dotted and hit[0].prefix.endswith(f".{dotted}")]
+    if not dotted or _whole_prefixes(wanted, exact):
+        return exact
+    return [hit for hit in hits if f".{dotted}" in f".{hit[0].prefix}"]
+
+
+def _other_variant(key: str, fault: str) -> InputError:
+    return InputError(f"the weights hold {key!r}, but {fault}. They are for another variant.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)  # the caller of `load`

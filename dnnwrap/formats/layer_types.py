@@ -46,7 +46,8 @@ def _conv1d(frame: Frame, **options: Any) -> Layer:
 
 
 def _linear(frame: Frame, **options: Any) -> Layer:
-    _require_flat(frame, "linear")
+    if frame.frequencies is not None:  # in an image, it works on each pixel
+        _require_flat(frame, "linear")
     return Linear(frame.channels, dtype=frame.dtype, **options)
 
 
@@ -102,7 +103,8 @@ def _positions(frame: Frame, count: object) -> Layer:
 
 def _require_flat(frame: Frame, kind: str) -> None:
     if not frame.is_flat:
-        raise InputError(f"{kind} needs frames without a freq or width axis. Put a flatten first.")
+        cure = "Put a flatten first" if frame.frequencies else "An image takes only 2-D layers"
+        raise InputError(f"{kind} needs frames without a freq or width axis. {cure}.")
 
 
 def _time_first(frame: Frame, kind: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -128,13 +130,14 @@ _CONV_KEYS = (
     ("name", "out_channels", "kernel_size"),
     ("stride", "padding", "dilation", "groups", "bias", "activation"),
 )
+_NORM_KEYS = ("eps", "affine", "bias", "activation")
 _POOL_KEYS = ("kernel_size",), ("name", "stride", "padding", "dilation", "ceil_mode", "activation")
 TYPES = {
     "conv2d": LayerType(_conv2d, *_CONV_KEYS),
     "conv1d": LayerType(_conv1d, *_CONV_KEYS),
     "linear": LayerType(_linear, ("name", "out_features"), ("bias", "activation")),
-    "batch_norm": LayerType(_batch_norm, ("name",), ("eps", "affine", "activation")),
-    "group_norm": LayerType(_group_norm, ("name", "num_groups"), ("eps", "affine", "activation")),
+    "batch_norm": LayerType(_batch_norm, ("name",), _NORM_KEYS),
+    "group_norm": LayerType(_group_norm, ("name", "num_groups"), _NORM_KEYS),
     "layer_norm": LayerType(
         _layer_norm, ("name",), ("eps", "elementwise_affine", "bias", "activation")
     ),

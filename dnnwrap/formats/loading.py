@@ -1,8 +1,8 @@
 """From a model's name or file, and its weights, to a Model."""
 
 import os
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,8 @@ def load(
         origin = Origin("a mapping" if isinstance(source, Mapping) else str(source), left_out)
         parts = (assembly.interface, layers, assembly.wiring)
         loaded = Model(file.name, *parts, parsed, chosen, origin)
-        loaded.load_state_dict({key: each for name in layers for key, each in states[name].items()})
+        with _naming_params(file):
+            loaded.load_state_dict({key: v for name in layers for key, v in states[name].items()})
     return loaded
 
 
@@ -84,17 +85,30 @@ def _found(
     prefix: str | None,
 ) -> _States:
     stored = stored_keys(checkpoint)
-    finder = Finder(stored, file.spellings)
     required = {name: layer for name, layer in layers.items() if name not in optional}
     keys = [key for name, layer in required.items() for key in _keys(name, layer)]
-    main = finder.required(keys, prefix, file.prefix)
-    finder.check_nothing_is_overlooked(main, {n: each.weights() for n, each in required.items()})
+    with _naming_params(file):
+        finder = Finder(stored, file.spellings, keys, prefix, file.prefix)
+        finder.check_nothing_is_overlooked(
+            {name: each.weights() for name, each in required.items()}
+        )
     states = {}
     for name, layer in layers.items():
         own = _keys(name, layer)
-        if place := finder.optional(own, main, prefix is None) if name in optional else main:
+        if place := finder.optional(own) if name in optional else finder.place:
             states[name] = {k: read(checkpoint, place.key(k), stored[place.key(k)]) for k in own}
     return states
+
+
+@contextmanager
+def _naming_params(file: ModelFile) -> Iterator[None]:
+    """Weights that do not fit are most often those of another width or variant."""
+    try:
+        yield
+    except InputError as error:
+        values = ", ".join(f"{name}={value}" for name, value in file.params.items())
+        hint = f" The model has {values}; params or --param sets these." if values else ""
+        raise InputError(f"{error}{hint}") from None
 
 
 def _cmvn_state(assembly: Assembly, source: PathLike) -> _States:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnnwrap import arrays
+from dnnwrap.errors import InputError
 from dnnwrap.nn.layer import Weight
 
 
@@ -22,8 +23,10 @@ def stored_keys(checkpoint: Mapping[str, Any]) -> dict[str, str]:
 def read(checkpoint: Mapping[str, Any], key: str, stored_key: str) -> Any:
     if stored_key == key:
         return checkpoint[key]
-    with np.errstate(divide="ignore"):
-        return 1 / arrays.to_numpy(checkpoint[stored_key]).astype(np.float64)
+    divisor = arrays.to_numpy(checkpoint[stored_key]).astype(np.float64)
+    if not divisor.all():
+        raise InputError(f"{stored_key!r} holds a zero, but the input is divided by it.")
+    return 1 / divisor
 
 
 def random_state(weights: Mapping[str, Weight]) -> dict[str, NDArray[Any]]:

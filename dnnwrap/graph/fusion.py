@@ -91,14 +91,15 @@ def _with_batch_norm(first: Step, second: Step) -> Step | None:
         return None
     exact = {role: each.precise.astype(np.float64) for role, each in given.items()}
     mean, scale = exact["statistics"][0, 0]
-    dtype, folded = given["weight"].data.dtype, {}
+    dtype = given["weight"].data.dtype
     with np.errstate(all="ignore"):
         weight = exact["weight"] * scale[:, None, None, None]
         bias = (exact.get("bias", 0) - mean) * scale + exact["shift"]
-        for role, values in (("weight", weight), ("bias", bias)):
-            folded[role] = Constant(values.astype(dtype, order="C"))
-    if not all(np.isfinite(each.data).all() for each in folded.values()):
-        return None  # the norm's own float32 has the range
+        folded = {"weight": Constant(weight.astype(dtype)), "bias": Constant(bias.astype(dtype))}
+        lost = np.linalg.norm(folded["weight"].data.astype(np.float64) - weight)
+        is_in_range = lost <= float(np.spacing(dtype.type(1))) * np.linalg.norm(weight)
+    if not is_in_range or not np.isfinite(folded["bias"].data).all():
+        return None  # they overflow or underflow, which the norm's own float32 does not
     labels = first.labels + second.labels
     return Step(first.layer, (conv, Bias()), {"x": operands["x"], **folded}, second.y, labels)
 

@@ -22,11 +22,11 @@ class _Norm(OpBlock):
 
     op: ops.Norm
 
-    def _set_up(self, layout: object, has_scale: bool, has_shift: bool) -> None:
+    def _set_up(self, layout: object, is_affine: bool, bias: object) -> None:
         self._is_channels_last = geometry.is_channels_last(layout)
-        if has_scale:
+        if is_affine:
             self._weights["weight"] = self._by_channel(typical=1)
-        if has_shift:
+        if checks.boolean("bias", bias) and is_affine:
             self._weights["bias"] = self._by_channel(typical=0)
 
     def _by_channel(self, typical: float, is_variance: bool = False) -> Weight:
@@ -59,6 +59,7 @@ class _BatchNorm(_Norm):
         device: object = None,
         dtype: object = None,
         *,
+        bias: bool = True,
         activation: str | None = None,
         layout: str = "NCHW",
         runtime: Runtime | None = None,
@@ -74,8 +75,7 @@ class _BatchNorm(_Norm):
             rank = self._RANKS[0] if len(self._RANKS) == 1 else None
             op = ops.BatchNorm(self.num_features)
             super().__init__(op, activation, device, dtype, runtime, rank)
-            is_affine = checks.boolean("affine", affine)
-            self._set_up(layout, is_affine, is_affine)
+            self._set_up(layout, checks.boolean("affine", affine), bias)
         self._weights["running_mean"] = self._by_channel(typical=0)
         self._weights["running_var"] = self._by_channel(typical=1, is_variance=True)
 
@@ -117,6 +117,7 @@ class GroupNorm(_Norm):
         device: object = None,
         dtype: object = None,
         *,
+        bias: bool = True,
         activation: str | None = None,
         layout: str = "NCHW",
         runtime: Runtime | None = None,
@@ -132,8 +133,7 @@ class GroupNorm(_Norm):
                 )
             op = ops.GroupNorm(self.num_channels, self.num_groups, self.eps)
             super().__init__(op, activation, device, dtype, runtime)
-            is_affine = checks.boolean("affine", affine)
-            self._set_up(layout, is_affine, is_affine)
+            self._set_up(layout, checks.boolean("affine", affine), bias)
 
 
 class LayerNorm(_Norm):
@@ -166,5 +166,4 @@ class LayerNorm(_Norm):
             self.eps = checks.fraction("eps", eps)
             op = ops.LayerNorm(self.normalized_shape[0], self.eps)
             super().__init__(op, activation, device, dtype, runtime)
-            is_affine = checks.boolean("elementwise_affine", elementwise_affine)
-            self._set_up(layout, is_affine, checks.boolean("bias", bias) and is_affine)
+            self._set_up(layout, checks.boolean("elementwise_affine", elementwise_affine), bias)

@@ -1,5 +1,6 @@
 """Calls of a model with a time axis, whose items run packed, in as many rounds as they need."""
 
+import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -59,6 +60,8 @@ class Packed:
         assert program.packer is not None
         self.program, self.packer, self.reach = program, program.packer, program.graph.reach()
         self.longest = program.longest
+        # A norm over time has scratch for only so many. Otherwise one segment can repeat freely.
+        self.most_items = rounds.MOST_SEGMENTS if program.graph.why_not_in_parts() else sys.maxsize
         source = program.ports[0]
         self.read_batch = Reader(program.name, source)
         self.read_item = Reader(program.name, source.without_batch("item"))
@@ -201,13 +204,13 @@ class Dense:
     ) -> Iterator[Turn]:
         packed, capacity = self.packed, plans.capacity(self.program)
         _, first, strides, table, signature = batch
-        if 0 < table[rounds.UNITS] <= capacity:
+        if 0 < table[rounds.UNITS] <= capacity and table[rounds.ITEMS] <= packed.most_items:
             table = table[:]
             table[rounds.SOURCE], table[rounds.TARGET] = inputs[0].address, targets[0]
             yield packed.turn(plans, table, signature)
             return
         count, pitch = inputs[0].form[0][0], table[rounds.PITCH]
-        step = capacity // pitch
+        step = min(capacity // pitch, packed.most_items)
         for item in range(0, count, step or 1):
             piece = first._replace(
                 source=inputs[0].address + item * strides.source_item,

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ class Executor:
             yield self._plans
 
     def explain(self, work: Work, x: View, repeats: int) -> Explanation:
-        """Time a call on a host array `repeats` times, and each stage of the first plan in it."""
+        """Time a call on a host array `repeats` times, and each stage of its fullest plan."""
         backend = self.backend
         [(dims, _)] = work.check([x], None).results
         with self.planning() as plans, ExitStack() as owner:
@@ -81,9 +82,11 @@ class Executor:
                     plan.run(call, addresses, stream)
 
             start = time.perf_counter()
-            sizes = [plan.arena_bytes for plan, _, _ in turns()]
+            counts, sizes = zip(
+                *((len(plan.stages), plan.arena_bytes) for plan, _, _ in turns()), strict=True
+            )
             planning = time.perf_counter() - start
-            suspended = turns()  # which keeps its first turn's addresses alive
+            suspended = islice(turns(), counts.index(max(counts)), None)  # it holds the addresses
             steps = self._time_stages(next(suspended))
             times = [backend.time(launch, ()) for _ in range(repeats + 1)][1:]
         seconds = float(np.median(times))

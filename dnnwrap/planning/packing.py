@@ -40,7 +40,8 @@ class Packer:
         self._margin = self.stride + max(
             rule.offset + (gaps[value] - 1) * rule.stride for value, rule in self.rules.items()
         )
-        self.buckets = _BUCKETS[bisect_left(_BUCKETS, self.units(graph.shortest_input())) :]
+        least = self.units(graph.shortest_input())
+        self.buckets = _BUCKETS[bisect_left(_BUCKETS, least) :] or [least]
 
     def spacing(self, value: Value) -> tuple[LengthRule, int]:
         """A tensor's rule from an item's length to its rows, and its rows in a unit."""

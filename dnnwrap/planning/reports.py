@@ -27,7 +27,7 @@ class StepReport:
 class Explanation:
     device: str
     steps: list[StepReport]
-    rounds: int  # more than one where the work is split; the steps are the first one's
+    rounds: int  # more than one where the work is split; the steps are those of one
     arena_bytes: int
     seconds: float  # of the whole call, with its input already on the device
     planning_seconds: float  # compiling and tuning, unless the plan was already made

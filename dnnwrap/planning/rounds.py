@@ -64,7 +64,7 @@ class Segment(NamedTuple):
 
 HEADER_WORDS = len(Header._fields) - 1 + len(Strides._fields)
 SEGMENT_WORDS = len(Segment._fields) - 1 + len(Piece._fields)
-UNITS = Header._fields.index("units")
+ITEMS, UNITS = map(Header._fields.index, ("items", "units"))
 # Where the first segment's fields lie in a table.
 SOURCE, LENGTH, TARGET, VALID, POSITION, HISTORY = (
     HEADER_WORDS + Piece._fields.index(name)

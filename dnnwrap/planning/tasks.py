@@ -183,9 +183,10 @@ class OpTask:
 CHUNK_PIXELS = 64
 
 
-def _moments(slots: int, pixels_a_slot: int, channels: int) -> Spec:
-    """Scratch for two numbers a channel for each chunk of pixels. No chunk spans two slots."""
-    return Spec(Shape(slots, -(-pixels_a_slot // CHUNK_PIXELS), 2, channels), dtypes.FLOAT32)
+def _moments(x: Shape, items: int) -> Spec:
+    """Scratch for two numbers a channel for each chunk of pixels. No chunk spans two items."""
+    chunks = math.prod(x[:3]) // CHUNK_PIXELS + items
+    return Spec(Shape(1, chunks, 2, x.channels), dtypes.FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -200,19 +201,19 @@ class GroupNormTask:
     unit: int = 0  # in rows of x
 
     @property
-    def pixels_a_slot(self) -> int:
-        """A slot is an item of a batch, or a unit of a round."""
-        return (self.unit or self.shape.rows) * self.shape.columns
+    def most_items(self) -> int:
+        if self.rule is None:
+            return self.shape.batch
+        return min(-(-self.shape.rows // self.unit), rounds.MOST_SEGMENTS)
 
     def operands(self) -> dict[str, Spec]:
         x = Spec(self.shape, self.dtype)
-        slots = -(-self.shape.rows // self.unit) if self.rule else self.shape.batch
         return {
             "x": x,
             "scale": _by_channel(self.shape),
             "shift": _by_channel(self.shape),
             **({"table": table_spec()} if self.rule else {}),
-            "moments": _moments(slots, self.pixels_a_slot, self.shape.channels),
+            "moments": _moments(self.shape, self.most_items),
             **self.epilogue.operands(self.shape, self.dtype),
             "y": x,
         }
@@ -226,17 +227,13 @@ class TallyTask:
     dtype: DType
     op: Tally
 
-    @property
-    def pixels_a_slot(self) -> int:
-        return self.shape.rows * self.shape.columns
-
     def operands(self) -> dict[str, Spec]:
         return {
             "x": Spec(self.shape, self.dtype),
             "scale": _by_channel(self.shape),
             "totals": Spec(Shape(1, 1, 2, self.op.groups), dtypes.FLOAT64),
             "table": table_spec(),
-            "moments": _moments(1, self.pixels_a_slot, self.shape.channels),
+            "moments": _moments(self.shape, 1),
             "y": _by_channel(self.shape, 2),
         }
 

@@ -128,6 +128,7 @@ def test_a_residual_block_may_write_over_its_input(runtime):
     [
         (2.0**-26, 2.0**-40, 64, 1),  # float16 has no such weight, but it has the folded one
         (2.0**10, 2.0**-20, 2.0**-12, 256),  # the other way round
+        (2.0**-10, 2.0**36, 2.0**15, 2.0**-13),  # and where the folded one would be zero
     ],
 )
 def test_folding_a_batch_norm_keeps_within_float16(runtime, weight, variance, x, expected):
@@ -147,3 +148,22 @@ def test_a_resnets_norms_and_sums_all_join_convolutions():
     steps = [step.fused for step in dw.explain(model, length=32).steps]
     assert ("conv", "batch norm", "residual", "relu") in steps
     assert [fused for fused in steps if "conv" not in fused] == [("copy in",), ("max pool",)]
+
+
+def test_a_group_norm_over_more_items_than_a_round_holds(runtime, tmp_path):
+    (tmp_path / "m.yaml").write_text(
+        "format: 1\ninput: {axes: [channels, time], channels: 4}\n"
+        "layers: [{type: group_norm, name: n, num_groups: 2, affine: false}]"
+    )
+    model = dw.load(tmp_path / "m.yaml", "random", runtime=runtime)
+    for shape in ((1251, 4, 3), (5, 4, 193)):
+        x = normal(np.random.default_rng(0), shape)
+        assert_close(
+            model(x), reference.group_norm(x[..., None], 2, [1], [0])[..., 0].swapaxes(1, 2)
+        )
+
+
+def test_explain_shows_the_whole_model_where_it_runs_in_passes():
+    runtime = dw.Runtime("cpu", arena_limit="64KiB", tune="heuristic")
+    model = dw.load("wav2vec2-base", "random", runtime=runtime, params={"width": 8})
+    assert sum("conv" in step.fused for step in dw.explain(model, length=20000).steps) == 7

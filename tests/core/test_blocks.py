@@ -127,3 +127,18 @@ def test_nested_blocks_cannot_multiply_a_value(load):
     for growth, words in (("[$a, $a, $a, $a]", "more than 64 items"), ("$a * $a", "longer than")):
         with pytest.raises(dw.InputError, match=words):
             load(start + "blocks: {b: {params: {a: 9}, layers: [{type: b, a: " + growth + "}]}}")
+
+
+def test_a_linear_works_on_each_pixel_of_an_image(load):
+    model = load(
+        "format: 1\ninput: {axes: [channels, height, width], channels: 2}\n"
+        "layers: [{type: linear, name: mix, out_features: 1, bias: false}]",
+        {"mix.weight": np.float32([[1, 10]])},
+    )
+    assert_array_equal(model(np.float32([[[[1, 2]], [[3, 4]]]])), [[[[31, 42]]]])
+
+
+def test_a_padding_that_no_arena_could_hold_is_a_limit_error(load):
+    model = load("format: 1\ninput: {axes: [time]}\nlayers: [{type: pad, padding: 2000000000}]")
+    with pytest.raises(dw.LimitError):
+        model(np.ones((1, 5), np.float32))

@@ -137,6 +137,35 @@ def test_a_variant_that_holds_all_the_keys_is_refused(name, other, tensor):
         small(name, small(other).state_dict())
 
 
-def test_a_deeper_variant_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"hold 'layer3\.2\.conv1\.weight'"):
+def test_layer_norms_without_a_bias_are_not_taken_for_a_group_norm():
+    state = small("wav2vec2-large", bias=False).state_dict()
+    with pytest.raises(dw.InputError, match=r"the model's 'conv_layers\.1' has no such layer"):
+        small("wav2vec2-base", state)
+    with pytest.raises(dw.InputError, match=r"lack 'conv_layers.*bias=True.*--param"):
+        small("wav2vec2-large", state)
+
+
+def test_further_layers_get_a_warning():
+    with pytest.warns(UserWarning, match=r"hold 'layer3\.2\.conv1\.weight'") as caught:
         small("resnet18", small("resnet18", depth3=3).state_dict())
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match=r"hold 'layer1\.0\.se\.fc1\.weight'"):
+        small("resnet18", small("resnet18").state_dict() | {"layer1.0.se.fc1.weight": np.ones(1)})
+
+
+def test_statistics_that_lie_apart_are_used_only_where_they_can_be_no_others(state):
+    beside = renamed(state, "encoder.global", "frontend.global")
+    assert_holds(load(beside, prefix="encoder.embed"), state)
+    bare = {key: values for key, values in state.items() if "cmvn" not in key}
+    for checkpoint, prefix in (
+        (renamed(state, "encoder.global_cmvn", "tts.normalize"), None),
+        ({"student": bare, "teacher": state}, "student"),
+    ):
+        with pytest.warns(UserWarning, match="mean' is not used"):
+            assert_holds(load(checkpoint, prefix=prefix), bare)
+
+
+def test_a_divisor_of_zero_is_refused(state):
+    state["encoder.global_cmvn.std"] = 0 * state.pop("encoder.global_cmvn.istd")
+    with pytest.raises(dw.InputError, match="std' holds a zero"):
+        load(state)

@@ -1,6 +1,6 @@
 // Group norm in three launches, with no atomics, so that the sums have one order.
 //
-// The pixels are cut into slots, none of which holds two items, and the slots into chunks.
+// Each item's pixels are cut into chunks.
 // `chunk_moments` finds each channel's mean and squared deviation in each chunk. `item_statistics`
 // joins those in float64, and leaves each channel's mean and scale in place of the moments of the
 // item's first chunk. `standardize` applies them. A tally stops before that, and keeps its sums.
@@ -10,9 +10,9 @@
 #include "round.cuh"
 
 enum Items {
-  BATCH,   // a slot is an item
-  ROUND,   // a slot is a unit of a round
-  WINDOW,  // there is one slot, of which the valid rows of a round's one piece count
+  BATCH,   // those of x's batch
+  ROUND,   // those packed in x
+  WINDOW,  // the valid rows of a round's one piece
 };
 
 constexpr int THREADS = 128;
@@ -24,23 +24,33 @@ using Values = float[VECTOR];
 struct Span { i64 begin, end; };
 
 struct Item {
-  i64 first_slot;
   Span pixels;
+  i64 first_chunk;
+
+  // Each item before it may have had a last chunk that was not full.
+  DEVICE Item(i64 number, i64 begin, i64 count)
+      : pixels{begin, begin + count}, first_chunk(begin / CHUNK + number) {}
+
+  // Empty for a chunk that is not its own.
+  DEVICE Span share(i64 chunk) const {
+    const i64 begin = pixels.begin + (chunk - first_chunk) * CHUNK;
+    return {begin, chunk < first_chunk ? begin : min(begin + CHUNK, pixels.end)};
+  }
 };
 
 struct GroupNorm {
   const T* x;
   T* y;
-  float* moments;  // (slot, chunk, 2, channel)
+  float* moments;  // (chunk, 2, channel)
   const Round* table;
   const float* scale;
   const float* shift;
   double* totals;  // (2, group)
   Pixels pixels;
-  Divisor parts;   // vectors in a pixel
-  Divisor chunks;  // in a slot
-  i64 slots, slot_pixels;
+  Divisor parts;  // vectors in a pixel
+  i64 batch;
   i64 offset, stride;  // x has (length + offset) / stride rows for a piece of that length
+  i64 unit;            // in rows of x
   i64 group_width;     // in channels
   i64 tile_width;      // the channels of one block of item_statistics: whole groups
   Divisor tiles;
@@ -49,45 +59,36 @@ struct GroupNorm {
 
   DEVICE i64 channels() const { return parts.value * VECTOR; }
   DEVICE float* moments_of(i64 chunk) const { return moments + chunk * 2 * channels(); }
+  DEVICE int items() const { return ITEMS == ROUND ? table->items : batch; }
 
-  DEVICE Item of_segment(const Segment& segment) const {
-    const i64 columns = pixels.columns.value;
-    const i64 begin = ITEMS == WINDOW ? segment.skip * columns : segment.start * slot_pixels;
-    const i64 rows = ITEMS == WINDOW ? segment.valid : segment.rows(offset, stride);
-    return {segment.start, {begin, begin + rows * columns}};
+  DEVICE Item item(int number) const {
+    const i64 columns = pixels.columns.value, whole = pixels.rows.value * columns;
+    if (ITEMS == BATCH) return {number, number * whole, whole};
+    const Segment segment = table->item(number);
+    if (ITEMS == WINDOW) return {0, segment.skip * columns, segment.valid * columns};
+    return {number, segment.start * unit * columns, segment.rows(offset, stride) * columns};
   }
 
-  DEVICE Item item(i64 number) const {
-    if (ITEMS == BATCH) return {number, {number * slot_pixels, (number + 1) * slot_pixels}};
-    return of_segment(table->item(number));
-  }
-
-  DEVICE Item item_in(i64 slot) const {
-    if (ITEMS != ROUND) return item(slot);
-    return slot < table->units ? of_segment(table->holding(table, slot)) : Item{};
-  }
-
-  // An item's pixels in a chunk. There may be none.
-  DEVICE Span share(const Item& item, i64 chunk) const {
-    const i64 in_slot = chunks.split(chunk) * CHUNK, start = chunk * slot_pixels;
-    return {max(start + in_slot, item.pixels.begin),
-            min(start + min(in_slot + CHUNK, slot_pixels), item.pixels.end)};
+  DEVICE Item last_item_from(i64 chunk) const {
+    int low = 0;
+    for (int count = items(); count > 1; count -= count / 2) {
+      if (item(low + count / 2).first_chunk <= chunk) low += count / 2;
+    }
+    return item(low);
   }
 };
 
 // What a thread of the first or the last launch takes: some channels of one chunk.
 struct Strip {
   i64 chunk, channel;
-  Item item = {};
-  Span pixels = {};
+  Item item;
+  Span pixels;
 
-  DEVICE explicit Strip(const GroupNorm& norm) : chunk(thread_index()) {
-    channel = norm.parts.split(chunk) * VECTOR;
-    const i64 slot = norm.chunks.quotient(chunk);
-    if (slot >= norm.slots) return;
-    item = norm.item_in(slot);
-    pixels = norm.share(item, chunk);
-  }
+  DEVICE explicit Strip(const GroupNorm& norm)
+      : chunk(thread_index()),
+        channel(norm.parts.split(chunk) * VECTOR),
+        item(norm.last_item_from(chunk)),
+        pixels(item.share(chunk)) {}
 
   template <typename Visit>
   DEVICE void for_each_pixel(const GroupNorm& norm, Visit visit) const {
@@ -140,23 +141,20 @@ item_statistics(const GroupNorm norm) {
   i64 number = blockIdx.x;
   const i64 first = norm.tiles.split(number) * norm.tile_width;
   const i64 width = min(norm.tile_width, norm.channels() - first);
-  const i64 items = ITEMS == ROUND ? norm.table->items : norm.slots;
 
-  for (; number < items; number += gridDim.x / norm.tiles.value) {
+  for (; number < norm.items(); number += gridDim.x / norm.tiles.value) {
     const Item item = norm.item(number);
-    if (item.pixels.end <= item.pixels.begin) continue;
-    const i64 first_chunk = item.first_slot * norm.chunks.value;
-    const i64 end_chunk = ((item.pixels.end - 1) / norm.slot_pixels + 1) * norm.chunks.value;
+    i64 pixels = item.pixels.end - item.pixels.begin;
+    if (pixels == 0) continue;
     Sums sums = {};
     for (i64 channel = first + lane; channel < first + width; channel += LANES) {
 #pragma unroll 4
-      for (i64 chunk = first_chunk + walker; chunk < end_chunk; chunk += WALKERS) {
-        const Span pixels = norm.share(item, chunk);
-        const int count = pixels.end > pixels.begin ? pixels.end - pixels.begin : 0;
-        const float* moments = norm.moments_of(chunk) + channel;
-        const double mean = count ? moments[0] : 0, squares = count ? moments[norm.channels()] : 0;
+      for (i64 i = walker; i * CHUNK < pixels; i += WALKERS) {
+        const int count = min(i64(CHUNK), pixels - i * CHUNK);
+        const float* moments = norm.moments_of(item.first_chunk + i) + channel;
+        const double mean = moments[0];
         sums.values += count * mean;
-        sums.squares += count * mean * mean + squares;
+        sums.squares += count * mean * mean + moments[norm.channels()];
       }
     }
     partial[walker][lane] = sums;
@@ -169,7 +167,6 @@ item_statistics(const GroupNorm norm) {
         const Sums& part = partial[i % WALKERS][threadIdx.x * lanes + i / WALKERS];
         total = {total.values + part.values, total.squares + part.squares};
       }
-      i64 pixels = item.pixels.end - item.pixels.begin;
       if (ITEMS == WINDOW) {
         const i64 rows_before = norm.table->first.position;
         double* values = norm.totals + first / norm.group_width + threadIdx.x;
@@ -186,7 +183,7 @@ item_statistics(const GroupNorm norm) {
     __syncthreads();
 
     float* statistics =
-        ITEMS == WINDOW ? reinterpret_cast<float*>(norm.y) : norm.moments_of(first_chunk);
+        ITEMS == WINDOW ? reinterpret_cast<float*>(norm.y) : norm.moments_of(item.first_chunk);
     for (i64 i = threadIdx.x; i < width; i += LANES * WALKERS) {
       const i64 channel = first + i, group = i / norm.group_width;
       statistics[channel] = means[group];
@@ -198,7 +195,7 @@ item_statistics(const GroupNorm norm) {
 extern "C" __global__ void __launch_bounds__(THREADS) standardize(const GroupNorm norm) {
   const Strip strip(norm);
   if (strip.pixels.end <= strip.pixels.begin) return;
-  const float* statistics = norm.moments_of(strip.item.first_slot * norm.chunks.value);
+  const float* statistics = norm.moments_of(strip.item.first_chunk);
   Values mean, scale, shift;
   load(statistics + strip.channel, mean);
   load(statistics + norm.channels() + strip.channel, scale);

@@ -40,24 +40,24 @@ def _bind(
     task: GroupNormTask | TallyTask, vector: int, by_item: bool, function: Any, places: Places
 ) -> Launch:
     [by_role], op = places, task.op
-    slots, chunks, *_ = task.operands()["moments"].shape
     parts, group_width = op.channels // vector, op.channels // op.groups
     tile_width = max(1, _LANES // group_width) * group_width
     tiles = struct.ceil_div(op.channels, tile_width)
-    rule = (task.rule if isinstance(task, GroupNormTask) else None) or LengthRule()
+    rule, unit, items = LengthRule(), 0, 1
+    if isinstance(task, GroupNormTask):
+        rule, unit, items = task.rule or rule, task.unit, task.most_items
     roles = ("x", "y", "moments", "table", "scale", "shift", "totals")
     fields = (
         [struct.pointer(by_role, role) for role in roles],
         struct.pixels(task.shape),
         struct.divisor(parts),
-        struct.divisor(chunks),
-        (slots, task.pixels_a_slot, rule.offset, rule.stride, group_width, tile_width),
+        (task.shape.batch, rule.offset, rule.stride, unit, group_width, tile_width),
         struct.divisor(tiles),
         op.eps,
         struct.epilogue(by_role),
     )
     if by_item:
-        blocks = tiles * min(slots, struct.ceil_div(_STATISTICS_BLOCKS, tiles))
+        blocks = tiles * min(items, struct.ceil_div(_STATISTICS_BLOCKS, tiles))
         return struct.launcher(function, blocks, _LANES * _WALKERS, fields)
-    blocks = struct.ceil_div(slots * chunks * parts, _THREADS)
+    blocks = struct.ceil_div(task.operands()["moments"].shape.rows * parts, _THREADS)
     return struct.launcher(function, blocks, _THREADS, fields)
