@@ -13,9 +13,10 @@ from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
 from dnnwrap.graph.window import Window
+from dnnwrap.planning.program import Signature
 from dnnwrap.planning.routes import routes
 from dnnwrap.planning.schedule import schedule
-from dnnwrap.planning.tasks import ConvTask, Epilogue
+from dnnwrap.planning.tasks import ConvTask, Epilogue, Spec
 from dnnwrap.settings import Settings
 
 H100 = Path(__file__).with_name("h100.json")
@@ -46,12 +47,16 @@ def assert_plans(h100, task, count=2):
 @pytest.mark.parametrize("name", [summary.name for summary in dw.list_models()])
 def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
     program = dw.load(name, "random", dtype, device="cpu").dense_work().program
-    entries = schedule(program, program.packed_signature(512))
+    image = Signature(program.token, (Spec(Shape(4, 64, 64, 3), program.dtype),))
+    entries = schedule(program, program.packed_signature(512) if program.packer else image)
     problems = {run.problem for route in routes(entries) for run in route.runs()}
     tasks = [task for task, *rest in problems if isinstance(task, ConvTask) and not rest]
     assert len(tasks) >= 4
     for task in tasks:
-        if task.epilogue.activation != "gelu":  # its engines compile, which takes a driver
+        if task.epilogue.activation in (
+            None,
+            "relu",
+        ):  # the others' engines compile, which takes a driver
             assert_plans(h100, task)
 
 
