@@ -10,7 +10,9 @@ from dnnwrap import dtypes
 from dnnwrap.graph.ops import Conv
 from dnnwrap.planning.protocols import Candidate
 from dnnwrap.planning.schedule import Buffer, Entry
-from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask, Problem, UnpackTask
+from dnnwrap.planning.tasks import ConvTask, Epilogue, GapTask, MoveTask, Problem, UnpackTask
+
+_LONGEST_RUN = 3  # a convolution, the gaps in its result, and the convolution that reads those
 
 
 @dataclass(frozen=True)
@@ -52,27 +54,43 @@ def routes(entries: Sequence[Entry]) -> Iterator[Route]:
     """In order of `start`."""
     uses = Counter(buffer for entry in entries for buffer in entry.buffers.values())
     for index, entry in enumerate(entries):
-        task, y = entry.task, entry.buffers["y"]
-        yield Route(index, index + 1, "alone", partial(_as_one, entry))
-        following = entries[index + 1] if index + 1 < len(entries) else None
-        if following and (uses[y] > 2 or not _reads_all_of(following, y)):
-            following = None
-        if following:
-            yield Route(index, index + 2, "joined", partial(_as_one, entry, following))
+        task, chain = entry.task, _chain(entries[index : index + _LONGEST_RUN], uses)
+        for count, last in enumerate(chain, start=1):
+            if count == 1 or not isinstance(last.task, GapTask):
+                kind = {1: "alone", 2: "joined"}.get(count, f"{count} joined")
+                yield Route(index, index + count, kind, partial(_as_one, *chain[:count]))
         if not isinstance(task, ConvTask):
             continue
 
+        following = chain[1] if len(chain) > 1 else None
         parts = {}
         if task.epilogue.activation:
             parts["activation"] = Epilogue(activation=task.epilogue.activation)
         if task.epilogue.bias or task.epilogue.residual:
             parts["epilogue"] = task.epilogue
         for name, part in parts.items():
-            early = name == "epilogue" and task.dtype != dtypes.FLOAT32
+            early = name == "epilogue" and task.dtype in dtypes.HALVES
             yield Route(index, index + 1, f"{name} apart", partial(_apart, part, entry), early)
             if following and _can_take_epilogue(following):
                 later = partial(_moved, part, entry, following)
                 yield Route(index, index + 2, f"{name} later", later, early)
+
+
+def _chain(entries: Sequence[Entry], uses: Counter[Buffer]) -> list[Entry]:
+    """The first entries, for as long as each hands its whole result to the next and to no other."""
+    chain, writers = [entries[0]], 1
+    if isinstance(entries[0].task, GapTask):
+        return chain  # an entry before it wrote the rest of its y
+    for entry in entries[1:]:
+        y = chain[-1].buffers["y"]
+        if isinstance(entry.task, GapTask) and entry.buffers["y"] is y:
+            writers += 1
+        elif uses[y] == writers + 1 and _reads_all_of(entry, y):
+            writers = 1
+        else:
+            break
+        chain.append(entry)
+    return chain
 
 
 def _as_one(*entries: Entry) -> tuple[Run]:
@@ -109,7 +127,7 @@ def _moved(part: Epilogue, conv: Entry, move: Entry) -> tuple[Run, Run]:
     first = Entry(
         conv.layer,
         conv.labels[:cut],
-        ConvTask(conv.task.shape, conv.task.dtype, conv.task.conv, rest),
+        replace(conv.task, epilogue=rest),
         {role: buffer for role, buffer in conv.buffers.items() if role not in roles},
     )
     second = replace(
