@@ -15,9 +15,12 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+INT8: DType = np.dtype(np.int8)
+INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 
-COMPUTED = (FLOAT32, FLOAT16, BFLOAT16)
+HALVES = (FLOAT16, BFLOAT16)
+COMPUTED = (FLOAT32, *HALVES)
 FLOATS = (*COMPUTED, FLOAT64)
 
 _BY_NAME = {dtype.name: dtype for dtype in COMPUTED}
@@ -28,10 +31,17 @@ def parse(value: object) -> DType:
     """The compute type for a name or for a NumPy, PyTorch or CuPy dtype. None is float32."""
     if value is None:
         return FLOAT32
-    name = str(getattr(value, "__name__", value)).removeprefix("torch.")
-    if name.lower() in _ALIASES:
-        return _ALIASES[name.lower()]
-    return _BY_NAME[checks.choice("dtype", name, _BY_NAME)]
+    return _BY_NAME[checks.choice("dtype", name_of(value), _BY_NAME)]
+
+
+def name_of(value: object) -> str:
+    name = str(getattr(value, "__name__", value)).removeprefix("torch.").lower()
+    return _ALIASES[name].name if name in _ALIASES else name
+
+
+def of_sums(dtype: DType) -> DType:
+    """What a convolution of this dtype gives."""
+    return INT32 if dtype == INT8 else dtype
 
 
 def cast_weight(name: str, values: NDArray[Any], dtype: DType) -> NDArray[Any]:

@@ -50,6 +50,7 @@ class Conv(Op):
     rows: Window = Window()
     columns: Window = Window()
     groups: int = 1
+    may_sum_in_float16: bool = False
 
     @property
     def channels_taken(self) -> int:

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from dnnwrap import checks
+from dnnwrap import checks, dtypes
 from dnnwrap import runtime as runtimes
 from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
@@ -74,6 +74,7 @@ class _ConvNd(ConvBlock):
         layout: str = "NCHW",
         out_layout: str | None = None,
         weight_layout: str = "OIHW",
+        accumulate: object = None,
         runtime: Runtime | None = None,
     ) -> None:
         space = self._SPACE
@@ -93,6 +94,7 @@ class _ConvNd(ConvBlock):
                 dilation,
                 groups,
             )
+            conv = geometry.accumulating(conv, accumulate, dtypes.parse(dtype))
             self._ports = space.ports(layout, out_layout, conv.in_channels)
             axes, chosen = space.weight_axes(weight_layout), runtimes.choose(runtime, device)
             super().__init__(conv, axes, bias, activation, dtype, chosen, space.rank + 2)
@@ -106,7 +108,8 @@ class _ConvNd(ConvBlock):
 
     def __repr__(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")
-        return self._repr_with(*(f"{name}={getattr(self, name)}" for name in names))
+        narrow = ["accumulate='float16'"] * self.op.may_sum_in_float16
+        return self._repr_with(*(f"{name}={getattr(self, name)}" for name in names), *narrow)
 
 
 class Conv2d(_ConvNd):

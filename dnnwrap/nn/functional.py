@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from dnnwrap import arrays, checks, dtypes
@@ -10,6 +11,7 @@ from dnnwrap.arrays import Dims
 from dnnwrap.dtypes import DType
 from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.graph.ops import Conv
 from dnnwrap.nn import geometry
 from dnnwrap.nn.geometry import Ints, Padding
 from dnnwrap.planning.bare import Bare
@@ -24,6 +26,7 @@ _WEIGHT_AXIS_NAMES = {
     "C": "in_channels / groups",
 }
 _PROGRAMS_REMEMBERED = 1024
+_MOST_INT8_PRODUCTS = (2**31 - 1) // 128**2
 
 
 def conv2d(
@@ -41,10 +44,12 @@ def conv2d(
     layout: str = "NCHW",
     out_layout: str | None = None,
     weight_layout: str = "OIHW",
+    accumulate: object = None,
     runtime: Runtime | None = None,
 ) -> Any:
     """activation(conv(input, weight) + bias + residual) in two dimensions, in input's dtype."""
-    options = (stride, padding, dilation, groups, activation, layout, out_layout, weight_layout)
+    layouts = (layout, out_layout, weight_layout)
+    options = (stride, padding, dilation, groups, activation, accumulate, *layouts)
     return _convolve("conv2d", (input, weight, bias, residual), options, out, runtime)
 
 
@@ -63,10 +68,12 @@ def conv1d(
     layout: str = "NCL",
     out_layout: str | None = None,
     weight_layout: str = "OIL",
+    accumulate: object = None,
     runtime: Runtime | None = None,
 ) -> Any:
     """activation(conv(input, weight) + bias + residual) in one dimension, in input's dtype."""
-    options = (stride, padding, dilation, groups, activation, layout, out_layout, weight_layout)
+    layouts = (layout, out_layout, weight_layout)
+    options = (stride, padding, dilation, groups, activation, accumulate, *layouts)
     return _convolve("conv1d", (input, weight, bias, residual), options, out, runtime)
 
 
@@ -88,10 +95,11 @@ def _convolve(
     except TypeError:  # a list cannot be a key
         work = _work(name, dtype, inputs[1].form[0], given, *map(_hashable, options))
     for port, view in zip(work.program.ports, inputs, strict=True):
-        if view.form[2] != dtype:
+        if view.form[2] != dtype and not (port.integers and view.form[2] == port.integers):
+            cure = f"Convert it to {port.integers}." if port.integers else "Convert one of them."
             raise InputError(
                 f"{name}: the {port.name} has dtype {view.form[2]}, but the input has {dtype}. "
-                "Convert one of them."
+                f"{cure}"
             )
     return runtimes.choose(runtime).execute(work, inputs, out)[0]
 
@@ -106,12 +114,12 @@ def _hashable(value: object) -> object:
 def _work(
     name: str, dtype: DType, weight_dims: Dims, given: tuple[bool, bool], *options: Any
 ) -> Bare:
-    stride, padding, dilation, groups, activation, layout, out_layout, weight_layout = options
-    space = _SPACES[name]
+    stride, padding, dilation, groups, activation, accumulate, *layouts = options
+    space, (layout, out_layout, weight_layout) = _SPACES[name], layouts
     with checks.blamed(name):
-        if dtype not in dtypes.COMPUTED:
+        if dtype not in (*dtypes.COMPUTED, dtypes.INT8):
             raise InputError(
-                f"the input has dtype {dtype}, but must have float32, float16 or bfloat16. "
+                f"the input has dtype {dtype}, but must have float32, float16, bfloat16 or int8. "
                 "Convert it, and the weight too."
             )
         axes = space.weight_axes(weight_layout)
@@ -126,8 +134,11 @@ def _work(
         conv = geometry.parse_conv(
             space.rank, inputs, outputs, kernel[: space.rank], stride, padding, dilation, groups
         )
+        conv = geometry.accumulating(conv, accumulate, dtype)
         source, result = space.ports(layout, out_layout, inputs)
         activation = geometry.parse_activation(activation)
+        if dtype == dtypes.INT8:
+            _check_is_exact(conv, activation)
 
     graph, weight = Graph(), Value()
     bias, residual = (Value() if is_given else None for is_given in given)
@@ -137,4 +148,21 @@ def _work(
         ports[bias] = Port("bias", "C", ("out_channels",), outputs)
     if residual:
         ports[residual] = result.as_residual()
-    return Bare(Program(name, graph, ports, result, dtype))
+    if dtype == dtypes.INT8:
+        ports = {
+            value: replace(port, integers=dtype if value in (graph.x, weight) else dtypes.INT32)
+            for value, port in ports.items()
+        }
+    return Bare(Program(name, graph, ports, result, dtypes.of_sums(dtype)))
+
+
+def _check_is_exact(conv: Conv, activation: str | None) -> None:
+    if activation not in (None, "relu"):
+        raise InputError(
+            f"activation={activation!r} has no integer result. With int8, use 'relu' or None."
+        )
+    if conv.fan_in > _MOST_INT8_PRODUCTS:
+        raise InputError(
+            f"each output sums {conv.fan_in} products, but int32 is sure to hold only "
+            f"{_MOST_INT8_PRODUCTS}. Split the input channels."
+        )

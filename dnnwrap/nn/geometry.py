@@ -1,10 +1,11 @@
 """Layers' arguments, as PyTorch spells them, checked and turned into graph terms."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from dnnwrap import checks
+from dnnwrap import checks, dtypes
+from dnnwrap.dtypes import DType
 from dnnwrap.errors import InputError
 from dnnwrap.graph.graph import Graph, Value
 from dnnwrap.graph.ops import ACTIVATIONS, Activation, Add, Bias, Conv
@@ -100,6 +101,19 @@ def parse_conv(
             raise InputError(f"{name} ({value}) must be a multiple of groups ({groups}).")
     rows, columns = parse_windows(rank, kernel_size, stride, padding, dilation)
     return Conv(channels[0], channels[1], rows, columns, group_count)
+
+
+def accumulating(conv: Conv, accumulate: object, dtype: DType) -> Conv:
+    """The convolution, with its sums no narrower than `accumulate`."""
+    usual = dtypes.INT32 if dtype == dtypes.INT8 else dtypes.FLOAT32
+    name = usual.name if accumulate is None else dtypes.name_of(accumulate)
+    allowed = [usual.name, *["float16"] * (dtype == dtypes.FLOAT16)]
+    if name not in allowed:
+        raise InputError(
+            f"accumulate={accumulate!r} does not go with {dtype}, which is summed in "
+            f"{' or '.join(allowed)}. Leave it out."
+        )
+    return replace(conv, may_sum_in_float16=name == "float16")
 
 
 def parse_windows(

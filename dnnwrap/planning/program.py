@@ -25,6 +25,7 @@ class Port:
     channels: int | None = None  # sizes that are fixed
     columns: int | None = None
     channels_last: bool = True  # of a result: else its strides follow `axes`
+    integers: DType | None = None  # what it is read as, where its function has checked its dtype
 
     def shape_from(self, dims: Dims) -> Shape:
         return Shape(*self._gather(dims, 1))
@@ -53,7 +54,7 @@ class Port:
                 f"{layer}: the {self.name} has shape {tuple(dims)}, but it must have "
                 f"{len(self.axes)} axes: {expected}."
             )
-        if dtype not in dtypes.FLOATS:
+        if self.integers is None and dtype not in dtypes.FLOATS:
             raise InputError(
                 f"{layer}: the {self.name} has dtype {dtype}, but it must hold floats of 16, 32 or "
                 "64 bits. Convert it to float32."
@@ -102,7 +103,7 @@ class Program:
         *,
         packed: bool = False,
     ) -> None:
-        """`inputs` starts with `graph.x`. They may be of any float type, and are cast."""
+        """`inputs` starts with `graph.x`. Those of any float type are cast to `dtype`."""
         self.name = name
         self.token = object()  # names it in a cache without keeping it alive
         self.graph = graph
@@ -116,6 +117,10 @@ class Program:
         self.shortest = graph.shortest_input(0), graph.shortest_input(1)
         self.longest = graph.longest_input()
         self._checked_channels: int | None = None
+
+    def dtype_of(self, value: Value) -> DType:
+        port = self.inputs.get(value)
+        return self.dtype if port is None or port.integers is None else port.integers
 
     def packed_signature(self, bucket: int) -> Signature:
         assert self.packer is not None

@@ -126,7 +126,8 @@ class Backend(Protocol):
     def read(self, address: int, into: NDArray[Any], stream: int) -> None:
         """Fill a contiguous array from the device once `stream` has finished, and wait."""
 
-    def fill_random(self, address: int, count: int, dtype: DType, deviation: float) -> None: ...
+    def fill_random(self, address: int, count: int, dtype: DType, deviation: float) -> None:
+        """The same values for the same arguments. Integers ignore `deviation`."""
 
     def record(
         self, owner: ExitStack, launches: Sequence[Launch], addresses: Sequence[int]

@@ -123,7 +123,7 @@ class _Scheduler:
         for slot, (value, port) in reversed(list(enumerate(program.inputs.items()))):
             given = Buffer(signature.inputs[slot], caller_slot=slot)
             self._shapes[value] = given.spec.shape
-            if given.spec.access is Access.DENSE and given.spec.dtype == self._dtype:
+            if given.spec.access is Access.DENSE and given.spec.dtype == program.dtype_of(value):
                 self._buffers[value] = given
             else:
                 self._add_copy(port.name, "copy in", given, self._buffer(value))
@@ -143,7 +143,7 @@ class _Scheduler:
             )
 
     def _add_copy(self, layer: str, label: str, x: Buffer, y: Buffer, x_start: int = 0) -> None:
-        task = MoveTask(y.spec.shape, self._dtype, x.spec.dtype, x.spec.access, y.spec.access)
+        task = MoveTask(y.spec.shape, y.spec.dtype, x.spec.dtype, x.spec.access, y.spec.access)
         self.entries.append(Entry(layer, (label,), task, {"x": x, "y": y}, x_start))
 
     def _add_step(self, step: Step, table: Buffer | None = None) -> None:
@@ -154,7 +154,8 @@ class _Scheduler:
             y_strides = dense_strides(task.shape, order=(0, 1, 3, 2))
         if isinstance(task, GroupNormTask | TallyTask):
             buffers["moments"] = Buffer(task.operands()["moments"])
-            buffers |= {"table": table} if table else {}
+        if table and isinstance(task, ConvTask | GroupNormTask | TallyTask):
+            buffers["table"] = table
         self.entries.append(Entry(step.layer, step.labels, task, buffers, y_strides=y_strides))
 
     def _task(self, step: Step) -> Task:
@@ -163,7 +164,8 @@ class _Scheduler:
         epilogue = Epilogue("bias" in step.operands, "residual" in step.operands, step.activation)
         match op := step.ops[0]:
             case Conv():
-                return ConvTask(shape, dtype, op, epilogue)
+                unit = packer.spacing(step.y)[1] if packer else 0
+                return ConvTask(shape, self._program.dtype_of(x), op, epilogue, unit)
             case Flatten():
                 return MoveTask(shape, dtype, dtype, target=Access.PLANAR)
             case Normalize():
@@ -183,5 +185,6 @@ class _Scheduler:
                 spec = Spec(Shape(*value.data.shape), value.data.dtype)
                 self._buffers[value] = Buffer(spec, stored=value)
             else:
-                self._buffers[value] = Buffer(Spec(self._shapes[value], self._dtype))
+                spec = Spec(self._shapes[value], self._program.dtype_of(value))
+                self._buffers[value] = Buffer(spec)
         return self._buffers[value]

@@ -74,20 +74,25 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class ConvTask:
-    """y = epilogue(conv(x, weight)), on dense tensors."""
+    """y = epilogue(conv(x, weight)), on dense tensors.
+
+    With a `unit` they are packed, and the rows past the round's last unit may be left unwritten.
+    """
 
     shape: Shape  # of x
-    dtype: DType
+    dtype: DType  # of x and the weight
     conv: Conv
     epilogue: Epilogue = Epilogue()
+    unit: int = 0  # in rows of y
 
     def operands(self) -> dict[str, Spec]:
-        y = self.conv.output_shape(self.shape)
+        y = Spec(self.conv.output_shape(self.shape), dtypes.of_sums(self.dtype))
         return {
             "x": Spec(self.shape, self.dtype),
             "weight": Spec(self.conv.weight_shape, self.dtype),
-            **self.epilogue.operands(y, self.dtype),
-            "y": Spec(y, self.dtype),
+            **self.epilogue.operands(y.shape, y.dtype),
+            **({"table": table_spec()} if self.unit else {}),
+            "y": y,
         }
 
 
@@ -239,7 +244,7 @@ class TallyTask:
 
 
 Task = ConvTask | MoveTask | PackTask | UnpackTask | GapTask | OpTask | GroupNormTask | TallyTask
-# A run of tasks. Each one's y is the next one's x, and nothing else reads it.
+# A run of tasks. Each one's y is the next one's x, or a GapTask's y, and nothing else reads it.
 Problem = tuple[Task, ...]
 
 

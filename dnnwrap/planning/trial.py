@@ -56,13 +56,12 @@ def shrunk_to_fit(problem: Problem, nbytes: int) -> Problem:
     """Halve the batch, then the rows, then the columns, for as long as that is needed."""
     least = [1, 1, 1]
     for task in reversed(problem):
+        if isinstance(task, PackTask | GapTask | GroupNormTask) and task.unit:
+            # These work in whole units of whole rows.
+            least[1:] = max(least[1], task.unit), task.shape.columns
         if isinstance(task, ConvTask | OpTask):
             rows, columns = (task.conv if isinstance(task, ConvTask) else task.op).windows()
             least = [1, rows.shortest_input(least[1]), columns.shortest_input(least[2])]
-    first = problem[0]
-    if isinstance(first, PackTask | GapTask | GroupNormTask) and first.unit:
-        # These work in whole units of whole rows.
-        least[1:] = max(least[1], first.unit), first.shape.columns
     for axis, name in enumerate(("batch", "rows", "columns")):
         while activation_bytes(problem) > nbytes and problem[0].shape[axis] > least[axis]:
             half = max(problem[0].shape[axis] // 2, least[axis])
@@ -80,6 +79,9 @@ def _scratch(backend: Backend, owner: ExitStack, task: Task, role: str, spec: Sp
         rows = min(units * task.unit, task.shape.rows) - 1
         length = max(0, rows * task.rule.stride - task.rule.offset)
         return backend.place(owner, _table(spec, 0, length, units))
+    if role == "table" and isinstance(task, ConvTask):
+        units = -(-task.operands()["y"].shape.rows // task.unit)
+        return backend.place(owner, _table(spec, 0, 0, units))
     if role == "table" and isinstance(task, TallyTask):
         return backend.place(owner, _table(task.operands()["x"], 0, 0, 1))
     address = backend.allocate(owner, spec.nbytes)

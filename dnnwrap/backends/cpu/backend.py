@@ -74,8 +74,11 @@ class CpuBackend:
         ctypes.memmove(into.ctypes.data, address, into.nbytes)
 
     def fill_random(self, address: int, count: int, dtype: DType, deviation: float) -> None:
-        values = np.random.default_rng(0).standard_normal(count, np.float32)
-        arrays.at_address(address, (count,), (1,), dtype)[:] = values * deviation
+        rng, target = np.random.default_rng(0), arrays.at_address(address, (count,), (1,), dtype)
+        if dtype.kind == "i":
+            target[:] = rng.integers(-128, 128, count, np.int8)
+        else:
+            target[:] = rng.standard_normal(count, np.float32) * deviation
 
     def record(
         self, owner: ExitStack, launches: Sequence[Launch], addresses: Sequence[int]

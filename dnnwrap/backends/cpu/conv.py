@@ -1,14 +1,15 @@
-"""Convolution in tiles of output rows, accumulated in float32."""
+"""Convolution in tiles of output rows, accumulated in float32, or exactly for integers."""
 
 import numpy as np
 
+from dnnwrap import dtypes
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors, Tile
 from dnnwrap.backends.cpu.windows import windows_of
+from dnnwrap.dtypes import DType
 from dnnwrap.graph.ops import Conv
 from dnnwrap.planning.tasks import ConvTask
 
-_FLOAT_BYTES = 4
 _TILE_BYTES = 1 << 20  # stays in the cache between the product and the epilogue
 _GEMM_PIXELS = 1024  # with fewer, BLAS spends its time repacking the weights
 
@@ -25,13 +26,15 @@ def gemm_tile(task: ConvTask, workspace_limit: int) -> int | None:
 
 def gemm_workspace(task: ConvTask, rows: int) -> int:
     conv, y = task.conv, task.conv.output_shape(task.shape)
-    return rows * y.columns * (conv.fan_in * conv.groups + conv.out_channels) * _FLOAT_BYTES
+    values = rows * y.columns * (conv.fan_in * conv.groups + conv.out_channels)
+    return values * _sum_type(task).itemsize
 
 
 def gemm(task: ConvTask, rows_a_tile: int, tensors: Tensors) -> None:
     """Copy each tile's windows into the workspace, and multiply them by the weights."""
-    conv, y, workspace = task.conv, tensors["y"], tensors["workspace"]
-    weight = tensors["weight"].astype(np.float32, copy=False)
+    conv, y, sums = task.conv, tensors["y"], _sum_type(task)
+    workspace = tensors["workspace"].view(sums)
+    weight = tensors["weight"].astype(sums, copy=False)
     weight = weight.reshape(conv.groups, -1, conv.fan_in).transpose(0, 2, 1)
     for tile in epilogue.tiles(len(y), y.shape[1], rows_a_tile):
         windows, target = _windows(conv, tensors["x"], tile), y[tile]
@@ -42,6 +45,7 @@ def gemm(task: ConvTask, rows_a_tile: int, tensors: Tensors) -> None:
             values = target
         by_group = values.reshape(-1, conv.groups, weight.shape[2]).transpose(1, 0, 2)
         np.matmul(patches.reshape(conv.groups, -1, conv.fan_in), weight, out=by_group)
+        values = values.astype(epilogue.number_type(y.dtype), copy=False)
         epilogue.apply(task.epilogue, values, tensors, tile)
         if values is not target:
             target[...] = values
@@ -49,19 +53,25 @@ def gemm(task: ConvTask, rows_a_tile: int, tensors: Tensors) -> None:
 
 def direct(task: ConvTask, tensors: Tensors) -> None:
     """One tap at a time, with no workspace."""
-    conv, y = task.conv, tensors["y"]
-    weight = tensors["weight"].astype(np.float32, copy=False)
+    conv, y, sums = task.conv, tensors["y"], _sum_type(task)
+    weight = tensors["weight"].astype(sums, copy=False)
     weight = weight.reshape(conv.groups, -1, *weight.shape[1:])
-    rows_a_tile = max(1, _TILE_BYTES // (y[0, 0].size * _FLOAT_BYTES))
+    rows_a_tile = max(1, _TILE_BYTES // (y[0, 0].size * sums.itemsize))
     for tile in epilogue.tiles(len(y), y.shape[1], rows_a_tile):
         windows = _windows(conv, tensors["x"], tile)
-        values = np.zeros(y[tile].shape, np.float32)
+        values = np.zeros(y[tile].shape, sums)
         by_group = values.reshape(*values.shape[:3], conv.groups, -1)
         for row, column in np.ndindex(conv.rows.size, conv.columns.size):
-            x = windows[..., row, column, :].astype(np.float32, copy=False)
+            x = windows[..., row, column, :].astype(sums, copy=False)
             by_group += np.einsum("gnhwc,gkc->nhwgk", x, weight[:, :, row, column])
+        values = values.astype(epilogue.number_type(y.dtype), copy=False)
         epilogue.apply(task.epilogue, values, tensors, tile)
         y[tile] = values
+
+
+def _sum_type(task: ConvTask) -> DType:
+    # BLAS has no integers, and float64 holds every sum of int8 products exactly.
+    return dtypes.FLOAT64 if task.dtype == dtypes.INT8 else dtypes.FLOAT32
 
 
 def _windows(conv: Conv, x: Array, tile: Tile) -> Array:

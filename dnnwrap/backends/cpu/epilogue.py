@@ -1,4 +1,4 @@
-"""Bias, residual and activation on a float32 tile, in place."""
+"""Bias, residual and activation on a float32 or int32 tile, in place."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dnnwrap import dtypes
+from dnnwrap.dtypes import DType
 from dnnwrap.planning.tasks import Epilogue
 
 Array = NDArray[Any]
@@ -14,6 +16,11 @@ Tensors = Mapping[str, Array]  # by role, each (batch, rows, columns, channels)
 Tile = tuple[slice, slice]  # of the batch and of the rows
 
 _VALUES_A_TILE = 1 << 18
+
+
+def number_type(dtype: DType) -> DType:
+    """What a tensor's values are worked on as."""
+    return dtypes.INT32 if dtype.kind == "i" else dtypes.FLOAT32
 
 
 def rows_a_tile(tensor: Array) -> int:
@@ -30,9 +37,9 @@ def tiles(batch: int, rows: int, rows_a_tile: int) -> Iterator[Tile]:
 
 def apply(epilogue: Epilogue, values: Array, tensors: Tensors, tile: Tile) -> None:
     if epilogue.bias:
-        values += tensors["bias"].astype(np.float32, copy=False)
+        values += tensors["bias"].astype(values.dtype, copy=False)
     if epilogue.residual:
-        values += tensors["residual"][tile].astype(np.float32, copy=False)
+        values += tensors["residual"][tile].astype(values.dtype, copy=False)
     if epilogue.activation:
         _ACTIVATIONS[epilogue.activation](values)
 

@@ -67,7 +67,7 @@ def fill_gaps(task: GapTask, tensors: Tensors) -> None:
 
 
 def _normalized(x: Array, tensors: Tensors) -> Array:
-    values = x.astype(np.float32)
+    values = x.astype(epilogue.number_type(x.dtype))
     if "mean" in tensors:
         values -= tensors["mean"][0, 0]
         values *= tensors["scale"][0, 0]

@@ -136,6 +136,8 @@ class DataType(IntEnum):
 
     FLOAT = 0
     HALF = 2
+    INT8 = 3
+    INT32 = 4
     BFLOAT16 = 9
 
 

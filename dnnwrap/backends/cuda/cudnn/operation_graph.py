@@ -18,6 +18,8 @@ _DATA_TYPES = {
     dtypes.FLOAT32: DataType.FLOAT,
     dtypes.FLOAT16: DataType.HALF,
     dtypes.BFLOAT16: DataType.BFLOAT16,
+    dtypes.INT8: DataType.INT8,
+    dtypes.INT32: DataType.INT32,
 }
 _ACTIVATIONS = {
     "relu": Pointwise.RELU_FWD,
@@ -53,9 +55,10 @@ def _trimmed(window: Window, length: int) -> Window:
 def build(
     owner: ExitStack, shared: Shared, task: ConvTask, extra: Mapping[Attr, object]
 ) -> Descriptor:
-    specs, data_type, tensors = task.operands(), _DATA_TYPES[task.dtype], {}
+    specs, tensors = task.operands(), {}
+    sums = DataType.INT32 if task.dtype == dtypes.INT8 else DataType.FLOAT
     for role, spec in specs.items():
-        facts = (UIDS[role], spec.shape, data_type)
+        facts = (UIDS[role], spec.shape, _DATA_TYPES[spec.dtype])
         is_fixed = role in ("weight", "bias")
         tensors[role] = shared.get(owner, _tensor, *facts) if is_fixed else _tensor(owner, *facts)
     # cuDNN's precompiled fusions are matched in this order only.
@@ -66,13 +69,13 @@ def build(
 
     uids = itertools.count(max(UIDS.values()) + 1)
     results = [
-        _tensor(owner, next(uids), specs["y"].shape, DataType.FLOAT, virtual=True)
-        for _ in pointwise
+        _tensor(owner, next(uids), specs["y"].shape, sums, virtual=True) for _ in pointwise
     ] + [tensors["y"]]
-    geometry = shared.get(owner, _geometry, task.conv.windows())
+    geometry = shared.get(owner, _geometry, task.conv.windows(), sums)
     operations = [_convolution(owner, geometry, tensors["x"], tensors["weight"], results[0])]
     for (mode, other), (x, y) in zip(pointwise, itertools.pairwise(results), strict=True):
-        operations.append(_pointwise(owner, shared.get(owner, _function, mode), x, other, y))
+        function = shared.get(owner, _function, mode, sums)
+        operations.append(_pointwise(owner, function, x, other, y))
     return make(owner, Kind.OPERATIONGRAPH, {**extra, Attr.OPERATIONGRAPH_OPS: operations})
 
 
@@ -91,9 +94,9 @@ def _tensor(
     return make(owner, Kind.TENSOR, attributes)
 
 
-def _geometry(owner: ExitStack, windows: tuple[Window, Window]) -> Descriptor:
+def _geometry(owner: ExitStack, windows: tuple[Window, Window], sums: DataType) -> Descriptor:
     geometry = {
-        Attr.CONVOLUTION_COMP_TYPE: DataType.FLOAT,
+        Attr.CONVOLUTION_COMP_TYPE: sums,
         Attr.CONVOLUTION_CONV_MODE: Plain.CROSS_CORRELATION,
         Attr.CONVOLUTION_SPATIAL_DIMS: len(windows),
         Attr.CONVOLUTION_PRE_PADDINGS: [window.before for window in windows],
@@ -118,10 +121,10 @@ def _convolution(
     return make(owner, Kind.OPERATION_CONVOLUTION_FORWARD, attributes)
 
 
-def _function(owner: ExitStack, mode: Pointwise) -> Descriptor:
+def _function(owner: ExitStack, mode: Pointwise, sums: DataType) -> Descriptor:
     function: dict[Attr, object] = {
         Attr.POINTWISE_MODE: mode,
-        Attr.POINTWISE_MATH_PREC: DataType.FLOAT,
+        Attr.POINTWISE_MATH_PREC: sums,
     }
     if mode is Pointwise.RELU_FWD:
         function[Attr.POINTWISE_NAN_PROPAGATION] = Plain.PROPAGATE_NAN

@@ -62,7 +62,8 @@ class CudnnProvider:
         ]
         offers = [offer for offer in offers if offer.engine.number != _GENERIC_ENGINE] or offers
         if not searches:
-            has_precompiled = any(not offer.compiles for offer in offers)
+            # One for integers may sum in floats, which only the probe finds out.
+            has_precompiled = task.dtype != dtypes.INT8 and any(not o.compiles for o in offers)
             most = (
                 0 if has_precompiled else _COMPILED_FOR_LARGE if is_large else _COMPILED_FOR_SMALL
             )
@@ -124,7 +125,8 @@ class CudnnProvider:
         assert isinstance(handle, Handle) and probe is not None
         if engines.plan_workspace(plan) > workspace:
             raise Rejected("its plan needs more workspace than its engine declared")
-        bind = _Executable(owner, handle, plan, list(task.operands())).bind
+        roles = [role for role in task.operands() if role in UIDS]
+        bind = _Executable(owner, handle, plan, roles).bind
 
         def verify(places: Places, workspace_slot: int, addresses: Sequence[int]) -> None:
             launch = bind(places, workspace_slot)
