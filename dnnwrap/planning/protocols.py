@@ -68,6 +68,14 @@ class Candidate:
     restore: Callable[[ExitStack, bytes], Operation] | None = None
 
 
+class Space(NamedTuple):
+    """An engine's knobs, for a search."""
+
+    values: Mapping[str, Sequence[int]]  # that each can take, in order
+    setting: Mapping[str, int]
+    name: Callable[[Mapping[str, int]], str]  # of the engine with another setting
+
+
 class Provider(Protocol):
     name: str
 
@@ -80,6 +88,12 @@ class Provider(Protocol):
         """A candidate by name, which may have been offered for a problem of another size.
 
         It can be built once, before `owner` closes.
+        """
+
+    def space(self, problem: Problem, engine: str) -> Space | None:
+        """None for an engine without knobs, and for any text that names no engine.
+
+        Not every setting need be valid: `recall` gives None for one that is not.
         """
 
 

@@ -1,5 +1,6 @@
 """The real cuDNN finalizes and plans our graphs for an H100 that is not here."""
 
+import re
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -113,6 +114,54 @@ def test_an_engine_is_recalled_at_another_size_and_its_plan_survives_as_json(h10
         )
         with pytest.raises(dw.DeviceError):
             engines.restore_plan(owner, h100, b"{}\0")
+
+
+def test_another_setting_of_an_engines_knobs_is_recalled_and_planned(h100):
+    provider, task = CudnnProvider(h100, Settings()), ConvTask(SHAPE, FLOAT16, CONV, FUSED)
+    first = provider.candidates((task,), LIMIT)[0].engine
+    space = provider.space((task,), first)
+    assert space.name(space.setting) == first
+    names = {
+        space.name({**space.setting, knob: value})
+        for knob, values in space.values.items()
+        for value in values
+    }
+    with ExitStack() as owner:
+        valid = {name for name in names if provider.recall(owner, (task,), name, LIMIT)}
+        assert {first} < valid < names
+        other = min(valid - {first})
+        assert provider.space((task,), other).name(space.setting) == first
+        config = engines.configure(owner, h100, task, engines.Engine.named(other)).config
+        assert engines.plan_workspace(engines.build_plan(owner, h100, config)) <= LIMIT
+
+
+def test_knobs_that_split_a_sum_stay_as_cudnn_suggested_them(h100):
+    provider = CudnnProvider(h100, Settings(tune="search", allow_tf32=True))
+    problem, split = (ConvTask(SHAPE, FLOAT32, CONV),), 0
+    for candidate in provider.candidates(problem, 1 << 40):
+        if space := provider.space(problem, candidate.engine):
+            assert not {"k12", "k15", "k17", "k38"} & set(space.values)
+            assert all(space.setting[knob] in each for knob, each in space.values.items())
+            other = space.name({knob: each[-1] for knob, each in space.values.items()})
+            for part in re.findall(r"_k1[257]=-?\d+", candidate.engine):
+                assert part in other
+                split += 1
+    assert split
+
+
+def test_a_huge_range_is_thinned(h100, monkeypatch):
+    monkeypatch.setattr(engines, "knob_ranges", lambda *_: {2: range(3, 2**63), 3: range(1)})
+    problem = (ConvTask(SHAPE, FLOAT16, CONV),)
+    space = CudnnProvider(h100, Settings()).space(problem, "eng11_k2=5")
+    assert space.values == {"k2": [3, 4, 5, *(2**n for n in range(3, 63)), 2**63 - 1]}
+
+
+@pytest.mark.parametrize("name", ["direct", "", "eng9999", "eng11_k2"])
+def test_a_name_that_is_no_engines_has_no_candidate_and_no_knobs(h100, name):
+    provider, problem = CudnnProvider(h100, Settings()), (ConvTask(SHAPE, FLOAT16, CONV, FUSED),)
+    with ExitStack() as owner:
+        assert provider.recall(owner, problem, name, LIMIT) is None
+    assert provider.space(problem, name) is None
 
 
 def test_a_failure_carries_cudnns_own_words():

@@ -1,5 +1,7 @@
 """NumPy's candidates: one for each task."""
 
+import re
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,7 +11,7 @@ import numpy as np
 from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cpu import conv, group_norm, moves, ops
 from dnnwrap.backends.cpu.epilogue import Tensors
-from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places
+from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places, Space
 from dnnwrap.planning.tasks import (
     ConvTask,
     GapTask,
@@ -32,6 +34,7 @@ _FUNCTIONS: dict[type, Callable[..., None]] = {
     GroupNormTask: group_norm.group_norm,
     TallyTask: group_norm.tally,
 }
+_TILED_GEMM = re.compile(r"gemm\(rows=([1-9][0-9]{0,9})\)")  # plain "gemm" picks its own tile
 
 
 class NumPyProvider:
@@ -46,21 +49,47 @@ class NumPyProvider:
                 tile = conv.gemm_tile(task, workspace_limit)
                 if tile is None:
                     return [self._candidate("direct", task, partial(conv.direct, task))]
-                gemm = partial(conv.gemm, task, tile)
-                return [self._candidate("gemm", task, gemm, conv.gemm_workspace(task, tile))]
+                return [self._gemm("gemm", task, tile)]
         return []
 
     def recall(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
+        match problem:
+            case (ConvTask() as task,) if engine == "direct":
+                return self._candidate(engine, task, partial(conv.direct, task))
+            case (ConvTask() as task,) if engine != "gemm":
+                if not (named := _TILED_GEMM.fullmatch(engine)):
+                    return None
+                candidate = self._gemm(engine, task, min(int(named[1]), _output_rows(task)))
+                return candidate if candidate.workspace <= workspace_limit else None
         # There is only ever one, and it is right for any size.
         return next(iter(self.candidates(problem, workspace_limit)), None)
+
+    def space(self, problem: Problem, engine: str) -> Space | None:
+        task, named = problem[0], _TILED_GEMM.fullmatch(engine)
+        if len(problem) > 1 or not isinstance(task, ConvTask) or not (named or engine == "gemm"):
+            return None
+        most = _output_rows(task)
+        rows = int(named[1]) if named else conv.gemm_tile(task, sys.maxsize) or 1
+        steps = (base << shift for base in (1, 3) for shift in range(most.bit_length()))
+        values = sorted({min(step, most) for step in steps} | {rows, most})
+        return Space({"rows": values}, {"rows": rows}, "gemm(rows={rows})".format_map)
+
+    def _gemm(self, engine: str, task: ConvTask, tile: int) -> Candidate:
+        gemm = partial(conv.gemm, task, tile)
+        return self._candidate(engine, task, gemm, conv.gemm_workspace(task, tile))
 
     def _candidate(
         self, engine: str, task: Task, function: Callable[[Tensors], None], workspace: int = 0
     ) -> Candidate:
         operation = Operation(partial(_bind, task, function, workspace))
         return Candidate(self.name, engine, workspace, lambda owner: operation)
+
+
+def _output_rows(task: ConvTask) -> int:
+    y = task.conv.output_shape(task.shape)
+    return y.batch * y.rows
 
 
 def _bind(

@@ -14,6 +14,7 @@ from dnnwrap.backends.cuda.cudnn.library import CudnnError
 from dnnwrap.planning.tasks import ConvTask
 
 _MOST_KNOBS = 64
+_NAME = re.compile(r"eng[0-9]{1,9}(_k[0-9]{1,9}=-?[0-9]{1,18})*")
 
 
 class Profile:
@@ -42,6 +43,8 @@ class Engine(NamedTuple):
     @classmethod
     @functools.lru_cache(256)
     def named(cls, name: str) -> "Engine":
+        if not _NAME.fullmatch(name):
+            raise CudnnError(f"cuDNN has no engine named {name!r}")
         number, *rest = map(int, re.findall(r"-?\d+", name))
         return cls(number, tuple(zip(rest[::2], rest[1::2], strict=True)))
 
@@ -151,13 +154,35 @@ def _described(owner: ExitStack, config: Descriptor, blank_knobs: Sequence[Descr
     )
 
 
-def configure(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) -> Configured:
+def knob_ranges(target: Target, task: ConvTask, number: int) -> dict[int, range]:
+    """What each knob of an engine may be set to. Most combinations are not supported."""
+    facts = (
+        Attr.KNOB_INFO_TYPE,
+        Attr.KNOB_INFO_MINIMUM_VALUE,
+        Attr.KNOB_INFO_MAXIMUM_VALUE,
+        Attr.KNOB_INFO_STRIDE,
+    )
+    ranges = {}
+    with ExitStack() as owner:
+        engine = _engine(owner, target, task, number)
+        blanks = [blank(owner, Kind.KNOB_INFO) for _ in range(_MOST_KNOBS)]
+        for info in descriptors.fill(engine, Attr.ENGINE_KNOB_INFO, blanks):
+            knob, least, most, stride = (descriptors.value(info, fact) for fact in facts)
+            ranges[knob] = range(least, most + 1, max(stride, 1))
+    return ranges
+
+
+def _engine(owner: ExitStack, target: Target, task: ConvTask, number: int) -> Descriptor:
     identity = {
         Attr.ENGINE_OPERATION_GRAPH: _graph(owner, target, task),
-        Attr.ENGINE_GLOBAL_INDEX: engine.number,
+        Attr.ENGINE_GLOBAL_INDEX: number,
         **_profile(target, Attr.ENGINE_DEVICEPROP),
     }
-    made = make(owner, Kind.ENGINE, identity)
+    return make(owner, Kind.ENGINE, identity)
+
+
+def configure(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) -> Configured:
+    made = _engine(owner, target, task, engine.number)
     attributes: dict[Attr, object] = {Attr.ENGINECFG_ENGINE: made}
     if engine.knobs:
         choices = [target.shared.get(owner, _knob, *knob) for knob in engine.knobs]

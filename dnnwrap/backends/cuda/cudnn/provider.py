@@ -1,7 +1,7 @@
 """cuDNN's engines as candidates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -9,7 +9,7 @@ from operator import itemgetter
 
 from dnnwrap import dtypes
 from dnnwrap.backends.cuda.cudnn import descriptors, engines
-from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote
+from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote, SplittingKnob
 from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor
 from dnnwrap.backends.cuda.cudnn.engines import Engine, Offer, Target
 from dnnwrap.backends.cuda.cudnn.handle import Handle
@@ -17,7 +17,7 @@ from dnnwrap.backends.cuda.cudnn.library import CudnnError
 from dnnwrap.backends.cuda.cudnn.operation_graph import UIDS
 from dnnwrap.backends.cuda.kernels.probe import Probe
 from dnnwrap.planning.lru import LRU
-from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places, Rejected
+from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places, Rejected, Space
 from dnnwrap.planning.tasks import ConvTask, Problem
 from dnnwrap.settings import Settings
 
@@ -37,6 +37,10 @@ _LARGE_MULTIPLY_ADDS = 1 << 30
 _COMPILED_FOR_SMALL, _COMPILED_FOR_LARGE = 2, 8
 _GENERIC_ENGINE = 0  # thousands of times slower than the rest, so even timing it takes seconds
 _VARIANT_PACKS_KEPT = 64
+# These split a sum between blocks, whose order may then vary from run to run. The numerical notes
+# do not follow the knobs and two runs may agree by chance, so a search leaves them as suggested.
+_HELD_KNOBS = frozenset(SplittingKnob)
+_MOST_KNOB_VALUES = 64
 
 
 class CudnnProvider:
@@ -77,9 +81,11 @@ class CudnnProvider:
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
         """An engine's numerics were checked when it was offered, and hold for every size."""
-        [task], named, held = problem, Engine.named(engine), owner.enter_context(ExitStack())
-        assert isinstance(task, ConvTask)
+        task, held = problem[0], owner.enter_context(ExitStack())
+        if len(problem) > 1 or not isinstance(task, ConvTask):
+            return None
         try:
+            named = Engine.named(engine)
             config, workspace, compiles = engines.configure(held, self._target, task, named)
         except CudnnError:
             return None
@@ -94,6 +100,26 @@ class CudnnProvider:
             return self._operation(plan_owner, task, plan, workspace)
 
         return candidate if compiles else replace(candidate, build=build)
+
+    def space(self, problem: Problem, engine: str) -> Space | None:
+        task = problem[0]
+        if len(problem) > 1 or not isinstance(task, ConvTask):
+            return None
+        try:
+            named = Engine.named(engine)
+            ranges = engines.knob_ranges(self._target, task, named.number)
+        except CudnnError:
+            return None
+        given = dict(named.knobs)
+        free = {k: each for k, each in ranges.items() if k not in _HELD_KNOBS and each[1:]}
+        setting = {f"k{k}": given.get(k, each[0]) for k, each in free.items()}
+        values = {f"k{k}": sorted({*_thinned(each), setting[f"k{k}"]}) for k, each in free.items()}
+
+        def name(other: Mapping[str, int]) -> str:
+            knobs = given | {k: other[f"k{k}"] for k in free}
+            return Engine(named.number, tuple(sorted(knobs.items()))).name
+
+        return Space(values, setting, name) if free else None
 
     def _is_admissible(self, offer: Offer, task: ConvTask, workspace_limit: int) -> bool:
         forbidden = set(_FORBIDDEN_NOTES)
@@ -133,6 +159,14 @@ class CudnnProvider:
             probe.check(task, launch, places[0], addresses, self._settings.allow_tf32)
 
         return Operation(bind, verify, partial(engines.serialize_plan, plan))
+
+
+def _thinned(values: range) -> Sequence[int]:
+    """A long range is a count or a size, of which its ends and the powers of two will do."""
+    if not values[_MOST_KNOB_VALUES:]:
+        return values
+    powers = (1 << shift for shift in range(values[-1].bit_length()))
+    return [values[0], *(power for power in powers if power in values), values[-1]]
 
 
 class _Executable:
