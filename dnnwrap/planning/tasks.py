@@ -9,7 +9,7 @@ from dnnwrap import dtypes
 from dnnwrap.arrays import Dims, dense_strides
 from dnnwrap.dtypes import DType
 from dnnwrap.graph.ops import BatchNorm, Conv, GroupNorm, LayerNorm, Op, Shape, Tally
-from dnnwrap.graph.window import LengthRule
+from dnnwrap.graph.window import LengthRule, Window
 from dnnwrap.planning import rounds
 
 
@@ -94,6 +94,15 @@ class ConvTask:
             **({"table": table_spec()} if self.unit else {}),
             "y": y,
         }
+
+    def with_columns_as_channels(self) -> "ConvTask":
+        """The same sums over the same memory. A Linear of flattened frames is then a 1x1 conv."""
+        (batch, rows, columns, channels), conv = self.shape, self.conv
+        spans_columns = conv.columns.size == columns and conv.columns.dilation == 1
+        if not spans_columns or conv.columns.is_padded or conv.groups > 1:
+            return self
+        narrow = replace(conv, in_channels=columns * channels, columns=Window())
+        return replace(self, shape=Shape(batch, rows, 1, columns * channels), conv=narrow)
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def _cudnn() -> str:
 def _gpu(index: int) -> str:
     from dnnwrap.backends.cuda import driver
 
-    name, (major, minor), memory = driver.device_facts(index)
+    name, (major, minor), memory, *_ = driver.device_facts(index)
     return f"{name}, sm_{major}{minor}, {memory >> 20} MiB; {_convolves(f'cuda:{index}')}"
 
 

@@ -1,15 +1,19 @@
 """NVRTC compiles every kernel for every supported generation, with no GPU."""
 
+import io
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from cuda.core import Program, ProgramOptions
 
 import dnnwrap as dw
 from dnnwrap.backends.cuda.compiler import Kernel, compile_kernel
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import probe, provider
-from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.graph.ops import (
     ACTIVATIONS,
     BatchNorm,
@@ -39,6 +43,25 @@ from dnnwrap.planning.tasks import (
 FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
 STEM, FULL = Conv(1, 256, Window(3, 2), Window(3, 2)), Epilogue(True, True, "relu")
 
+H100 = DeviceFacts("H100", (9, 0), 80 << 30, 132, 227 << 10)
+
+
+def tensor_core_problems():
+    """A large batch in float16, and a small one in bfloat16."""
+    for dtype, rows in ((FLOAT16, 32768), (BFLOAT16, 128)):
+        stem = ConvTask(FRAMES._replace(rows=rows), dtype, STEM, Epilogue(True, False, "relu"), 2)
+        linear, y = replace(stem, epilogue=Epilogue()), stem.operands()["y"].shape
+        padded = Conv(256, 256, *[Window(3, 2, 1, 1, 1)] * 2)
+        dense = ConvTask(y, dtype, padded, Epilogue(True, False, "gelu"), 1)
+        gaps = GapTask(y, dtype, LengthRule(), 2)
+        yield stem, gaps, dense
+        yield stem, gaps, replace(dense, conv=replace(padded, groups=256))
+        yield linear, GroupNormTask(y, dtype, GroupNorm(256, 8, 1e-5), FULL, LengthRule(), 2)
+        yield linear, OpTask(y, dtype, LayerNorm(256, 1e-5), FULL)
+        yield dense, UnpackTask(dense.operands()["y"].shape, dtype, positions=True)
+    yield (ConvTask(WIDE, FLOAT16, Conv(256, 24, may_sum_in_float16=True), FULL),)
+    yield (ConvTask(WIDE._replace(channels=3), INT8, Conv(3, 5, Window(3)), FULL),)
+
 
 def kernels():
     problems = [(ConvTask(WIDE, FLOAT32, Conv(256, 256, Window(3)), FULL),)]
@@ -47,7 +70,9 @@ def kernels():
     ]
     problems += [(GroupNormTask(WIDE, FLOAT16, GroupNorm(256, 1, 1e-5)),)]
     problems += [(TallyTask(WIDE, FLOAT16, Tally(256, 256, 1e-5)),)]
-    found = []
+    problems += [(MoveTask(WIDE, dtype, INT8, Access.PLANAR),) for dtype in (INT8, INT32)]
+    problems += [(ConvTask(WIDE, INT8, Conv(256, 256, groups=2), FULL),)]
+    found = [probe.kernel(function, INT8, FULL) for function in ("fill", "sample")]
     for dtype in (FLOAT32, FLOAT16, BFLOAT16):
         conv, pack = ConvTask(FRAMES, dtype, STEM, FULL), PackTask(FRAMES, dtype, 4, normalize=True)
         problems += [(conv,), (MoveTask(FRAMES, dtype, FLOAT64), conv), (pack, conv), (pack,)]
@@ -64,6 +89,8 @@ def kernels():
         ]
         found += [probe.kernel(function, dtype, FULL) for function in ("fill", "sample")]
     offers = [offer for problem in problems for offer in provider.offers(problem)]
+    for problem in tensor_core_problems():
+        offers += [each for family in provider.FAMILIES for each in family.offers(problem, H100)]
     return dict.fromkeys(found + [each.kernel for offer in offers for each in offer.passes])
 
 
@@ -74,9 +101,20 @@ def test_the_list_covers_every_source_file():
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_every_kernel_compiles(architecture):
     for kernel in kernels():
+        if kernel.is_specific and architecture != "sm_90":
+            continue
         cubin = compile_kernel(kernel, architecture)
         assert cubin.startswith(b"\x7fELF")
         assert kernel.function.encode() in cubin
+
+
+def test_the_assembler_lets_warpgroup_products_overlap():
+    """Where it doubts that they may, it only remarks on it, and each waits for the last."""
+    for kernel in (each for each in kernels() if each.is_specific):
+        log, options = io.StringIO(), ProgramOptions(arch="sm_90a", std="c++17", ptxas_options="-v")
+        Program(kernel.source(), "c++", options).compile("cubin", logs=log)
+        assert "registers" in log.getvalue()
+        assert "Potential Performance Loss" not in log.getvalue()
 
 
 def test_a_compile_error_carries_the_compilers_message(tmp_path):

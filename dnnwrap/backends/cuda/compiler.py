@@ -22,22 +22,29 @@ class Kernel:
     path: Path
     function: str
     macros: tuple[tuple[str, str | int], ...]
+    is_specific: bool = False  # it has instructions that later generations lack
 
     @classmethod
-    def of(cls, path: Path, function: str, macros: Mapping[str, str | int]) -> "Kernel":
-        return cls(path, function, tuple(macros.items()))
+    def of(
+        cls, path: Path, function: str, macros: Mapping[str, str | int], is_specific: bool = False
+    ) -> "Kernel":
+        return cls(path, function, tuple(macros.items()), is_specific)
 
     def source(self) -> str:
         macros = (f"#define {k} {v if isinstance(v, str) else int(v)}\n" for k, v in self.macros)
-        return "".join(macros) + _with_includes(self.path)
+        return "".join(macros) + _with_includes(self.path, set())
 
 
-def _with_includes(path: Path) -> str:
-    """With its headers pasted in, the source alone is the key of the compiled code."""
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
+def _with_includes(path: Path, pasted: set[Path]) -> str:
+    """With each header pasted in once, the source alone is the key of the compiled code."""
+    if path in pasted:
+        return ""
+    pasted.add(path)
     return "".join(
-        _with_includes(path.with_name(line.split('"')[1])) if line.startswith("#include") else line
-        for line in lines
+        _with_includes(path.parent / line.split('"')[1], pasted)
+        if line.startswith("#include")
+        else line
+        for line in path.read_text(encoding="utf-8").splitlines(keepends=True)
     )
 
 
@@ -56,6 +63,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> bytes:
     with _importing:
         from cuda.core import Program, ProgramOptions
 
+    architecture += "a" * kernel.is_specific
     options = ProgramOptions(name=kernel.path.name, arch=architecture, std="c++17")
     try:
         return bytes(Program(kernel.source(), "c++", options).compile("cubin").code)

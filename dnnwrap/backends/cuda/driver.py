@@ -9,11 +9,15 @@ from cuda.bindings import driver as cu
 
 from dnnwrap.errors import DeviceError
 
+_USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
+
 
 class DeviceFacts(NamedTuple):
     name: str
     capability: tuple[int, int]
     memory: int
+    multiprocessors: int
+    shared_bytes: int  # the most that a block can have
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
@@ -36,16 +40,18 @@ def device_count() -> int:
 
 def device_facts(device: int) -> DeviceFacts:
     handle, attribute = _call(cu.cuDeviceGet, device), cu.CUdevice_attribute
-    major, minor = (
+    major, minor, multiprocessors, shared_bytes = (
         _call(cu.cuDeviceGetAttribute, which, handle)
         for which in (
             attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
             attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
         )
     )
     name = _call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode()
     memory = _call(cu.cuDeviceTotalMem, handle)
-    return DeviceFacts(name, (major, minor), memory)
+    return DeviceFacts(name, (major, minor), memory, multiprocessors, shared_bytes)
 
 
 def primary_context(owner: ExitStack, device: int) -> int:
@@ -163,12 +169,19 @@ def load_function(owner: ExitStack, cubin: bytes, name: str) -> Any:
     return _call(cu.cuModuleGetFunction, module, name.encode())
 
 
-def launcher(function: Any, blocks: int, threads: int, arguments: Any) -> Callable[[int], None]:
+def launcher(
+    function: Any, blocks: int, threads: int, arguments: Any, shared_bytes: int = 0
+) -> Callable[[int], None]:
     """A launch on a stream. `arguments` is a ctypes array of pointers, read at each launch."""
     launch_kernel, address = cu.cuLaunchKernel, ctypes.addressof(arguments)
+    if shared_bytes > _USUAL_SHARED_BYTES:
+        most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call(cu.cuFuncSetAttribute, function, most, shared_bytes)
 
     def launch(stream: int, keep_alive: Any = arguments) -> None:
-        (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0)
+        (status,) = launch_kernel(
+            function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0
+        )
         if status:
             raise _failure(launch_kernel, status)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cuda.cudnn.abi import Attr, DataType, Kind, Plain, Pointwise
 from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, Shared, make
-from dnnwrap.graph.ops import Conv, Shape
+from dnnwrap.graph.ops import Shape
 from dnnwrap.graph.window import Window
 from dnnwrap.planning.tasks import ConvTask
 
@@ -35,13 +35,8 @@ def restated(task: ConvTask) -> ConvTask:
     """The same sums over the same memory, in the form that cuDNN has the most engines for."""
     shape, conv = task.shape, task.conv
     rows, columns = _trimmed(conv.rows, shape.rows), _trimmed(conv.columns, shape.columns)
-    spans_columns = columns.size == shape.columns and columns.dilation == 1
-    if spans_columns and not columns.is_padded and conv.groups == 1:
-        # The columns are then so many more channels, and a flattened Linear is a 1x1 conv.
-        shape = Shape(shape.batch, shape.rows, 1, shape.columns * shape.channels)
-        columns = Window()
-    conv = Conv(shape.channels, conv.out_channels, rows, columns, conv.groups)
-    return ConvTask(shape, task.dtype, conv, task.epilogue)
+    conv = replace(conv, rows=rows, columns=columns)
+    return ConvTask(shape, task.dtype, conv, task.epilogue).with_columns_as_channels()
 
 
 def _trimmed(window: Window, length: int) -> Window:

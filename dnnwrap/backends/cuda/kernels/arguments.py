@@ -1,4 +1,4 @@
-"""A kernel's macros and its argument struct, field for field as common.cuh and epilogue.cuh."""
+"""A kernel's macros and its argument struct, field for field as the headers have it."""
 
 import ctypes
 import math
@@ -6,10 +6,11 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dnnwrap import arrays
-from dnnwrap.backends.cuda import driver
+from dnnwrap import arrays, dtypes
+from dnnwrap.backends.cuda import driver, tensor_maps
 from dnnwrap.dtypes import DType
 from dnnwrap.graph.ops import Op, Shape
+from dnnwrap.graph.window import LengthRule
 from dnnwrap.planning import rounds
 from dnnwrap.planning.protocols import Launch, Place
 from dnnwrap.planning.tasks import Epilogue
@@ -31,18 +32,32 @@ _LEAVES = (int, float, Slot)
 
 
 def launcher(
-    function: Any, blocks: int, threads: int, fields: Field, round_slot: int | None = None
+    function: Any,
+    blocks: int,
+    threads: int,
+    fields: Field,
+    round_slot: int | None = None,
+    shared_bytes: int = 0,
+    maps: Sequence[tuple[tensor_maps.Layout, Place]] = (),
 ) -> Launch:
-    """A kernel may take a `Round` after its struct: the one in `round_slot`, or else a blank."""
+    """After its struct, a kernel may take a `Round` and then the maps of some tensors.
+
+    The round is the one in `round_slot`, or else a blank.
+    """
     flat = _flattened(fields, [])
     pointers = [(index, field.number) for index, field in enumerate(flat) if type(field) is Slot]
     words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
-    arguments = (ctypes.c_void_p * 2)(ctypes.addressof(words), ctypes.addressof(_BLANK_ROUND))
-    start = driver.launcher(function, blocks, threads, arguments)
+    mapped = [(tensor_maps.TensorMap(layout), place.slot) for layout, place in maps]
+    arguments = (ctypes.c_void_p * (2 + len(maps)))(
+        ctypes.addressof(words), ctypes.addressof(_BLANK_ROUND), *[m.address for m, _ in mapped]
+    )
+    start = driver.launcher(function, blocks, threads, arguments, shared_bytes)
 
     def launch(addresses: Sequence[int], stream: int) -> None:
         for index, slot in pointers:
             words[index] = addresses[slot]
+        for tensor_map, slot in mapped:
+            tensor_map.point_at(addresses[slot])
         if round_slot is not None:
             arguments[1] = addresses[round_slot]
         start(stream)
@@ -91,6 +106,11 @@ def windows(op: Op, x: Shape) -> Field:
     ]
 
 
+def items(places: ByRole, shape: Shape, rule: LengthRule | None = None, unit: int = 0) -> Field:
+    rule = rule or LengthRule()
+    return pointer(places, "table"), pixels(shape), shape.batch, rule.offset, rule.stride, unit
+
+
 def epilogue(places: ByRole) -> Field:
     return pointer(places, "bias"), tensor(places, "residual")
 
@@ -102,6 +122,10 @@ def epilogue_macros(dtype: DType, epilogue: Epilogue) -> Macros:
         "BIAS": epilogue.bias,
         "RESIDUAL": epilogue.residual,
     }
+
+
+def conv_macros(dtype: DType, epilogue: Epilogue) -> Macros:
+    return epilogue_macros(dtypes.of_sums(dtype), epilogue) | {"OPERAND": dtype.name}
 
 
 def widest_vector(channels: int, dtype: DType) -> int:

@@ -3,6 +3,8 @@
 
 using i64 = long long;
 using u64 = unsigned long long;
+using int8 = signed char;
+using int32 = int;
 using float32 = float;
 using float64 = double;
 struct float16 { unsigned short bits; };
@@ -10,44 +12,34 @@ struct bfloat16 { unsigned short bits; };
 
 #define DEVICE __device__ __forceinline__
 
+// An argument that only picks an overload.
+template <typename Element>
+constexpr const Element* AS = nullptr;
+
+#include "ptx/scalar.cuh"
+
 DEVICE float to_float(float32 value) { return value; }
 DEVICE float to_float(float64 value) { return static_cast<float>(value); }
 DEVICE float to_float(bfloat16 value) { return __uint_as_float(unsigned(value.bits) << 16); }
-DEVICE float to_float(float16 value) {
-  float result;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
-  return result;
-}
+
+// What a value is worked on as.
+template <typename Element>
+DEVICE float widened(Element value) { return to_float(value); }
+DEVICE int widened(int8 value) { return value; }
+DEVICE int widened(int32 value) { return value; }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
-
-DEVICE float larger(float a, float b) {
-  float result;  // fmaxf would drop a NaN
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
-
-// One instruction rounds two values. The second argument only picks the overload.
-DEVICE unsigned round_pair(float low, float high, const float16*) {
-  unsigned pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-DEVICE unsigned round_pair(float low, float high, const bfloat16*) {
-  unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
 
 // The widest word that one instruction moves, for a vector of this many bytes.
 template <int BYTES> struct WordOf { using Type = uint4; };
 template <> struct WordOf<8> { using Type = uint2; };
 template <> struct WordOf<4> { using Type = unsigned; };
 template <> struct WordOf<2> { using Type = unsigned short; };
+template <> struct WordOf<1> { using Type = unsigned char; };
 
 // N is a power of two, and the address is aligned to the vector or to 16 bytes.
-template <typename Element, int N>
-DEVICE void load_or_zero(bool is_there, const Element* source, float (&values)[N]) {
+template <typename Element, typename Value, int N>
+DEVICE void load_or_zero(bool is_there, const Element* source, Value (&values)[N]) {
   using Word = typename WordOf<sizeof(Element) * N>::Type;
   constexpr int WORDS = sizeof(Element) * N / sizeof(Word);
   Word words[WORDS] = {};
@@ -58,21 +50,26 @@ DEVICE void load_or_zero(bool is_there, const Element* source, float (&values)[N
   Element elements[N];
   memcpy(elements, words, sizeof elements);
 #pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = to_float(elements[i]);
+  for (int i = 0; i < N; ++i) values[i] = widened(elements[i]);
 }
 
-template <typename Element, int N>
-DEVICE void load(const Element* source, float (&values)[N]) {
+template <typename Element, typename Value, int N>
+DEVICE void load(const Element* source, Value (&values)[N]) {
   load_or_zero(true, source, values);
 }
 
-template <typename Element, int N>
-DEVICE void store(Element* target, const float (&values)[N]) {
+template <typename Element, typename Value, int N>
+DEVICE void store(Element* target, const Value (&values)[N]) {
   using Word = typename WordOf<sizeof(Element) * N>::Type;
   static_assert(sizeof(Word) == sizeof(Element) * N, "a stored vector is one word");
   Word word;
   if constexpr (sizeof(Element) == 4) {
     memcpy(&word, values, sizeof word);
+  } else if constexpr (sizeof(Element) == 1) {
+    Element elements[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) elements[i] = values[i];
+    memcpy(&word, elements, sizeof word);
   } else {
     unsigned pairs[(N + 1) / 2];
 #pragma unroll
@@ -139,8 +136,8 @@ struct Window {
   DEVICE bool holds(i64 position) const { return u64(position) < u64(length); }
 };
 
-template <int N>
-DEVICE void normalize(const float* mean, const float* scale, float (&values)[N]) {
+template <typename Value, int N>
+DEVICE void normalize(const float* mean, const float* scale, Value (&values)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = (values[i] - mean[i]) * scale[i];
 }

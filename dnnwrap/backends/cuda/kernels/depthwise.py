@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
@@ -20,7 +21,7 @@ _SHAPES = ((8, 4), (4, 4), (4, 8), (4, 2))  # the most channels of a thread, and
 
 def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
-    if len(problem) > 1 or not isinstance(task, ConvTask):
+    if len(problem) > 1 or not isinstance(task, ConvTask) or task.dtype not in dtypes.COMPUTED:
         return []
     conv = task.conv
     if not 1 < conv.groups == conv.in_channels == conv.out_channels or conv.fan_in > _MOST_WEIGHTS:

@@ -4,6 +4,6 @@
 extern "C" __global__ void direct(const Direct conv) {
   const i64 index = thread_index();
   if (index >= conv.outputs()) return;
-  const float value[1] = {conv.output<float>(index)};
+  const Number value[1] = {conv.output<Number>(index)};
   store(conv.y + index, value);
 }

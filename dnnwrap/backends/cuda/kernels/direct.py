@@ -19,7 +19,7 @@ def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, ConvTask):
         return []
-    kernel = Kernel.of(_SOURCE, "direct", struct.epilogue_macros(task.dtype, task.epilogue))
+    kernel = Kernel.of(_SOURCE, "direct", struct.conv_macros(task.dtype, task.epilogue))
     return [Offer("direct", [Pass(kernel, partial(_bind, task))], Prospect.LAST_RESORT)]
 
 

@@ -4,16 +4,10 @@
 // `chunk_moments` finds each channel's mean and squared deviation in each chunk. `item_statistics`
 // joins those in float64, and leaves each channel's mean and scale in place of the moments of the
 // item's first chunk. `standardize` applies them. A tally stops before that, and keeps its sums.
-// Macros: ITEMS, VECTOR, CHUNK, and the epilogue's.
+// Macros: VECTOR, and the items' and the epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
-#include "round.cuh"
-
-enum Items {
-  BATCH,   // those of x's batch
-  ROUND,   // those packed in x
-  WINDOW,  // the valid rows of a round's one piece
-};
+#include "items.cuh"
 
 constexpr int THREADS = 128;
 constexpr int LANES = 32, WALKERS = 16;  // of item_statistics, across channels and along chunks
@@ -21,61 +15,23 @@ constexpr int IN_FLIGHT = 4;             // loads that a thread issues before it
 
 using Values = float[VECTOR];
 
-struct Span { i64 begin, end; };
-
-struct Item {
-  Span pixels;
-  i64 first_chunk;
-
-  // Each item before it may have had a last chunk that was not full.
-  DEVICE Item(i64 number, i64 begin, i64 count)
-      : pixels{begin, begin + count}, first_chunk(begin / CHUNK + number) {}
-
-  // Empty for a chunk that is not its own.
-  DEVICE Span share(i64 chunk) const {
-    const i64 begin = pixels.begin + (chunk - first_chunk) * CHUNK;
-    return {begin, chunk < first_chunk ? begin : min(begin + CHUNK, pixels.end)};
-  }
-};
-
 struct GroupNorm {
   const T* x;
   T* y;
   float* moments;  // (chunk, 2, channel)
-  const Round* table;
   const float* scale;
   const float* shift;
   double* totals;  // (2, group)
-  Pixels pixels;
-  Divisor parts;  // vectors in a pixel
-  i64 batch;
-  i64 offset, stride;  // x has (length + offset) / stride rows for a piece of that length
-  i64 unit;            // in rows of x
-  i64 group_width;     // in channels
-  i64 tile_width;      // the channels of one block of item_statistics: whole groups
+  Items items;
+  Divisor parts;    // vectors in a pixel
+  i64 group_width;  // in channels
+  i64 tile_width;   // the channels of one block of item_statistics: whole groups
   Divisor tiles;
   double eps;
   Epilogue epilogue;
 
   DEVICE i64 channels() const { return parts.value * VECTOR; }
   DEVICE float* moments_of(i64 chunk) const { return moments + chunk * 2 * channels(); }
-  DEVICE int items() const { return ITEMS == ROUND ? table->items : batch; }
-
-  DEVICE Item item(int number) const {
-    const i64 columns = pixels.columns.value, whole = pixels.rows.value * columns;
-    if (ITEMS == BATCH) return {number, number * whole, whole};
-    const Segment segment = table->item(number);
-    if (ITEMS == WINDOW) return {0, segment.skip * columns, segment.valid * columns};
-    return {number, segment.start * unit * columns, segment.rows(offset, stride) * columns};
-  }
-
-  DEVICE Item last_item_from(i64 chunk) const {
-    int low = 0;
-    for (int count = items(); count > 1; count -= count / 2) {
-      if (item(low + count / 2).first_chunk <= chunk) low += count / 2;
-    }
-    return item(low);
-  }
 };
 
 // What a thread of the first or the last launch takes: some channels of one chunk.
@@ -87,7 +43,7 @@ struct Strip {
   DEVICE explicit Strip(const GroupNorm& norm)
       : chunk(thread_index()),
         channel(norm.parts.split(chunk) * VECTOR),
-        item(norm.last_item_from(chunk)),
+        item(norm.items.last_from(chunk)),
         pixels(item.share(chunk)) {}
 
   template <typename Visit>
@@ -142,8 +98,8 @@ item_statistics(const GroupNorm norm) {
   const i64 first = norm.tiles.split(number) * norm.tile_width;
   const i64 width = min(norm.tile_width, norm.channels() - first);
 
-  for (; number < norm.items(); number += gridDim.x / norm.tiles.value) {
-    const Item item = norm.item(number);
+  for (; number < norm.items.count(); number += gridDim.x / norm.tiles.value) {
+    const Item item = norm.items[number];
     i64 pixels = item.pixels.end - item.pixels.begin;
     if (pixels == 0) continue;
     Sums sums = {};
@@ -168,13 +124,13 @@ item_statistics(const GroupNorm norm) {
         total = {total.values + part.values, total.squares + part.squares};
       }
       if (ITEMS == WINDOW) {
-        const i64 rows_before = norm.table->first.position;
+        const i64 rows_before = norm.items.table->first.position;
         double* values = norm.totals + first / norm.group_width + threadIdx.x;
         double* squares = values + norm.channels() / norm.group_width;
         if (rows_before) total = {total.values + *values, total.squares + *squares};
         *values = total.values;
         *squares = total.squares;
-        pixels += rows_before * norm.pixels.columns.value;
+        pixels += rows_before * norm.items.pixels.columns.value;
       }
       const double count = double(pixels) * norm.group_width, mean = total.values / count;
       means[threadIdx.x] = mean;
@@ -203,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) standardize(const GroupNor
   strip.for_each_pixel(norm, [&](i64 pixel, Values& values) {
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) values[v] = (values[v] - mean[v]) * scale[v] + shift[v];
-    norm.epilogue.apply(norm.pixels[pixel], strip.channel, values);
+    norm.epilogue.apply(norm.items.pixels[pixel], strip.channel, values);
     store(norm.y + pixel * norm.channels() + strip.channel, values);
   });
 }

@@ -7,7 +7,6 @@ from typing import Any
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.graph.window import LengthRule
 from dnnwrap.planning.protocols import Launch, Places
 from dnnwrap.planning.tasks import CHUNK_PIXELS, Epilogue, GroupNormTask, Problem, TallyTask
 
@@ -43,15 +42,15 @@ def _bind(
     parts, group_width = op.channels // vector, op.channels // op.groups
     tile_width = max(1, _LANES // group_width) * group_width
     tiles = struct.ceil_div(op.channels, tile_width)
-    rule, unit, items = LengthRule(), 0, 1
+    rule, unit, items = None, 0, 1
     if isinstance(task, GroupNormTask):
-        rule, unit, items = task.rule or rule, task.unit, task.most_items
-    roles = ("x", "y", "moments", "table", "scale", "shift", "totals")
+        rule, unit, items = task.rule, task.unit, task.most_items
+    roles = ("x", "y", "moments", "scale", "shift", "totals")
     fields = (
         [struct.pointer(by_role, role) for role in roles],
-        struct.pixels(task.shape),
+        struct.items(by_role, task.shape, rule, unit),
         struct.divisor(parts),
-        (task.shape.batch, rule.offset, rule.stride, unit, group_width, tile_width),
+        (group_width, tile_width),
         struct.divisor(tiles),
         op.eps,
         struct.epilogue(by_role),

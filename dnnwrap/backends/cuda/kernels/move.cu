@@ -17,7 +17,7 @@ struct Move {
   Epilogue epilogue;
 
   template <int N>
-  DEVICE void transform(Pixel pixel, i64 channel, float (&values)[N]) const {
+  DEVICE void transform(Pixel pixel, i64 channel, Number (&values)[N]) const {
     const i64 in_row = pixel.column * channels + channel;
     if (NORMALIZE) normalize(mean + in_row, scale + in_row, values);
     epilogue.apply(pixel, channel, values);
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_vectors(const Move mo
   const i64 channel = move.parts.split(index) * VECTOR;
   if (index >= move.pixels.count) return;
   const Pixel pixel = move.pixels[index];
-  float values[VECTOR];
+  Number values[VECTOR];
   load(move.x.at(pixel, channel), values);
   move.transform(pixel, channel, values);
   store(move.y.at(pixel, channel), values);
@@ -52,7 +52,7 @@ struct Cell {
 // A block moves TILE pixels by TILE channels, turning them in shared memory.
 extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move) {
   constexpr int STEPS = TILE * TILE / THREADS;
-  __shared__ float tile[TILE][TILE + 1];
+  __shared__ Number tile[TILE][TILE + 1];
   __shared__ Pixel pixels[TILE];
   __shared__ const SOURCE* sources[TILE];  // both null past the end of y
   __shared__ T* targets[TILE];
@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
     const Cell<SOURCE_PLANAR> cell(step);
-    float value[1] = {to_float(loaded[step])};
+    Number value[1] = {widened(loaded[step])};
     if (!SOURCE_PLANAR && sources[cell.pixel] && cell.channel < channels) {
       move.transform(pixels[cell.pixel], first_channel + cell.channel, value);
     }
@@ -96,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move
     const Cell<TARGET_PLANAR> cell(step);
     T* target = targets[cell.pixel];
     if (!target || cell.channel >= channels) continue;
-    float value[1] = {tile[cell.pixel][cell.channel]};
+    Number value[1] = {tile[cell.pixel][cell.channel]};
     if (SOURCE_PLANAR) move.transform(pixels[cell.pixel], first_channel + cell.channel, value);
     store(target + cell.channel * move.y.channel_stride, value);
   }

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels import upload
@@ -31,7 +32,7 @@ def offers(problem: Problem) -> list[Offer]:
         case _:
             return []
     conv, taps = task.conv, task.conv.fan_in
-    if conv.in_channels != 1 or taps > _MOST_WEIGHTS:
+    if conv.in_channels != 1 or taps > _MOST_WEIGHTS or task.dtype not in dtypes.COMPUTED:
         return []
     vector = struct.widest_vector(conv.out_channels, task.dtype)
     while vector * taps > _MOST_WEIGHTS:

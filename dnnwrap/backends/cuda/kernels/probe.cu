@@ -14,21 +14,27 @@ struct Fill {
   double deviation;
   i64 nan_odds;   // of 2^32, for each element
   i64 nan_index;  // one element that is NaN for certain, or -1
+  i64 low, high;  // of integers
+
+  DEVICE int value(i64, u64 bits, int) const { return low + bits % (high - low + 1); }
+
+  DEVICE float value(i64 index, u64 bits, float) const {
+    const float uniform = int(bits) * (1.7320508f / 2147483648.0f);  // with a deviation of one
+    const bool is_nan = i64(bits >> 32) < nan_odds || index == nan_index;
+    return is_nan ? __uint_as_float(0x7fc00000) : uniform * float(deviation);
+  }
 };
 
 extern "C" __global__ void fill(const Fill fill) {
   const i64 index = thread_index();
   if (index >= fill.count) return;
-  const u64 bits = scramble(scramble(fill.count) + index);
-  const float uniform = int(bits) * (1.7320508f / 2147483648.0f);  // with a deviation of one
-  const bool is_nan = i64(bits >> 32) < fill.nan_odds || index == fill.nan_index;
-  const float value[1] = {is_nan ? __uint_as_float(0x7fc00000) : uniform * float(fill.deviation)};
+  const Number value[1] = {fill.value(index, scramble(scramble(fill.count) + index), Number())};
   store(fill.target + index, value);
 }
 
 struct Sample {
   Direct conv;
-  float* pairs;  // expected, found
+  Number* pairs;  // expected, found
   i64 count;
 };
 
@@ -37,5 +43,5 @@ extern "C" __global__ void sample(const Sample sample) {
   if (i >= sample.count) return;
   const i64 index = sample.count == outputs ? i : scramble(i) % outputs;
   sample.pairs[2 * i] = sample.conv.output<double>(index);
-  sample.pairs[2 * i + 1] = to_float(sample.conv.y[index]);
+  sample.pairs[2 * i + 1] = widened(sample.conv.y[index]);
 }

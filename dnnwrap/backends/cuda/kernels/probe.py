@@ -28,7 +28,8 @@ _TF32_TOLERANCE = 2e-3
 
 
 def kernel(function: str, dtype: DType, epilogue: Epilogue) -> Kernel:
-    return Kernel.of(_SOURCE, function, struct.epilogue_macros(dtype, epilogue))
+    macros = struct.conv_macros(dtype, epilogue)
+    return Kernel.of(_SOURCE, function, macros | ({"T": dtype.name} if function == "fill" else {}))
 
 
 class Probe:
@@ -45,8 +46,9 @@ class Probe:
         deviation: float = 1.0,
         nan_odds: int = 0,
         nan_index: int = -1,
+        integers: tuple[int, int] = (-128, 127),
     ) -> None:
-        fields = (address, count, float(deviation), nan_odds, nan_index)
+        fields = (address, count, float(deviation), nan_odds, nan_index, integers)
         self._launch(kernel("fill", dtype, Epilogue()), count, fields, ())
 
     def check(
@@ -58,6 +60,9 @@ class Probe:
         allow_tf32: bool,
     ) -> None:
         """Raise Rejected unless `launch` computes `task`. The tensors are scratch."""
+        if task.dtype == dtypes.INT8:
+            self._check_exact(task, launch, places, addresses)
+            return
         x = (addresses[places["x"].slot], math.prod(task.shape), task.dtype)
         odds = int(_ALWAYS * _NANS_A_WINDOW / task.conv.fan_in)
         self.fill(*x, nan_odds=odds, nan_index=_first_element_read(task))
@@ -73,14 +78,29 @@ class Probe:
         if not np.linalg.norm(found - expected) <= tolerance * scale:
             raise Rejected(f"its error is over {tolerance:g}")
 
+    def _check_exact(
+        self, task: ConvTask, launch: Launch, places: struct.ByRole, addresses: Sequence[int]
+    ) -> None:
+        """First with values so large that an engine which adds them as floats must round."""
+        specs = {role: spec for role, spec in task.operands().items() if role != "y"}
+        spare = (2**31 - 1 - 127**2 * task.conv.fan_in) // 2  # for the bias, and for the residual
+        large = {dtypes.INT8: (125, 127), dtypes.INT32: (0, spare)}
+        for is_large in (True, False):
+            for role, (shape, dtype, _) in specs.items():
+                bounds = large[dtype] if is_large else (-128, 127)
+                self.fill(addresses[places[role].slot], math.prod(shape), dtype, integers=bounds)
+            expected, found = self._sample(task, launch, places, addresses)
+            if (expected != found).any():
+                raise Rejected("its integers are not exact")
+
     def _sample(
         self, task: ConvTask, launch: Launch, places: struct.ByRole, addresses: Sequence[int]
     ) -> NDArray[np.float64]:
-        outputs = math.prod(places["y"].shape)
+        outputs, dtype = math.prod(places["y"].shape), dtypes.of_sums(task.dtype)
         # An engine must not read what y held before, and must write all of it.
-        self.fill(addresses[places["y"].slot], outputs, task.dtype, nan_odds=_ALWAYS)
+        self.fill(addresses[places["y"].slot], outputs, dtype, nan_odds=_ALWAYS)
         launch(addresses, self._stream)
-        pairs = np.empty((min(outputs, _SAMPLES), 2), np.float32)
+        pairs = np.empty((min(outputs, _SAMPLES), 2), dtype if dtype.kind == "i" else np.float32)
         fields = (direct.fields(task, places), self._pairs, len(pairs))
         self._launch(kernel("sample", task.dtype, task.epilogue), len(pairs), fields, addresses)
         driver.copy_to_host(pairs.ctypes.data, self._pairs, pairs.nbytes, self._stream)

@@ -7,28 +7,39 @@ from functools import partial
 from pathlib import Path
 
 from dnnwrap.backends.cuda.compiler import Loader
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import (
     depthwise,
     direct,
     fill_gaps,
     float_gemm,
     group_norm,
+    hopper_gemm,
     layer_norm,
     move,
     one_channel,
     pack,
     per_vector,
+    stem_depthwise,
+    stem_gemm,
+    stem_norm,
+    tensor_gemm,
     unpack,
 )
 from dnnwrap.backends.cuda.kernels.offer import Offer
 from dnnwrap.graph.ops import Shape
-from dnnwrap.planning.protocols import Candidate, Launch, Operation, Place, Places
+from dnnwrap.planning.protocols import Candidate, Launch, Operation, Place, Places, Space
 from dnnwrap.planning.tasks import Problem
+from dnnwrap.settings import Settings
 
 _MODULES = (
     *(move, pack, unpack, fill_gaps, one_channel, float_gemm, depthwise, direct),
     *(per_vector, layer_norm, group_norm),
 )
+FAMILIES = tuple(
+    module.FAMILY for module in (stem_gemm, stem_depthwise, stem_norm, hopper_gemm, tensor_gemm)
+)
+_FAMILIES_BY_NAME = {family.name: family for family in FAMILIES}
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -36,27 +47,40 @@ def offers(problem: Problem) -> list[Offer]:
 
 
 def source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.cu*"))
+    """A kernel's .py file decides its grid and its arguments, so that counts too."""
+    files = Path(__file__).parent.rglob("*")
+    sources = sorted(path for path in files if path.suffix in (".cu", ".cuh", ".py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 class KernelProvider:
     name = "kernels"
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, gpu: DeviceFacts, settings: Settings) -> None:
         self._loader = loader
+        self._gpu = gpu
+        # Only the emulator has run these, so they enter only where each result is checked.
+        self._families = FAMILIES if settings.tune == "search" else ()
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
-        return [self._candidate(o) for o in offers(problem) if o.workspace <= workspace_limit]
+        found = offers(problem)
+        found += [each for family in self._families for each in family.offers(problem, self._gpu)]
+        return [self._candidate(each) for each in found if each.workspace <= workspace_limit]
 
     def recall(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
-        for module in _MODULES:
-            for offer in module.offers(problem):
-                if offer.engine == engine:
-                    return self._candidate(offer) if offer.workspace <= workspace_limit else None
-        return None
+        offer = self._named(problem, engine)
+        return self._candidate(offer) if offer and offer.workspace <= workspace_limit else None
+
+    def space(self, problem: Problem, engine: str) -> Space | None:
+        return next(filter(None, (family.space(engine) for family in FAMILIES)), None)
+
+    def _named(self, problem: Problem, engine: str) -> Offer | None:
+        if family := _FAMILIES_BY_NAME.get(engine.partition("(")[0]):
+            return family.named(problem, self._gpu, engine)
+        fixed = (offer for module in _MODULES for offer in module.offers(problem))
+        return next((offer for offer in fixed if offer.engine == engine), None)
 
     def _candidate(self, offer: Offer) -> Candidate:
         build = partial(self._build, offer)

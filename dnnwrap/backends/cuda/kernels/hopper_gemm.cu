@@ -1,0 +1,98 @@
+// Dense convolution on sm_90, as an implicit matrix product. The copy engine gathers each tap of a
+// tile's windows, with its padding, DEPTH channels a step.
+//
+// With two TEAMS, the warpgroups take tiles in turns, so that one's epilogue runs beside the
+// other's products. With one they share a tile, which fetches less for each product.
+#include "pipeline.cuh"
+
+constexpr int BANDS = TILE_PIXELS / TEAM_SIZE / 64;  // of 64 pixels, for each warpgroup
+constexpr int PRODUCER_REGISTERS = 40;
+using Stages = Ring<WEIGHT_BYTES + TILE_PIXELS * ROW_BYTES>;
+
+struct HopperGemm {
+  Jobs jobs;
+  Window rows, columns;
+  Pixels pixels;
+  i64 in_channels;
+  Divisor steps_a_tap, kernel_columns;
+};
+
+DEVICE void fill_stages(const HopperGemm& conv, const TensorMap& x, const TensorMap& weights,
+                        const Job& job, Stages& ring) {
+  // A block whose tile lies past the end still owes its cluster a share of the weights.
+  const Pixel first = conv.pixels[min(job.first_pixel, conv.pixels.count - 1)];
+  const int top = conv.rows.position(first.row, 0), left = conv.columns.position(first.column, 0);
+  const int item = first.item, channels = conv.in_channels, width = conv.columns.size;
+  i64 tap = job.begin;
+  int channel = conv.steps_a_tap.split(tap) * DEPTH;
+  int column = conv.kernel_columns.split(tap), row = tap;
+  for (int step = job.begin; step < job.end; ++step, ++ring.count) {
+    ring.begin_stage(weights, job, (row * width + column) * channels + channel);
+    copy_windows(ring.stage() + WEIGHT_BYTES, x, ring.filled(), channel, left, top, item,
+                 column * int(conv.columns.dilation), row * int(conv.rows.dilation));
+    if ((channel += DEPTH) < channels) continue;
+    channel = 0;
+    if (++column == width) column = 0, ++row;
+  }
+}
+
+DEVICE void consume(const HopperGemm& conv, const Round& round, Stages& ring) {
+  const int team = (warpgroup() - 1) / TEAM_SIZE;
+  const int first_row = (warpgroup() - 1) % TEAM_SIZE * BANDS * 64;
+  const Output& output = conv.jobs.output;
+  const i64 used = output.used_pixels(round);
+  unsigned turn = 0;
+  conv.jobs.for_each(used, [&](const Job& job) {
+    if (turn++ % TEAMS != team) {
+      ring.count += job.end - job.begin;
+      return;
+    }
+    // A stage's parity tells only its next filling from its last, so a team must not wait ahead.
+    if (TEAMS > 1 && turn > 1) ring.barriers().turns[team].wait((turn - 2) / TEAMS & 1);
+
+    float sums[BANDS][TILE_CHANNELS / 2] = {};
+#pragma unroll 1
+    for (int step = job.begin; step < job.end; ++step, ++ring.count) {
+      const Matrix weights(ring.stage()), windows(ring.stage() + WEIGHT_BYTES);
+      ring.wait_until_full();
+      for (auto& band : sums) pin(band);
+      begin_products();
+#pragma unroll
+      for (int i = 0; i < SLICES * BANDS; ++i) {
+        const int slice = i / BANDS, band = i % BANDS;
+        start_product(sums[band], windows.slice(first_row + band * 64, slice),
+                      weights.slice(0, slice));
+      }
+      commit_products();
+      wait_for_products<1>();
+      if (step > job.begin) ring.release_previous();
+    }
+    if (TEAMS > 1 && threadIdx.x % 32 == 0) ring.barriers().turns[turn % TEAMS].arrive();
+    wait_for_products<0>();
+    ring.release_previous();
+
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      pin(sums[band]);
+      const i64 pixel = job.first_pixel + first_row + band * 64 + threadIdx.x % 128 / 32 * 16;
+      output.write_tile<TILE_CHANNELS / SPAN>(round, used, job.part, pixel, job.first_channel,
+                                              [&](int i) { return sums[band][i]; });
+    }
+  });
+}
+
+extern "C" __global__ void PIPELINED
+hopper_gemm(const __grid_constant__ HopperGemm conv, const __grid_constant__ Round round,
+            const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x) {
+  if (threadIdx.x == 32) prefetch(weights), prefetch(x);
+  Stages ring;
+  ring.open();
+  if (warpgroup() == 0) {
+    ring.produce<PRODUCER_REGISTERS>(conv.jobs, round, [&](const Job& job) {
+      fill_stages(conv, x, weights, job, ring);
+    });
+  } else {
+    become_consumer<PRODUCER_REGISTERS>();
+    consume(conv, round, ring);
+  }
+}

@@ -1,0 +1,133 @@
+"""Dense convolution of halves with sm_90's copy engine and warpgroup products."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dnnwrap.arrays import dense_strides
+from dnnwrap.backends.cuda import tensor_maps
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import output, pipeline
+from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.output import Output
+from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
+from dnnwrap.graph.window import Window
+from dnnwrap.planning.protocols import Launch, Places, Prospect
+from dnnwrap.planning.tasks import ConvTask, Problem
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_BAND = 64
+_MOST_SUMS = 160  # that a thread can keep in registers beside its epilogue
+
+
+class _Knobs(NamedTuple):
+    pixels: int  # of a tile
+    channels: int
+    warpgroups: int
+    teams: int = 1
+    stages: int = 2
+    cluster: int = 1
+    parts: int = 1
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(*self[:-1], stage_rows=self.pixels)
+
+
+_VALUES = {
+    "pixels": (64, 128, 256),
+    "channels": pipeline.CHANNELS,
+    "warpgroups": (1, 2),
+    "teams": (1, 2),
+    "stages": pipeline.STAGES,
+    "cluster": (1, 2),
+    "parts": output.PARTS,
+}
+
+
+def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
+    found = output.dense_conv(problem)
+    if not found or not pipeline.suits(found[0], gpu):
+        return
+    out, steps = Output.of(*found), pipeline.steps(_restated(found[0]))
+    wide, medium, narrow = (pipeline.widest_tile(out.shape.channels, n) for n in (256, 128, 64))
+    shared = _Knobs(128 if wide > 128 else 256, wide, 2)
+    if 2 * math.prod(shared.pipeline.tiles(out)) >= gpu.multiprocessors:
+        large = (shared, _Knobs(128, medium, 2, teams=2))
+        settings = [each._replace(cluster=1 if each.channels % 64 else 2) for each in large]
+    else:
+        settings = [_Knobs(128, medium, 2), _Knobs(64, medium, 1), _Knobs(64, narrow, 1)]
+    for knobs in settings:
+        tiles = math.prod(knobs.pipeline.tiles(out)) * knobs.cluster
+        parts = output.parts_to_fill(gpu.multiprocessors, tiles, steps)
+        yield knobs._replace(stages=knobs.pipeline.most_stages(gpu), parts=parts)
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
+    found = output.dense_conv(problem)
+    if not found or not pipeline.suits(found[0], gpu) or not knobs.pipeline.fits(gpu):
+        return None
+    task, out = _restated(found[0]), Output.of(*found, knobs.parts)
+    bands, rest = divmod(knobs.pixels * knobs.teams, _BAND * knobs.warpgroups)
+    if rest or knobs.teams > knobs.warpgroups or bands * knobs.channels // 2 > _MOST_SUMS:
+        return None
+    if knobs.parts > pipeline.steps(task) or not all(map(_is_gathered, task.conv.windows())):
+        return None
+    macros = out.macros() | knobs.pipeline.macros(task.dtype)
+    kernel = Kernel.of(_SOURCE, "hopper_gemm", macros, is_specific=True)
+    return out.after(Pass(kernel, partial(_bind, task, out, knobs.pipeline, gpu)))
+
+
+def _restated(task: ConvTask) -> ConvTask:
+    """The same sums, with a lone column laid along the axis that the copy engine walks first."""
+    task = task.with_columns_as_channels()
+    if task.shape.columns > 1 or task.conv.columns != Window():
+        return task
+    conv = replace(task.conv, rows=Window(), columns=task.conv.rows)
+    return replace(task, shape=task.shape._replace(rows=1, columns=task.shape.rows), conv=conv)
+
+
+def _corners(window: Window) -> tuple[int, int]:
+    return -window.before, window.after - (window.extent - 1)
+
+
+def _is_gathered(window: Window) -> bool:
+    return (
+        window.stride <= tensor_maps.MOST_STEP
+        and window.extent - 1 <= tensor_maps.MOST_OFFSET
+        and max(map(abs, _corners(window))) <= tensor_maps.MOST_CORNER
+    )
+
+
+def _bind(
+    task: ConvTask, out: Output, frame: Pipeline, gpu: DeviceFacts, function: Any, places: Places
+) -> Launch:
+    conv, x = task.conv, task.shape
+    (top, bottom), (left, right) = map(_corners, conv.windows())
+    windows = tensor_maps.Windows(
+        x[::-1],
+        dense_strides(x)[2::-1],
+        (left, top),
+        (right, bottom),
+        (conv.columns.stride, conv.rows.stride),
+        pipeline.DEPTH,
+        frame.pixels,
+    )
+    fields = (
+        struct.windows(conv, x),
+        struct.pixels(conv.output_shape(x)),
+        conv.in_channels,
+        struct.divisor(struct.ceil_div(conv.in_channels, pipeline.DEPTH)),
+        struct.divisor(conv.columns.size),
+    )
+    weight, maps = places[0]["weight"], [(windows, places[0]["x"])]
+    return frame.launcher(function, gpu, task, out, fields, places, weight, maps)
+
+
+FAMILY = Family("hopper_gemm", _Knobs, _VALUES, _usual, _build, Prospect.SLIM)

@@ -1,0 +1,55 @@
+// The items of a tensor, with each one's pixels cut into chunks. No chunk spans two items.
+// Macros: ITEMS, CHUNK.
+#include "common.cuh"
+#include "round.cuh"
+
+enum ItemKind {
+  BATCH,   // those of the tensor's batch
+  ROUND,   // those packed in it
+  WINDOW,  // the valid rows of a round's one piece
+};
+
+struct Span { i64 begin, end; };
+
+struct Item {
+  Span pixels;
+  i64 first_chunk;
+
+  // Each item before it may have had a last chunk that was not full.
+  DEVICE Item(i64 number, i64 begin, i64 count)
+      : pixels{begin, begin + count}, first_chunk(begin / CHUNK + number) {}
+
+  DEVICE i64 number() const { return first_chunk - pixels.begin / CHUNK; }
+
+  // Empty for a chunk that is not its own.
+  DEVICE Span share(i64 chunk) const {
+    const i64 begin = pixels.begin + (chunk - first_chunk) * CHUNK;
+    return {begin, chunk < first_chunk ? begin : min(begin + CHUNK, pixels.end)};
+  }
+};
+
+struct Items {
+  const Round* table;
+  Pixels pixels;
+  i64 batch;
+  i64 offset, stride;  // a piece has (length + offset) / stride rows
+  i64 unit;            // in rows
+
+  DEVICE int count() const { return ITEMS == ROUND ? table->items : batch; }
+
+  DEVICE Item operator[](int number) const {
+    const i64 columns = pixels.columns.value, whole = pixels.rows.value * columns;
+    if (ITEMS == BATCH) return {number, number * whole, whole};
+    const Segment segment = table->item(number);
+    if (ITEMS == WINDOW) return {0, segment.skip * columns, segment.valid * columns};
+    return {number, segment.start * unit * columns, segment.rows(offset, stride) * columns};
+  }
+
+  DEVICE Item last_from(i64 chunk) const {
+    int low = 0;
+    for (int left = count(); left > 1; left -= left / 2) {
+      if ((*this)[low + left / 2].first_chunk <= chunk) low += left / 2;
+    }
+    return (*this)[low];
+  }
+};

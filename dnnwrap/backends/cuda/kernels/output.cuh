@@ -1,0 +1,147 @@
+// Where the tensor cores' sums go: through the epilogue to a dense y, or with UNPACK to a round's
+// targets. With SPLIT, each part of the sums goes to the workspace, and add_parts.cu does the rest.
+// Macros: UNPACK, POSITIONS, SPLIT, VECTOR (that divides y's channels), and the epilogue's.
+#include "common.cuh"
+#include "epilogue.cuh"
+#include "round.cuh"
+
+// The tensor cores leave a lane 2 of every 8 columns. With the weights in this order, those are 8
+// neighbouring channels of every 32, which it can store without asking any other lane.
+constexpr int SPAN = 32, RUN = 8;
+DEVICE int channel_in_column(int column) {
+  return column / SPAN * SPAN + column % 8 / 2 * RUN + column % SPAN / 8 * 2 + column % 2;
+}
+
+struct Output {
+  T* y;
+  const T* bias;
+  const T* residual;
+  const T* positions;
+  Number* partial_sums;  // (part, pixel, channel), with whole runs of channels
+  const Round* table;    // null unless the tensors are packed
+  i64 pixels, channels, unit_pixels;
+  Divisor columns, parts;
+
+  struct Target {
+    i64 pixel;
+    char* start;  // null for a pixel that goes nowhere
+    const T* positions;
+  };
+
+  // The rest of a bucket, past the last item, is left as it is.
+  DEVICE i64 used_pixels(const Round& round) const {
+    if (!UNPACK && !table) return pixels;
+    return min(pixels, (UNPACK ? round.units : table->units) * unit_pixels);
+  }
+
+  DEVICE Target target(const Round& round, i64 pixel, i64 used) const {
+    if (pixel >= used) return {};
+    if (!UNPACK) return {pixel, reinterpret_cast<char*>(y + pixel * channels)};
+    i64 row = pixel;
+    const i64 column = columns.split(row);
+    const Segment segment = round.holding(table, row);
+    row -= segment.start + segment.skip;
+    if (u64(row) >= u64(segment.valid)) return {};
+    return {pixel, start_of(round, segment, row, column),
+            positions + (segment.position + row) * channels};
+  }
+
+  // Finishes COUNT runs of N channels, which start SPAN apart. All loads precede the first store.
+  template <int COUNT, int N>
+  DEVICE void write(const Round& round, Target to, int first, Number (&sums)[COUNT][N]) const {
+    constexpr int PIECES = N / VECTOR;
+    Number values[COUNT * PIECES][VECTOR];
+#pragma unroll
+    for (int i = 0; i < COUNT * PIECES; ++i) {
+      const int channel = first + i / PIECES * SPAN + i % PIECES * VECTOR;
+      const bool exists = channel < int(channels);
+#pragma unroll
+      for (int v = 0; v < VECTOR; ++v) values[i][v] = sums[i / PIECES][i % PIECES * VECTOR + v];
+      if (BIAS) add_if(exists, bias + channel, values[i]);
+      if (RESIDUAL) add_if(exists, residual + to.pixel * channels + channel, values[i]);
+      activate(values[i]);
+      if (POSITIONS) add_if(exists, to.positions + channel, values[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT * PIECES; ++i) {
+      const int channel = first + i / PIECES * SPAN + i % PIECES * VECTOR;
+      if (channel < int(channels)) put(round, to.start, channel, values[i]);
+    }
+  }
+
+  DEVICE Number* partial_sum(i64 part, i64 pixel, int channel) const {
+    return partial_sums + (part * pixels + pixel) * ((channels + RUN - 1) / RUN * RUN) + channel;
+  }
+
+  // A lane's share of 16 pixels by WIDTH spans, from this pixel and channel. `sum(i)` is number i
+  // of its sums, of which 4 belong to each 8 columns.
+  template <int WIDTH, typename Sum>
+  DEVICE void write_tile(const Round& round, i64 used, i64 part, i64 pixel, int channel,
+                         Sum sum) const {
+    constexpr int TOGETHER = WIDTH % 2 ? 1 : WIDTH % 4 ? 2 : 4;
+    pixel += threadIdx.x % 32 / 4;
+    channel += threadIdx.x % 4 * RUN;
+#pragma unroll
+    for (int half = 0; half < 2; ++half, pixel += 8) {
+      const Target to = SPLIT ? Target{} : target(round, pixel, used);
+      if (SPLIT ? pixel >= used : !to.start) continue;
+#pragma unroll
+      for (int span = 0; span < WIDTH; span += TOGETHER) {
+        Number sums[TOGETHER][RUN];
+#pragma unroll
+        for (int i = 0; i < TOGETHER * RUN; ++i) {
+          sums[i / RUN][i % RUN] = sum(span * 16 + i / 2 * 4 + half * 2 + i % 2);
+        }
+        if (SPLIT) write_part(part, pixel, channel + span * SPAN, sums);
+        else write(round, to, channel + span * SPAN, sums);
+      }
+    }
+  }
+
+  // Zeroes the targets' rows past their valid ones. These threads of every block must call it.
+  DEVICE void write_padding(const Round& round, int thread, int threads) const {
+    if (!UNPACK || (round.segment_count == 1 && round.first.valid == round.first.written)) return;
+    const int items = round.items, slices = max(1, int(gridDim.x) / items);
+    const unsigned vectors = channels / VECTOR;
+    const Number zeros[VECTOR] = {};
+    for (i64 job = blockIdx.x; job < i64(items) * slices; job += gridDim.x) {
+      const int item = unsigned(job) / slices, slice = unsigned(job) % slices;
+      const Segment segment = round.segment_count == 1 ? round.repeat(item) : table->item(item);
+      // A warp takes a pixel at a time.
+      const i64 end = segment.written * columns.value, warps = threads / 32;
+      i64 pixel = segment.valid * columns.value + slice * warps + thread / 32;
+      for (; pixel < end; pixel += slices * warps) {
+        i64 row = pixel;
+        const i64 column = columns.split(row);
+        char* start = start_of(round, segment, row, column);
+        for (unsigned i = thread % 32; i < vectors; i += 32) put(round, start, i * VECTOR, zeros);
+      }
+    }
+  }
+
+ private:
+  DEVICE static char* start_of(const Round& round, const Segment& segment, i64 row, i64 column) {
+    return segment.target + row * round.target_row_stride + column * round.target_column_stride;
+  }
+
+  DEVICE static void put(const Round& round, char* start, int channel,
+                         const Number (&values)[VECTOR]) {
+    if (!UNPACK || round.is_dense) return store(reinterpret_cast<T*>(start) + channel, values);
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) {
+      const Number value[1] = {values[v]};
+      store(reinterpret_cast<T*>(start + (channel + v) * round.target_channel_stride), value);
+    }
+  }
+
+  template <int COUNT>
+  DEVICE void write_part(i64 part, i64 pixel, int first, const Number (&sums)[COUNT][RUN]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * COUNT; ++i) {
+      const int run = first + i / 2 * SPAN;
+      const Number* four = sums[i / 2] + i % 2 * 4;
+      const Number values[4] = {four[0], four[1], four[2], four[3]};
+      if (run < int(channels)) store(partial_sum(part, pixel, run + i % 2 * 4), values);
+    }
+  }
+};

@@ -1,0 +1,141 @@
+// Barriers, tensor copies and a warpgroup's matrix instructions, which only sm_90a has.
+// An instruction names each of its sums, so pipeline.py spells those lists out as macros.
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+DEVICE void prefetch(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// A phase ends once all have arrived and all the expected bytes have landed.
+struct Barrier {
+  u64 state;
+
+  DEVICE void start(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals));
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                     shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // At the barrier in the same place in another block of the cluster.
+  DEVICE void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+        "  mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(this)), "r"(rank)
+        : "memory");
+  }
+
+  // Until the phase of this parity has ended. At first, an odd one counts as just ended.
+  DEVICE void wait(unsigned parity) {
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "  @!ended bra AGAIN; }" ::"r"(shared_address(this)), "r"(parity)
+        : "memory");
+  }
+};
+
+// Lets the tensor cores and the copy engine see this thread's barriers and shared stores.
+DEVICE void publish_shared() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+template <int COUNT>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// One tap of consecutive windows, from the window whose corner is (column, row, item).
+DEVICE void copy_windows(void* target, const TensorMap& map, Barrier& done, int channel, int column,
+                         int row, int item, unsigned short right, unsigned short down) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(&done)), "r"(channel), "r"(column), "r"(row), "r"(item),
+      "h"(right), "h"(down)
+      : "memory");
+}
+
+// The box at (first, 0, 0, 0, last), to the same place in each of the cluster's BLOCKS.
+template <int BLOCKS>
+DEVICE void copy_box(void* target, const TensorMap& map, Barrier& done, int first, int last) {
+  if constexpr (BLOCKS == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::"r"(shared_address(target)),
+        "l"(&map), "r"(shared_address(&done)), "r"(first), "r"(0), "r"(last)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%3, %4, %4, %4, %5}], [%2], %6;" ::"r"(
+            shared_address(target)),
+        "l"(&map), "r"(shared_address(&done)), "r"(first), "r"(0), "r"(last),
+        "h"(static_cast<unsigned short>((1 << BLOCKS) - 1))
+        : "memory");
+  }
+}
+
+// Rows of 128 swizzled bytes in shared memory, from a multiple of 1024 bytes.
+struct Matrix {
+  u64 descriptor;
+
+  DEVICE explicit Matrix(const void* start) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(1024 / 16) << 32, UNUSED = 1 << 16;
+    descriptor = SWIZZLE_128 | EIGHT_ROWS | UNUSED | (shared_address(start) & 0x3ffff) / 16;
+  }
+
+  // From a row that is a multiple of 8, the 16 halves that one instruction reads.
+  DEVICE u64 slice(int row, int number) const { return descriptor + row * 8 + number * 2; }
+};
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int LEFT_RUNNING>
+DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT_RUNNING) : "memory");
+}
+
+// Keeps the compiler from moving a use of these registers across a wait or a beginning.
+template <int N>
+DEVICE void pin(float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+template <int N>
+DEVICE void pin(unsigned (&words)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(words[i])::"memory");
+}
+
+// Starts sums += a b^T for 64 rows of a. Each warp holds 16 rows, laid out as `multiply` has them.
+DEVICE void start_product(float (&sums)[TILE_CHANNELS / 2], u64 a, u64 b) {
+  asm volatile(TILE_PRODUCT TILE_FROM_SHARED ", 1, 1, 1, 0, 0;"
+               : TILE_SUMS("+f", sums)
+               : "l"(a), "l"(b));
+}
+DEVICE void start_product(float (&sums)[TILE_CHANNELS / 2], const unsigned* a, u64 b) {
+  asm volatile(TILE_PRODUCT TILE_FROM_REGISTERS ", 1, 1, 1, 0;"
+               : TILE_SUMS("+f", sums)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// Starts sums = a b^T, for 64 rows of b.
+DEVICE void start_narrow_product(float (&sums)[32], const unsigned* a, u64 b) {
+  asm volatile(NARROW_PRODUCT NARROW_FROM_REGISTERS ", 0, 1, 1, 0;"
+               : NARROW_SUMS("=f", sums)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}

@@ -1,0 +1,83 @@
+"""Finding a one-channel convolution that need not be stored, for stem.cuh and stem_reader.cuh."""
+
+from typing import NamedTuple
+
+from dnnwrap import dtypes
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import output
+from dnnwrap.graph.window import LengthRule
+from dnnwrap.planning.protocols import Places
+from dnnwrap.planning.tasks import ConvTask, GapTask, Problem, Task
+
+PATCH_BYTES = 32
+_MOST_TAPS = 15  # the patch's last value is for the bias
+_KEEP_ZERO = (None, "relu", "gelu", "gelu_tanh", "silu", "tanh")
+
+
+def is_stem(task: Task) -> bool:
+    if not isinstance(task, ConvTask) or task.dtype not in dtypes.HALVES:
+        return False
+    # Fused, its input lives as long as its result would have, so it must be no larger.
+    operands = task.operands()
+    return (
+        task.conv.in_channels == 1
+        and task.conv.fan_in <= _MOST_TAPS
+        and not task.epilogue.residual
+        and operands["x"].nbytes <= operands["y"].nbytes
+        and output.has_32_bit_positions(task)
+    )
+
+
+def macros(task: ConvTask) -> struct.Macros:
+    return {
+        "T": task.dtype.name,
+        "STEM_ROWS": task.conv.rows.size,
+        "STEM_COLUMNS": task.conv.columns.size,
+        "STEM_BIAS": task.epilogue.bias,
+    }
+
+
+def fields(task: ConvTask, places: Places) -> struct.Field:
+    return (
+        [struct.pointer(places[0], role) for role in ("x", "weight", "bias")],
+        struct.windows(task.conv, task.shape),
+        task.conv.output_shape(task.shape)[1:],
+    )
+
+
+class Reading(NamedTuple):
+    stem: ConvTask
+    gaps: GapTask | None
+    reader: ConvTask
+
+    def macros(self) -> struct.Macros:
+        return macros(self.stem) | {
+            "GAPS": self.gaps is not None,
+            "STEM_ACTIVATION": output.activation_for_halves(self.stem.epilogue),
+            "KERNEL_ROWS": self.reader.conv.rows.size,
+            "KERNEL_COLUMNS": self.reader.conv.columns.size,
+        }
+
+    def fields(self, places: Places) -> struct.Field:
+        conv, gaps = self.reader.conv, self.gaps
+        rule, unit = (gaps.rule, gaps.unit) if gaps else (LengthRule(), conv.rows.stride)
+        return (
+            fields(self.stem, places),
+            struct.windows(conv, self.reader.shape),
+            struct.pixels(conv.output_shape(self.reader.shape)),
+            struct.pointer(places[1], "table"),
+            (rule.offset, rule.stride, unit),
+            struct.divisor(unit // conv.rows.stride),
+        )
+
+
+def reading(problem: Problem) -> Reading | None:
+    match problem:
+        case (ConvTask() as stem, ConvTask() as reader):
+            gaps = None
+        case (ConvTask() as stem, GapTask(value=0) as gaps, ConvTask() as reader):
+            pass
+        case _:
+            return None
+    is_fit = is_stem(stem) and stem.epilogue.activation in _KEEP_ZERO
+    return Reading(stem, gaps, reader) if is_fit and output.has_32_bit_positions(reader) else None
