@@ -9,6 +9,7 @@ import pytest
 
 import dnnwrap as dw
 from dnnwrap.backends import devices
+from dnnwrap.settings import Settings
 
 NEEDS = ("cudnn", "upstream", "gpu")  # each is also a folder and a marker
 
@@ -34,6 +35,11 @@ def pytest_addoption(parser):
         choices=NEEDS,
         help="fail, and do not skip, where this need is not met",
     )
+    parser.addoption(
+        "--provider",
+        choices=("cudnn", "kernels"),
+        help="who convolves on a GPU, in each runtime that does not say",
+    )
 
 
 def pytest_configure(config):
@@ -47,6 +53,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path):
     # These import what they need at the top.
     need = collection_path.name
+    need = "cudnn" if need in ("kernels", "emulator") else need
     return True if need in ("cudnn", "upstream") and unmet(need) else None
 
 
@@ -66,6 +73,19 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["DNNWRAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forced_provider(pytestconfig):
+    name, parse = pytestconfig.getoption("--provider"), Settings.parse
+
+    def pinned(values):
+        return parse({**values, "providers": values.get("providers") or [name, "numpy"]})
+
+    with pytest.MonkeyPatch.context() as patch:
+        if name:
+            patch.setattr(Settings, "parse", pinned)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -36,20 +36,9 @@ def test_random_stacks(device, tmp_path, seed, has_blocks):
     for limit in ("1GiB", needed, 3 * dw.Runtime(arena_limit=needed).settings.arena_limit):
         with dw.Runtime(device, arena_limit=limit, tune="heuristic") as runtime:
             model = stack.load(runtime)
-            y, out_lengths = model(stack.padded(items), lengths)
-            for item, listed, padded, length in zip(
-                items, model(items), y, out_lengths, strict=True
-            ):
-                stack.check(stack.by_time(listed), item)
-                stack.check(stack.by_time(padded)[:length], item)
-                assert not stack.by_time(padded)[length:].any()
-            pair = np.stack([items[0], -items[0]])
-            for item, dense in zip(pair, model(pair), strict=True):
-                stack.check(stack.by_time(dense), item)
-            if stack.can_stream:
-                stack.check(stack.streamed(model, items[0], [0, 1, 7, 67, 200]), items[0])
-                for item in items[1:6]:
-                    stack.check(stack.streamed(model, item, [0, 1, 1, 2]), item)
+            stack.check_every_way_in(model, lengths)
+            for item in items[1:6] if stack.can_stream else ():
+                stack.check(stack.streamed(model, item, [0, 1, 1, 2]), item)
             assert runtime.stats().arena_bytes <= runtime.settings.arena_limit
 
 

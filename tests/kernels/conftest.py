@@ -1,0 +1,79 @@
+"""These run on a GPU and in the emulator, each time with one of our kernels made to win."""
+
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+import dnnwrap as dw
+from dnnwrap.backends.cuda import driver
+from dnnwrap.backends.cuda.kernels import provider
+from dnnwrap.planning.tasks import ConvTask
+from tests import emulator
+
+
+@pytest.fixture(scope="session")
+def builds(tmp_path_factory):
+    return tmp_path_factory.mktemp("emulator")
+
+
+@pytest.fixture(scope="module", params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, builds):
+    with ExitStack() as owner:
+        if request.param == "emulator":
+            if not shutil.which("g++") and "cudnn" not in request.config.getoption("--require"):
+                pytest.skip("the emulator needs g++")
+            owner.enter_context(emulator.installed(builds))
+        driver.device_count()
+        yield driver.device_facts(0)
+
+
+@pytest.fixture
+def on_gpu(gpu):
+    """Copies an array there, with its strides."""
+    if gpu is emulator.GPU:
+        return lambda array: array.copy("K").view(emulator.DeviceArray)
+    import cupy
+
+    return lambda array: cupy.array(array, order="K")
+
+
+class Forced:
+    """Stands in for the choice: a family runs wherever it can, and `engines` lists its offers."""
+
+    def __init__(self, gpu, patch):
+        self.engines = set()
+        self._gpu, self._patch = gpu, patch
+
+    def runtime(self, name, rng=None, knobs=None, **settings):
+        """With `rng`, any setting that the family accepts and that has these knobs."""
+        [family] = [each for each in provider.FAMILIES if each.name == name]
+        if name in ("hopper_gemm", "stem_gemm") and self._gpu.capability != (9, 0):
+            pytest.skip(f"{name} is for sm_90")
+
+        def offers(problem):
+            if rng is None:
+                return family.offers(problem, self._gpu)[:1]
+            for _ in range(500):
+                setting = {knob: rng.choice(values) for knob, values in family.values.items()}
+                if offer := family.named(
+                    problem, self._gpu, family.engine(setting | (knobs or {}))
+                ):
+                    return [offer]
+            return []
+
+        def candidates(kernels, problem, limit):
+            found = [each for each in offers(problem) if each.workspace <= limit]
+            self.engines.update(each.engine for each in found)
+            # A pack that convolves could tie with the family's route.
+            is_rival = len(problem) > 1 and isinstance(problem[1], ConvTask)
+            found = found or ([] if is_rival else provider.offers(problem))
+            return [kernels._candidate(each) for each in found if each.workspace <= limit]
+
+        self._patch.setattr(provider.KernelProvider, "candidates", candidates)
+        return dw.Runtime("cuda", providers=["kernels"], tune="heuristic", **settings)
+
+
+@pytest.fixture
+def forced(gpu, monkeypatch):
+    return Forced(gpu, monkeypatch)
