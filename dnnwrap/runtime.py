@@ -15,6 +15,7 @@ from dnnwrap.errors import DeviceError, InputError
 from dnnwrap.planning.executor import Executor, closed_error
 from dnnwrap.planning.program import Program
 from dnnwrap.planning.reports import Stats
+from dnnwrap.planning.search_log import SearchLog
 from dnnwrap.planning.store import Store
 from dnnwrap.planning.work import Work
 from dnnwrap.settings import Settings
@@ -36,6 +37,8 @@ class Runtime:
         arena_size: Size | None = None,
         arena_limit: Size | None = None,
         tune: str | None = None,
+        search_trials: int | None = None,
+        search_log: str | os.PathLike[str] | None = None,
         providers: Sequence[str] | None = None,
         allow_tf32: bool | None = None,
         max_plans: int | None = None,
@@ -44,6 +47,7 @@ class Runtime:
         given = locals()
         self.settings = Settings.parse({name: given[name] for name in settings.NAMES})
         self.store = Store(self.settings.cache_folder())
+        self._log = SearchLog(self.settings, self.store)
         self._executors: dict[int, Executor] = {}  # by the device of the input
         self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, _close_all, self._executors)
@@ -152,7 +156,7 @@ class Runtime:
                 f"{'the CPU' if device == HOST else 'a GPU'}. Allow {' or '.join(usable)}."
             )
         backend = devices.open_backend(device, self.settings, self.store)
-        return Executor(backend, self.settings, self.store)
+        return Executor(backend, self.settings, self.store, self._log)
 
 
 def _close_all(executors: dict[int, Executor]) -> None:

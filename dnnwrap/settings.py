@@ -26,6 +26,8 @@ class Settings:
     arena_size: int = 0
     arena_limit: int = 2 << 30
     tune: str = "measure"
+    search_trials: int = 32
+    search_log: Path | None = None
     providers: tuple[str, ...] = PROVIDERS
     allow_tf32: bool = False
     max_plans: int = 1024
@@ -65,8 +67,8 @@ def read_file(source: str | os.PathLike[str]) -> dict[str, Any]:
         if value is not None:
             with section.blamed(name):
                 values[name] = _PARSERS[name](name, value)
-    if "cache_dir" in values:
-        values["cache_dir"] = path.absolute().parent / values["cache_dir"]
+    for name in values.keys() & {"cache_dir", "search_log"}:
+        values[name] = path.absolute().parent / values[name]
     return values
 
 
@@ -123,6 +125,8 @@ _PARSERS: dict[str, Callable[[str, object], Any]] = {
     "arena_size": parse_size,
     "arena_limit": parse_size,
     "tune": lambda name, value: checks.choice("tune mode", value, TUNE_MODES),
+    "search_trials": lambda name, value: checks.integer(name, value, least=0),
+    "search_log": parse_path,
     "providers": _parse_providers,
     "allow_tf32": checks.boolean,
     "max_plans": checks.integer,

@@ -1,11 +1,14 @@
 """dnnwrap explain"""
 
+from collections.abc import Iterator
+from itertools import chain, starmap
 from typing import Annotated
 
 import typer
 
 import dnnwrap
 from dnnwrap.cli import options, output
+from dnnwrap.planning.reports import Ceilings, StepReport
 from dnnwrap.settings import format_size
 
 
@@ -19,27 +22,46 @@ def explain(
     width: options.Width = None,
     json: options.Json = False,
 ) -> None:
-    """Show each step of a plan: what was fused, provider, engine, workspace and time."""
+    """Show each step of a plan: what was fused, its time beside its floor, and who won it."""
     loaded = load(runtime=runtime)
     report = dnnwrap.explain(loaded, batch, length, width=width)
     if json:
         output.as_json(report)
         return
-    rows = (
-        (
-            step.layer,
-            " + ".join(step.fused),
-            step.provider,
-            step.engine,
-            format_size(step.workspace_bytes),
-            output.duration(step.seconds),
-        )
-        for step in report.steps
-    )
-    output.table(("layer", "fused", "provider", "engine", "workspace", "time"), rows, numbers=2)
+    # Two tables, because an engine's name alone can take half of a terminal's width.
+    headers = ("step", "layer", "fused", "workspace", "time", "floor", "x floor")
+    output.table(headers, starmap(_times, enumerate(report.steps, start=1)), numbers=4)
+    print()
+    rows = chain.from_iterable(starmap(_engines, enumerate(report.steps, start=1)))
+    output.table(("step", "provider", "engine", "when tuned"), rows, numbers=1)
     if report.rounds > 1:
         print(f"\nThe work is split into {report.rounds} rounds, of which this is one.")
     print(
         f"\nA call takes {output.duration(report.seconds)} on {report.device}, "
         f"in an arena of {format_size(report.arena_bytes)}."
     )
+    if report.ceilings:
+        print(f"The floors assume {_rates(report.ceilings)}, as measured there.")
+
+
+def _times(number: int, step: StepReport) -> tuple[object, ...]:
+    floor = step.floor_seconds
+    return (
+        *(number, step.layer, " + ".join(step.fused), format_size(step.workspace_bytes)),
+        output.duration(step.seconds),
+        *((output.duration(floor), f"{step.seconds / floor:.2f}") if floor else ("-", "-")),
+    )
+
+
+def _engines(number: int, step: StepReport) -> Iterator[tuple[object, ...]]:
+    yield number, step.provider, step.engine, "winner"
+    for each in step.runners_up:
+        yield "", each.provider, each.engine, f"{each.times_slower:.2f}x"
+
+
+def _rates(ceilings: Ceilings) -> str:
+    rates = (
+        (ceilings.multiply_adds_per_second, "G multiply-adds/s"),
+        (ceilings.bytes_per_second, "GB/s"),
+    )
+    return " and ".join(f"{rate / 1e9:,.1f} {unit}" for rate, unit in rates if rate) or "nothing"

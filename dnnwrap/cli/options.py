@@ -23,6 +23,8 @@ _RUNTIME_FLAGS: dict[str, tuple[type, str]] = {
     "arena_size": (str, "Arena memory to allocate at the start."),
     "arena_limit": (str, "The cap on intermediates plus workspace."),
     "tune": (str, "heuristic, measure or search."),
+    "search_trials": (int, "Settings of knobs that a search tries for each problem."),
+    "search_log": (str, "The file in which a search logs its trials, and resumes from."),
     "providers": (str, "Some of cudnn, kernels and numpy, with commas between."),
     "allow_tf32": (bool, "Let float32 run as TF32."),
     "max_plans": (int, "The size of the plan cache."),
@@ -30,15 +32,17 @@ _RUNTIME_FLAGS: dict[str, tuple[type, str]] = {
 }
 
 
-def _flag(name: str, kind: Any, default: Any, text: str, **rest: Any) -> Parameter:
-    option = typer.Option(help=text, **rest)
+def _flag(name: str, kind: Any, default: Any, text: str, *spellings: str, **rest: Any) -> Parameter:
+    option = typer.Option(*spellings, help=text, **rest)
     return Parameter(
         name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
     )
 
 
-def _replacing(command: Command, name: str, added: list[Parameter], wrapped: Command) -> Command:
-    """Show Typer the command's parameters, with these in place of one."""
+def _replacing(
+    command: Command, name: str | None, added: list[Parameter], wrapped: Command
+) -> Command:
+    """Show Typer the command's parameters, with these in place of the one that is named."""
     own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
     first = [each for each in added if each.kind is not Parameter.KEYWORD_ONLY]
     merged = [*first, *own, *added[len(first) :]]
@@ -64,6 +68,33 @@ def with_runtime(command: Command) -> Command:
 
     flags = [_flag(name, kind | None, None, text) for name, (kind, text) in _RUNTIME_FLAGS.items()]
     return _replacing(command, "runtime", flags, wrapped)
+
+
+def with_search(command: Command) -> Command:
+    """Give a command that has `with_runtime` short flags for a search. Each of them starts one."""
+    added = [
+        _flag("search", bool, False, "Search over the engines' knobs: --tune search.", "--search"),
+        _flag("trials", int | None, None, "Search, with this as --search-trials.", metavar="N"),
+        _flag("log", str | None, None, "Search, with this as --search-log.", metavar="FILE"),
+    ]
+
+    def wrapped(search: bool, trials: int | None, log: str | None, **arguments: Any) -> None:
+        if search or trials is not None or log is not None:
+            flag = "--search" if search else "--log" if trials is None else "--trials"
+            for short, name, value in (
+                (flag, "tune", "search"),
+                ("--trials", "search_trials", trials),
+                ("--log", "search_log", log),
+            ):
+                if value is not None and arguments[name] not in (None, value):
+                    raise dnnwrap.InputError(
+                        f"{short} contradicts --{name.replace('_', '-')} {arguments[name]}. "
+                        "Give only one of them."
+                    )
+                arguments[name] = arguments[name] if value is None else value
+        command(**arguments)
+
+    return _replacing(command, None, added, wrapped)
 
 
 def with_model(default_weights: str | None) -> Callable[[Command], Command]:

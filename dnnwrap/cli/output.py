@@ -22,7 +22,9 @@ def note(message: str) -> None:
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
     """The last `numbers` columns are aligned to the right."""
     columns = (
-        Column(header, overflow="fold", justify="right" if len(headers) - i <= numbers else "left")
+        Column(header, justify="right", no_wrap=True)
+        if len(headers) - i <= numbers
+        else Column(header, overflow="fold")
         for i, header in enumerate(headers)
     )
     grid = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -10,7 +10,9 @@ from dnnwrap.settings import format_size
 
 
 def store(
-    clear: Annotated[bool, typer.Option("--clear", help="Delete every entry.")] = False,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Delete every entry, and the default search log.")
+    ] = False,
     config: Annotated[
         str, typer.Option(help="A settings file that names a cache_dir.")
     ] = "default",
@@ -18,9 +20,9 @@ def store(
     json: options.Json = False,
 ) -> None:
     """Show the tuning store, or clear it."""
-    # With these two, a runtime opens no device.
+    # With these, a runtime opens no device and no log.
     found = dnnwrap.Runtime.from_yaml(
-        config, cache_dir=cache_dir, device="auto", arena_size=0
+        config, cache_dir=cache_dir, device="auto", arena_size=0, tune="measure"
     ).store
     output.note(
         f"Deleted {found.clear()} entries from {found.folder}" if clear else str(found.folder)

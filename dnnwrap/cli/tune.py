@@ -12,6 +12,7 @@ from dnnwrap.cli import options, output
 from dnnwrap.settings import format_size
 
 
+@options.with_search
 @options.with_runtime
 @options.with_model(default_weights="random")
 def tune(
@@ -40,6 +41,8 @@ def tune(
         output.note(f"error: cannot save to {runtime.store.folder}: {runtime.store.failure}.")
         raise typer.Exit(output.FAILED)
     stats = runtime.stats()
+    if runtime.settings.tune == "search" and stats.tunings:
+        output.note(f"The trials are in {runtime.settings.search_log or runtime.store.logs[-1]}.")
     if json:
         output.as_json(stats)
     else:

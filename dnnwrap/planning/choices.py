@@ -4,18 +4,21 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dnnwrap.errors import DeviceError
 from dnnwrap.graph.ops import Shape
+from dnnwrap.planning.contest import Pick
 from dnnwrap.planning.lru import LRU
 from dnnwrap.planning.protocols import Backend, Candidate, Operation, Rejected
+from dnnwrap.planning.reports import RunnerUp
 from dnnwrap.planning.routes import Choice, Route, routes
 from dnnwrap.planning.schedule import Entry
+from dnnwrap.planning.search_log import SearchLog
 from dnnwrap.planning.store import Store, key_digest
-from dnnwrap.planning.tuner import Leg, Pick, Solution, Tuner
+from dnnwrap.planning.tuner import Leg, Solution, Tuner
 from dnnwrap.settings import TUNE_MODES, Settings
 
 _CLASSES_REMEMBERED = 1024
@@ -34,18 +37,20 @@ def class_of_shape(x: Shape) -> tuple[int, ...]:
 class Chosen(NamedTuple):
     choices: list[Choice]
     is_best: bool  # or else a faster way was passed over, because it would have had to compile
+    runners_up: Sequence[tuple[RunnerUp, ...]]  # for each choice, or else empty
 
 
 class _Class(NamedTuple):
     digest: str  # of all that its solutions depend on
     about: str
     tune: str  # the most thorough mode that found any of them
+    trials: int  # of that search
     solutions: list[Solution]
 
 
 class Chooser:
-    def __init__(self, backend: Backend, settings: Settings, store: Store) -> None:
-        self.tuner = Tuner(backend, settings)
+    def __init__(self, backend: Backend, settings: Settings, store: Store, log: SearchLog) -> None:
+        self.tuner = Tuner(backend, settings, log)
         self._backend = backend
         self._settings = settings
         self._store = store
@@ -74,17 +79,18 @@ class Chooser:
             if not may_compile and self._would_compile(known, shapes, solution):
                 postponed.append(solution)
             elif choices := recall(solution):
-                return Chosen(choices, not postponed)
-        if choices := next(filter(None, map(recall, postponed)), None):
-            return Chosen(choices, True)
+                return Chosen(choices, not postponed, solution.runners_up)
+        for solution in postponed:
+            if choices := recall(solution):
+                return Chosen(choices, True, solution.runners_up)
 
         found = self.tuner.solve(entries, workspace_limit)
         known.solutions[_MOST_SOLUTIONS - len(found) :] = found
         if self._settings.tune != "heuristic":
-            content = json.dumps({"tune": known.tune, "solutions": known.solutions})
-            self._store.write("choices", known.digest, known.about, content.encode())
-        if choices := next(filter(None, map(recall, found)), None):
-            return Chosen(choices, True)
+            self._store.write("choices", known.digest, known.about, _serialized(known))
+        for solution in found:
+            if choices := recall(solution):
+                return Chosen(choices, True, solution.runners_up)
         raise DeviceError(f"{name}: an engine that ran while it was tuned now refuses the work.")
 
     def _stored(self, name: str, key: object) -> _Class:
@@ -92,24 +98,19 @@ class Chooser:
         digest = key_digest(
             (identity, settings.allow_tf32, settings.providers, settings.workspace_limit, key)
         )
-        known = _Class(digest, f"{name} on {identity[0]}", settings.tune, [])
+        trials = settings.search_trials if settings.tune == "search" else 0
+        known = _Class(digest, f"{name} on {identity[0]}", settings.tune, trials, [])
         with suppress(ValueError, KeyError, TypeError):
             entry = json.loads(self._store.read("choices", digest) or b"")
-            if TUNE_MODES.index(entry["tune"]) >= TUNE_MODES.index(settings.tune):
-                known.solutions[:] = [
-                    tuple(
-                        Leg(start, kind, tuple(map(Pick._make, picks)))
-                        for start, kind, picks in legs
-                    )
-                    for legs in entry["solutions"]
-                ]
-                return known._replace(tune=entry["tune"])
+            tune, done = entry["tune"], entry.get("trials", 0)
+            if (TUNE_MODES.index(tune), done) >= (TUNE_MODES.index(settings.tune), trials):
+                return known._replace(tune=tune, trials=done, solutions=_solutions(entry))
         return known
 
     def _would_compile(self, known: _Class, shapes: object, solution: Solution) -> bool:
         return any(
             pick.compiles_each_shape and not self._store.has("plan", (known.digest, shapes, leg))
-            for leg in solution
+            for leg in solution.legs
             for pick in leg.picks
         )
 
@@ -124,7 +125,7 @@ class Chooser:
     ) -> list[Choice] | None:
         """None if it does not suit this size, or this version's routes and providers."""
         choices, reached = [], 0
-        for leg in solution:
+        for leg in solution.legs:
             route = ways.get((leg.start, leg.kind))
             if (
                 route is None
@@ -158,6 +159,27 @@ class Chooser:
             with suppress(Rejected):
                 self._store.write("plan", key, about, operation.serialize())
         return operation
+
+
+def _serialized(known: _Class) -> bytes:
+    entry = {
+        "tune": known.tune,
+        "trials": known.trials,
+        "solutions": [solution.legs for solution in known.solutions],
+        "runners_up": [solution.runners_up for solution in known.solutions],
+    }
+    return json.dumps(entry, default=astuple).encode()
+
+
+def _solutions(entry: Mapping[str, Any]) -> list[Solution]:
+    runners_up = entry.get("runners_up") or [()] * len(entry["solutions"])
+    return [
+        Solution(
+            tuple(Leg(start, kind, tuple(map(Pick._make, picks))) for start, kind, picks in legs),
+            tuple(tuple(RunnerUp(*each) for each in run) for run in others),
+        )
+        for legs, others in zip(entry["solutions"], runners_up, strict=True)
+    ]
 
 
 def _without_size(entry: Entry) -> object:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from dnnwrap import arrays
 from dnnwrap.arrays import HOST, View
 from dnnwrap.errors import Error, LimitError
 from dnnwrap.planning import staging
+from dnnwrap.planning.floors import Gauge, floor_seconds
 from dnnwrap.planning.plan_cache import PlanCache
 from dnnwrap.planning.protocols import Backend
-from dnnwrap.planning.reports import Explanation, Stats, StepReport
+from dnnwrap.planning.reports import Ceilings, Explanation, Stats, StepReport
+from dnnwrap.planning.search_log import SearchLog
 from dnnwrap.planning.staging import Staging
 from dnnwrap.planning.store import Store
 from dnnwrap.planning.timing import race
@@ -27,15 +29,16 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Executor:
-    def __init__(self, backend: Backend, settings: Settings, store: Store) -> None:
+    def __init__(self, backend: Backend, settings: Settings, store: Store, log: SearchLog) -> None:
         self.backend = backend
         self.device = backend.device
         self._lock = threading.Lock()
         self._is_closed = False
         self._staging = Staging(backend)
+        self._gauge = Gauge(backend, settings, store)
         try:
             with self._entered(backend.stream):
-                self._plans = PlanCache(backend, settings, store)
+                self._plans = PlanCache(backend, settings, store, log)
         except BaseException:
             backend.close()
             raise
@@ -63,8 +66,8 @@ class Executor:
         with self._entered(self.backend.stream):
             yield self._plans
 
-    def explain(self, work: Work, x: View, repeats: int) -> Explanation:
-        """Time a call on a host array `repeats` times, and each stage of its fullest plan."""
+    def explain(self, work: Work, x: View, repeats: int, by_step: bool) -> Explanation:
+        """Time a call on a host array `repeats` times, and maybe each stage of its fullest plan."""
         backend = self.backend
         [(dims, _)] = work.check([x], None).results
         with self.planning() as plans, ExitStack() as owner:
@@ -86,21 +89,26 @@ class Executor:
                 *((len(plan.stages), plan.arena_bytes) for plan, _, _ in turns()), strict=True
             )
             planning = time.perf_counter() - start
-            suspended = islice(turns(), counts.index(max(counts)), None)  # it holds the addresses
-            steps = self._time_stages(next(suspended))
+            steps, ceilings = [], None
+            if by_step:
+                ceilings = self._gauge.ceilings(work.program.dtype)
+                # The suspended iterator holds the addresses.
+                suspended = islice(turns(), counts.index(max(counts)), None)
+                steps = self._time_stages(next(suspended), ceilings)
             times = [backend.time(launch, ()) for _ in range(repeats + 1)][1:]
-        seconds = float(np.median(times))
-        return Explanation(backend.description, steps, len(sizes), max(sizes), seconds, planning)
+        whole = (len(sizes), max(sizes), float(np.median(times)), planning)
+        return Explanation(backend.description, steps, *whole, ceilings)
 
-    def _time_stages(self, turn: Turn) -> list[StepReport]:
+    def _time_stages(self, turn: Turn, ceilings: Ceilings) -> list[StepReport]:
         plan, call, addresses = turn
         plan.run(call, addresses, self.backend.stream)
         steps = []
-        for stage in plan.stages:
+        for stage, runners_up in zip(plan.stages, chain(plan.runners_up, repeat(())), strict=False):
             launch = stage.bind(None if stage.is_replayed else call)
             [seconds] = race(self.backend, [launch], addresses + plan.addresses, stage.is_replayed)
             facts = (stage.layer, stage.labels, stage.provider, stage.engine, stage.workspace)
-            steps.append(StepReport(*facts, seconds))
+            floor = floor_seconds(stage.problem, ceilings)
+            steps.append(StepReport(*facts, seconds, floor, runners_up))
         return steps
 
     def stats(self) -> Stats:

@@ -13,8 +13,10 @@ from dnnwrap.planning.arena_layout import Lifetime, lay_out
 from dnnwrap.planning.lru import LRU
 from dnnwrap.planning.program import Call
 from dnnwrap.planning.protocols import NO_SLOT, Backend, Launch, Operation, Place, Rejected
+from dnnwrap.planning.reports import RunnerUp
 from dnnwrap.planning.routes import Choice, Run
 from dnnwrap.planning.schedule import Buffer, Entry
+from dnnwrap.planning.tasks import Problem
 
 _BINDINGS_REMEMBERED = 32
 _SlotOf = Callable[[Buffer, int], tuple[int, int | None]]  # and any fixed address, at an offset
@@ -42,6 +44,7 @@ class Stage:
 
     layer: str
     labels: tuple[str, ...]
+    problem: Problem
     provider: str
     engine: str
     workspace: int
@@ -75,9 +78,11 @@ class Plan:
         caller_slots: int,
         locate: Callable[[Stored], int],
         is_best: bool = True,
+        runners_up: Sequence[tuple[RunnerUp, ...]] = (),
     ) -> None:
         self.arena_bytes = layout.nbytes
         self.is_best = is_best
+        self.runners_up = runners_up  # for each stage, or else empty
         self.addresses = [arena + offset for offset in layout.workspace_offsets]
 
         def slot_of(run: Run, buffer: Buffer, offset: int) -> tuple[int, int | None]:
@@ -135,6 +140,7 @@ def _stage(owner: ExitStack, choice: Choice, slot_of: _SlotOf, workspace_slot: i
     return Stage(
         layer,
         tuple(label for entry in run.entries for label in entry.labels),
+        run.problem,
         candidate.provider,
         candidate.engine,
         candidate.workspace,

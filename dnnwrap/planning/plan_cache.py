@@ -23,6 +23,7 @@ from dnnwrap.planning.program import Program, Signature
 from dnnwrap.planning.protocols import Backend, Candidate, Operation
 from dnnwrap.planning.routes import Choice, Run
 from dnnwrap.planning.schedule import Entry, schedule
+from dnnwrap.planning.search_log import SearchLog
 from dnnwrap.planning.store import Store
 from dnnwrap.settings import Settings, format_size
 
@@ -48,9 +49,9 @@ class _Needs:
 class PlanCache:
     """Not thread-safe, and used only between the backend's `enter` and `leave`."""
 
-    def __init__(self, backend: Backend, settings: Settings, store: Store) -> None:
+    def __init__(self, backend: Backend, settings: Settings, store: Store, log: SearchLog) -> None:
         self.hits = self.misses = self.arena_allocations = 0
-        self.chooser = Chooser(backend, settings, store)
+        self.chooser = Chooser(backend, settings, store, log)
         self.arena_limit = settings.arena_limit
         self._backend = backend
         self._settings = settings
@@ -103,7 +104,7 @@ class PlanCache:
                 for each in wanted
             ]
             with ThreadPoolExecutor(os.cpu_count(), initializer=self._backend.adopt_thread) as pool:
-                for choices, _ in chosen:
+                for choices, *_ in chosen:
                     choices[:] = [Choice(run, _ahead(owner, pool, each)) for run, each in choices]
             for signature, each in zip(wanted, chosen, strict=True):
                 self._pinned[signature] = self._make(program, signature, each)
@@ -179,7 +180,16 @@ class PlanCache:
         self._grow(layout.nbytes)
         self._hold_program(program)
         slots, arena = len(signature.inputs) + 1, self.arena.address
-        plan = Plan(self._backend, choices, layout, arena, slots, self._locate, chosen.is_best)
+        plan = Plan(
+            self._backend,
+            choices,
+            layout,
+            arena,
+            slots,
+            self._locate,
+            chosen.is_best,
+            chosen.runners_up,
+        )
         if program.packer:
             plan.bind(None)
         return plan

@@ -14,6 +14,21 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class RunnerUp:
+    provider: str
+    engine: str
+    times_slower: float  # than the winner, when they were timed together
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The best that the device was measured to do. None where no candidate could show it."""
+
+    bytes_per_second: float | None
+    multiply_adds_per_second: float | None
+
+
+@dataclass(frozen=True)
 class StepReport:
     layer: str
     fused: tuple[str, ...]
@@ -21,6 +36,8 @@ class StepReport:
     engine: str
     workspace_bytes: int
     seconds: float
+    floor_seconds: float  # what its arithmetic or its traffic takes at the ceilings, if longer
+    runners_up: tuple[RunnerUp, ...]
 
 
 @dataclass(frozen=True)
@@ -31,3 +48,4 @@ class Explanation:
     arena_bytes: int
     seconds: float  # of the whole call, with its input already on the device
     planning_seconds: float  # compiling and tuning, unless the plan was already made
+    ceilings: Ceilings | None  # that the steps' floors rest on, where there are steps

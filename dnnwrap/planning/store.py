@@ -29,7 +29,7 @@ _ABANDONED_SECONDS = 3600  # after which a partial file's writer must have died
 
 @dataclass(frozen=True)
 class Group:
-    kind: str  # "choices", "plan" or "kernel"; "unreadable" for what this version cannot use
+    kind: str  # "choices", "plan", "kernel", "ceiling" or "log"; "unreadable" if of no use
     about: str
     entries: int
     bytes: int
@@ -38,6 +38,8 @@ class Group:
 class Store:
     def __init__(self, cache_folder: Path) -> None:
         self.folder = cache_folder.absolute() / "store"
+        # The default log of searches, in two parts so that the older can be dropped.
+        self.logs = (self.folder / "search.older.jsonl", self.folder / "search.jsonl")
         self.failure: str | None = None  # why the last entry that was not saved could not be
 
     def contents(self) -> list[Group]:
@@ -46,11 +48,13 @@ class Store:
         for path, status in self._files(_SUFFIX):
             header, _ = _parsed(path) or ({"kind": "unreadable"}, b"")
             sizes[str(header.get("kind")), str(header.get("about", ""))].append(status.st_size)
+        for _, status in self._logs():
+            sizes["log", "resuming a search"].append(status.st_size)
         return [Group(*name, len(each), sum(each)) for name, each in sorted(sizes.items())]
 
     def clear(self) -> int:
-        """Delete every entry, and return how many there were."""
-        found = self._files(_SUFFIX)
+        """Delete every entry and the default search log, and return how many there were."""
+        found = self._files(_SUFFIX) + self._logs()
         try:
             for path, _ in found + self._files(files.PARTIAL_SUFFIX):
                 path.unlink(missing_ok=True)
@@ -84,14 +88,21 @@ class Store:
             "sha256": digest,
         }
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if self._is_private():
+            if self.prepare():
                 files.write_whole(path, json.dumps(header).encode() + b"\n" + content)
                 self._trim()
             else:
                 self.failure = "it is not private"
         except OSError as error:
             self.failure = error.strerror or str(error)
+
+    def prepare(self) -> bool:
+        """Make the folder, and say whether it may be used. Raises OSError. Not public."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self._is_private()
+
+    def _logs(self) -> list[tuple[Path, os.stat_result]]:
+        return [file for file in self._files(".jsonl") if file[0] in self.logs]
 
     def _path(self, kind: str, key: object) -> Path:
         return self.folder / (key_digest((kind, key)) + _SUFFIX)

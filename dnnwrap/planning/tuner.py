@@ -1,44 +1,26 @@
 """The choice of candidates: drop those that break a promise, time the rest, keep the best route."""
 
 import math
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from itertools import repeat
-from operator import attrgetter, itemgetter
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from dnnwrap.errors import LimitError
+from dnnwrap.planning.contest import Pick, Ranking, contest
 from dnnwrap.planning.lru import LRU
-from dnnwrap.planning.protocols import (
-    Backend,
-    Candidate,
-    Launch,
-    Operation,
-    Prospect,
-    Provider,
-    Rejected,
-)
+from dnnwrap.planning.protocols import Backend, Candidate, Prospect
+from dnnwrap.planning.reports import RunnerUp
 from dnnwrap.planning.routes import Run, routes
 from dnnwrap.planning.schedule import Entry
+from dnnwrap.planning.search import search
+from dnnwrap.planning.search_log import SearchLog
 from dnnwrap.planning.tasks import ConvTask, Problem
-from dnnwrap.planning.timing import race
-from dnnwrap.planning.trial import Trial, activation_bytes, shrunk_to_fit
 from dnnwrap.settings import Settings, format_size
 
 _OUTCOMES_REMEMBERED = 1024
-_UNTIMED_COST = 1.0  # with no times, the route with the fewest launches wins
+_RUNNERS_UP = 3
 _LAST_RESORT_COST = 1e6
-
-
-class Pick(NamedTuple):
-    """A candidate by name."""
-
-    provider: str
-    engine: str
-    compiles_each_shape: bool
 
 
 class Leg(NamedTuple):
@@ -49,27 +31,26 @@ class Leg(NamedTuple):
     picks: tuple[Pick, ...]
 
 
-Solution = tuple[Leg, ...]
-
-
-class _Contender(NamedTuple):
-    offer: Candidate
-    operation: Operation
-    launch: Launch
+class Solution(NamedTuple):
+    legs: tuple[Leg, ...]
+    runners_up: tuple[tuple[RunnerUp, ...], ...] = ()  # for each run of each leg, where known
 
 
 class _Outcome(NamedTuple):
     winner: Pick | None
     cost: float  # in seconds, where it was timed
+    runners_up: tuple[RunnerUp, ...]
     rejections: Counter[str]
 
 
 class Tuner:
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: Settings, log: SearchLog) -> None:
         self.tunings = 0
         self._races = 0
         self._backend = backend
         self._settings = settings
+        self._log = log
+        self._searches: LRU[tuple[Problem, int, bool], Ranking] = LRU(_OUTCOMES_REMEMBERED)
         self._outcomes: LRU[tuple[Problem, int, bool, bool], _Outcome] = LRU(_OUTCOMES_REMEMBERED)
 
     def solve(self, entries: Sequence[Entry], workspace_limit: int) -> list[Solution]:
@@ -78,9 +59,9 @@ class Tuner:
         if len(entries) not in paths:
             raise self._no_candidate(entries[max(paths)], workspace_limit)
         solutions = [paths[len(entries)][1]]
-        if any(pick.compiles_each_shape for leg in solutions[0] for pick in leg.picks):
+        if any(pick.compiles_each_shape for leg in solutions[0].legs for pick in leg.picks):
             paths = self._paths(entries, workspace_limit, may_compile=False)
-            cost, solution = paths.get(len(entries), (math.inf, ()))
+            cost, solution = paths.get(len(entries), (math.inf, Solution(())))
             if cost < _LAST_RESORT_COST:
                 solutions.append(solution)
         self.tunings += self._races > races
@@ -90,21 +71,22 @@ class Tuner:
         self, entries: Sequence[Entry], workspace_limit: int, may_compile: bool
     ) -> dict[int, tuple[float, Solution]]:
         """The cheapest way to each entry that can be reached. The edges are routes."""
-        best: dict[int, tuple[float, Solution]] = {0: (0.0, ())}
+        best: dict[int, tuple[float, Solution]] = {0: (0.0, Solution(()))}
         for start, end, kind, runs, rounds_early in routes(entries):
             handicap = self._backend.early_rounding_handicap if rounds_early else 1
             if start not in best or math.isinf(handicap):
                 continue
-            (cost, legs), picks = best[start], []
+            (cost, (legs, runners_up)), picks = best[start], []
             for run in runs():
-                winner, run_cost, _ = self._outcome(run, workspace_limit, may_compile)
+                winner, run_cost, others, _ = self._outcome(run, workspace_limit, may_compile)
                 cost += run_cost * handicap
                 if winner is None:
                     break
                 picks.append(winner)
+                runners_up += (others,)
             # A tie goes to the later route, which leaves an epilogue with its convolution.
             if math.isfinite(cost) and cost <= best.get(end, (math.inf,))[0]:
-                best[end] = cost, (*legs, Leg(start, kind, tuple(picks)))
+                best[end] = cost, Solution((*legs, Leg(start, kind, tuple(picks))), runners_up)
         return best
 
     def _outcome(self, run: Run, workspace_limit: int, may_compile: bool = True) -> _Outcome:
@@ -118,87 +100,48 @@ class Tuner:
     def _contest(
         self, problem: Problem, workspace_limit: int, replayed: bool, may_compile: bool
     ) -> _Outcome:
+        # The setting pins who convolves. Packing and epilogues are needed whoever does.
+        convolves = any(isinstance(task, ConvTask) for task in problem)
         offers = [
             candidate
-            for provider in self._providers(problem).values()
+            for provider in self._backend.providers
+            if provider.name in self._settings.providers or not convolves
             for candidate in provider.candidates(problem, workspace_limit)
             if may_compile or not candidate.restore
         ]
         offers.sort(key=attrgetter("prospect"))
-        rejections: Counter[str] = Counter()
         contenders = [offer for offer in offers if offer.prospect is not Prospect.LAST_RESORT]
-        best = self._best(problem, contenders, replayed, rejections) if contenders else None
-        if best is None and len(offers) == len(contenders):
-            return _Outcome(None, math.inf, rejections)
-        winner, cost = best or (offers[len(contenders)], _LAST_RESORT_COST)
-        return _Outcome(
-            Pick(winner.provider, winner.engine, bool(winner.restore)), cost, rejections
-        )
+        if not contenders:
+            ranked, rejections = Ranking([], Counter())
+        elif convolves and self._settings.tune == "search":
+            ranked, rejections = self._search(problem, workspace_limit, replayed, contenders)
+            ranked = [each for each in ranked if may_compile or not each.pick.compiles_each_shape]
+        else:
+            is_timed = self._settings.tune != "heuristic"
+            self._races += is_timed
+            ranked, rejections = contest(
+                self._backend, self._settings, problem, replayed, contenders, is_timed
+            )
+        if ranked:
+            (winner, cost), *others = ranked[: 1 + _RUNNERS_UP]
+            runners_up = tuple(
+                RunnerUp(pick.provider, pick.engine, seconds / cost) for pick, seconds in others
+            )
+            return _Outcome(winner, cost, runners_up, rejections)
+        if len(offers) == len(contenders):
+            return _Outcome(None, math.inf, (), rejections)
+        return _Outcome(Pick.of(offers[len(contenders)]), _LAST_RESORT_COST, (), rejections)
 
-    def _providers(self, problem: Problem) -> dict[str, Provider]:
-        # The setting pins who convolves. Packing and epilogues are needed whoever does.
-        is_pinned = any(isinstance(task, ConvTask) for task in problem)
-        return {
-            provider.name: provider
-            for provider in self._backend.providers
-            if provider.name in self._settings.providers or not is_pinned
-        }
-
-    def _best(
-        self, problem: Problem, offers: list[Candidate], replayed: bool, rejections: Counter[str]
-    ) -> tuple[Candidate, float] | None:
-        """The fastest offer that passes its check. Slower ones need not be checked."""
-        workspace = max(offer.workspace for offer in offers)
-        room = min(self._settings.arena_limit - workspace, self._backend.trial_limit)
-        tried = shrunk_to_fit(problem, room)
-        providers = self._providers(problem)
-        self._backend.synchronize()  # earlier work would be timed too
-        with ExitStack() as owner:
-            stand_ins = {offer: offer for offer in offers if tried == problem}
-            for offer in offers if tried != problem else ():
-                if found := providers[offer.provider].recall(owner, tried, offer.engine, workspace):
-                    stand_ins[offer] = found
-            trial = Trial(self._backend, owner, tried, workspace)
-            running = self._running(owner.enter_context(ExitStack()), trial, stand_ins, rejections)
-            owner.callback(self._backend.synchronize)
-            ranked: Iterable[tuple[_Contender, float]] = zip(running, repeat(_UNTIMED_COST))
-            if self._settings.tune != "heuristic" and (field := list(running)):
-                self._races += 1
-                launches = [contender.launch for contender in field]
-                scale = activation_bytes(problem) / activation_bytes(tried)
-                seconds = race(self._backend, launches, trial.addresses, replayed)
-                ranked = sorted(
-                    zip(field, (s * scale for s in seconds), strict=True), key=itemgetter(1)
-                )
-            for (offer, operation, _), cost in ranked:
-                with _counting(rejections):
-                    if operation.verify:
-                        operation.verify(trial.places, trial.workspace_slot, trial.addresses)
-                    return offer, cost
-        return None
-
-    def _running(
-        self,
-        owner: ExitStack,
-        trial: Trial,
-        stand_ins: dict[Candidate, Candidate],
-        rejections: Counter[str],
-    ) -> Iterator[_Contender]:
-        """Build and launch each on demand. Where all will be wanted, slow builds start ahead."""
-        owners = {offer: owner.enter_context(ExitStack()) for offer in stand_ins}
-        pool = ThreadPoolExecutor(os.cpu_count(), initializer=self._backend.adopt_thread)
-        owner.callback(pool.shutdown, cancel_futures=True)
-        ahead = {
-            offer: pool.submit(stand_in.build, owners[offer])
-            for offer, stand_in in stand_ins.items()
-            if stand_in.compiles and self._settings.tune != "heuristic"
-        }
-        for offer, stand_in in stand_ins.items():
-            with _counting(rejections):
-                built = ahead[offer].result() if offer in ahead else stand_in.build(owners[offer])
-                launch = built.bind(trial.places, trial.workspace_slot)
-                launch(trial.addresses, self._backend.stream)
-                yield _Contender(offer, built, launch)
+    def _search(
+        self, problem: Problem, workspace_limit: int, replayed: bool, offers: list[Candidate]
+    ) -> Ranking:
+        """One search gives the best of all, and the best that does not compile for each shape."""
+        key = (problem, workspace_limit, replayed)
+        if known := self._searches.get(key):
+            return known
+        self._races += 1
+        ranking = search(self._backend, self._settings, *key, offers, self._log)
+        return self._searches.add(key, ranking)
 
     def _no_candidate(self, entry: Entry, workspace_limit: int) -> LimitError:
         rejections = self._outcome(Run((entry,)), workspace_limit).rejections
@@ -209,11 +152,3 @@ class Tuner:
             f"within {format_size(workspace_limit)} of workspace.{reasons} Allow more providers, "
             "or raise workspace_limit and arena_limit."
         )
-
-
-@contextmanager
-def _counting(rejections: Counter[str]) -> Iterator[None]:
-    try:
-        yield
-    except Rejected as rejection:
-        rejections[str(rejection)] += 1

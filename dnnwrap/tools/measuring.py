@@ -27,11 +27,12 @@ class Benchmark:
 def explain(
     model: Model, batch: int = 1, length: int = 1000, *, width: int | None = None
 ) -> Explanation:
-    """Each step of the plan for one size: what was fused, who runs it, its workspace and time.
+    """Each step of the plan for one size: what was fused, who won it and who came next, its
+    workspace, its time and the floor under that.
 
     For an image model, `length` is the height, and the width too unless that is given.
     """
-    return _measure(model, batch, length, width, _EXPLAIN_REPEATS)
+    return _measure(model, batch, length, width, _EXPLAIN_REPEATS, by_step=True)
 
 
 def bench(
@@ -43,14 +44,16 @@ def bench(
     repeats: int = 30,
 ) -> Benchmark:
     """Time a model on random input of one size."""
-    found = _measure(model, batch, length, width, checks.integer("repeats", repeats))
+    found = _measure(model, batch, length, width, checks.integer("repeats", repeats), by_step=False)
     speed = batch * length / found.seconds
     return Benchmark(
         found.device, batch, length, found.seconds, speed, found.planning_seconds, found.arena_bytes
     )
 
 
-def _measure(model: Model, batch: int, length: int, width: int | None, repeats: int) -> Explanation:
+def _measure(
+    model: Model, batch: int, length: int, width: int | None, repeats: int, by_step: bool
+) -> Explanation:
     source = checked(model).interface.source
     if width is not None and model.interface.has_time:
         raise InputError(f"{model.name} takes no width: only a model of images does.")
@@ -63,4 +66,4 @@ def _measure(model: Model, batch: int, length: int, width: int | None, repeats: 
         x = np.random.default_rng(0).standard_normal(dims, np.float32).astype(model.dtype)
     except (MemoryError, ValueError):
         raise LimitError(f"an input of shape {dims} does not fit in memory.") from None
-    return model.runtime.executor().explain(model.dense_work(), arrays.view(x), repeats)
+    return model.runtime.executor().explain(model.dense_work(), arrays.view(x), repeats, by_step)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,10 @@ def test_run_on_many_inputs_goes_on_past_a_bad_one(dnnwrap, tmp_path, dtype, sav
         ("explain wenet-conv2d4 --config absent.yaml", "cannot read absent.yaml"),
         ("explain wenet-conv2d4 --arena-limit 1KiB", "arena_limit is 1 KiB"),
         ("tune wenet-conv2d4 --tune heuristic", "nothing to save"),
+        ("tune wenet-conv2d4 --search --tune measure", "--search contradicts --tune measure"),
+        ("tune wenet-conv2d4 --trials 2 --search-trials 3", "contradicts --search-trials 3"),
+        ("tune wenet-conv2d4 --trials -1", "search_trials must be an integer of at least 0"),
+        ("tune wenet-conv2d4 --log speech.wav", "is not a log of trials"),
         ("tune wenet-conv2d4 --length 3", "length must be an integer of at least 7"),
         ("bench wenet-conv2d4 --batch 1,x", "--batch must be integers"),
     ],
@@ -128,6 +133,20 @@ def test_tune_fills_the_store_for_a_later_process_and_store_shows_and_clears_it(
     assert (group["kind"], group["entries"]) == ("choices", tunings)
     assert "whisper-tiny in float32" in dnnwrap("store --cache-dir cache").stdout
     assert json.loads(dnnwrap("store --cache-dir cache --clear --json").stdout) == []
+
+
+def test_tune_searches_and_explain_shows_what_it_found(dnnwrap, tmp_path):
+    common = "wenet-conv2d4 --param width=8 --length 31 --cache-dir cache"
+    assert "trials.jsonl" in dnnwrap(f"tune {common} --search --trials 2 --log trials.jsonl").stderr
+    logged = (tmp_path / "trials.jsonl").read_text()
+    assert max(Counter(json.loads(line)["digest"] for line in logged.splitlines()).values()) == 3
+    step = json.loads(dnnwrap(f"explain {common} --json").stdout)["steps"][1]
+    assert step["floor_seconds"] > 0
+    assert [*step["runners_up"][0]] == ["provider", "engine", "times_slower"]
+    table = dnnwrap(f"explain {common}").stdout
+    assert all(words in table for words in ("x floor", "winner", step["runners_up"][0]["engine"]))
+    dnnwrap("store --clear --cache-dir cache")
+    assert (tmp_path / "trials.jsonl").read_text() == logged
 
 
 def test_tune_fails_where_it_cannot_save(dnnwrap):

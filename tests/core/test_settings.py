@@ -46,6 +46,12 @@ def test_a_mistake_in_a_file(tmp_path, line, words):
         dw.Runtime.from_yaml(tmp_path / "s.yaml")
 
 
+def test_a_files_paths_start_from_its_folder(tmp_path):
+    (tmp_path / "s.yaml").write_text("search_log: trials.jsonl\ncache_dir: cache\n")
+    values = read_file(tmp_path / "s.yaml")
+    assert values == {"search_log": tmp_path / "trials.jsonl", "cache_dir": tmp_path / "cache"}
+
+
 def without_a_gpu(program):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-W", "error", "-c", program]
