@@ -18,6 +18,12 @@ INPUTS = [  # the file's input, an item's shape with None for time
 ]
 
 
+def conv(name, channels, kernel, stride, padding=None, **more):
+    layer = {"type": f"conv{len(kernel)}d", "name": name, "out_channels": channels}
+    padding = padding or [[0, 0]] * len(kernel)
+    return layer | {"kernel_size": kernel, "stride": stride, "padding": padding, **more}
+
+
 class Stack:
     """A model, and what it should give for an item alone, as (time, values)."""
 

@@ -6,15 +6,9 @@ import pytest
 import dnnwrap as dw
 from tests import reference
 from tests.reference import assert_close, f64, normal, weight_and_bias
-from tests.stacks import INPUTS, Stack
+from tests.stacks import INPUTS, Stack, conv
 
 FRAMES, SAMPLES = INPUTS[0], INPUTS[3]
-
-
-def conv(name, channels, kernel, stride, padding=None, **more):
-    layer = {"type": f"conv{len(kernel)}d", "name": name, "out_channels": channels}
-    padding = padding or [[0, 0]] * len(kernel)
-    return layer | {"kernel_size": kernel, "stride": stride, "padding": padding, **more}
 
 
 def stem(channels, padding=None, activation="relu"):
