@@ -29,7 +29,7 @@ struct Deferred {
   unsigned words[16];
 };
 
-void run(void (*thread)(void**), void** arguments, int blocks, int threads, int shared, int cluster);
+void run(void (*thread)(void**), void** arguments, int blocks, int size, int shared, int cluster);
 void require(bool condition, const char* fault);
 void meet(Group group);
 void yield();     // while waiting

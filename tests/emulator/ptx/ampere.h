@@ -21,7 +21,9 @@ inline void load_matrices(const void* row, unsigned (&words)[4]) {
   const char* rows = emulator::exchange(static_cast<const uint4*>(row), 16);
   const int lane = threadIdx.x % 32;
   emulator::require(u64(row) % 16 == 0, "a misaligned matrix row");
-  for (int m = 0; m < 4; ++m) words[m] = emulator::of_lane<unsigned>(rows, 8 * m + lane / 4, lane % 4);
+  for (int m = 0; m < 4; ++m) {
+    words[m] = emulator::of_lane<unsigned>(rows, 8 * m + lane / 4, lane % 4);
+  }
 }
 
 // The PTX manual's layouts. Of a's row r, lane 4 (r % 8) + t holds words t and t + 4 in registers
@@ -35,7 +37,8 @@ void multiply(Sum (&sums)[4], const unsigned (&a)[4], const unsigned* b, const O
     const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
     for (int k = 0; k < 8 * PACKED; ++k) {
       const int word = k / PACKED, within = k % PACKED;
-      const int of_a = (i / 2 + word / 4 * 2) * PACKED + within, of_b = (4 + word / 4) * PACKED + within;
+      const int of_a = (i / 2 + word / 4 * 2) * PACKED + within;
+      const int of_b = (4 + word / 4) * PACKED + within;
       sums[i] += widened(emulator::of_lane<Operand>(all, 4 * row + word % 4, of_a)) *
                  widened(emulator::of_lane<Operand>(all, 4 * column + word % 4, of_b));
     }

@@ -38,7 +38,8 @@ template <int COUNT> void grow_registers() {}
 
 inline unsigned swizzle(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
 
-inline void land_row(unsigned address, int rank, const emulator::Map& map, const int* at, int axes) {
+inline void land_row(unsigned address, int rank, const emulator::Map& map, const int* at,
+                     int axes) {
   emulator::require(address % 128 == 0 && at[0] % 8 == 0, "a misaligned tensor copy");
   const char* source = map.data;
   bool is_inside = true;

@@ -65,8 +65,8 @@ stem_depthwise(const StemDepthwise conv, const Round round) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int v = 2 * pair + i % 2, at = v * READER_TAPS + tap;
-          float& sum = sums[i / 2][0][v];
-          sum = fmaf(activation::STEM_ACTIVATION(values[i]), weights[at / VECTOR][at % VECTOR], sum);
+          const float value = activation::STEM_ACTIVATION(values[i]);
+          sums[i / 2][0][v] = fmaf(value, weights[at / VECTOR][at % VECTOR], sums[i / 2][0][v]);
         }
       }
     }

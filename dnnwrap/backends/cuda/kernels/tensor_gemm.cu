@@ -127,14 +127,16 @@ tensor_gemm(const TensorGemm conv, const Round round) {
 
   for (int i = threadIdx.x; i < TILE_PIXELS; i += THREADS) {
     const Pixel pixel = conv.pixels[min(first_pixel + i, used - 1)];
-    const i64 row = conv.rows.position(pixel.row, 0), column = conv.columns.position(pixel.column, 0);
+    const i64 row = conv.rows.position(pixel.row, 0);
+    const i64 column = conv.columns.position(pixel.column, 0);
     const i64 index = (pixel.item * conv.rows.length + row) * conv.columns.length + column;
     corners[i] = {conv.x + index * conv.in_channels.value, int(row), int(column)};
   }
   __syncthreads();
 
   const int warp = threadIdx.x / 32;
-  const int pixel = warp / WARPS_ACROSS * WARP_PIXELS, channel = warp % WARPS_ACROSS * WARP_CHANNELS;
+  const int pixel = warp / WARPS_ACROSS * WARP_PIXELS;
+  const int channel = warp % WARPS_ACROSS * WARP_CHANNELS;
   Sums sums[BANDS][OCTETS] = {};
 #pragma unroll 1
   for (int ahead = 0; ahead < count + STAGES - 1; ++ahead) {
@@ -146,7 +148,8 @@ tensor_gemm(const TensorGemm conv, const Round round) {
     char* next = stages + unsigned(ahead) % STAGES * STAGE_BYTES;
     if (ahead < count) fetch_step(conv, corners, first_channel, begin + ahead, next);
     commit_copies();
-    if (step >= 0) multiply_step(stages + unsigned(step) % STAGES * STAGE_BYTES, pixel, channel, sums);
+    if (step < 0) continue;
+    multiply_step(stages + unsigned(step) % STAGES * STAGE_BYTES, pixel, channel, sums);
   }
 
 #pragma unroll
