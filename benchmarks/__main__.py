@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import dnnwrap as dw
-from benchmarks import lengths, report, startup
+from benchmarks import lengths, providers, report, startup
 from benchmarks.contests import PEERS
 from benchmarks.lengths import Figure
 from benchmarks.measuring import measure
@@ -31,6 +31,8 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "lengths.hour": lengths.hour,
     "lengths.stream": lengths.stream,
     "lengths.memory": lengths.host_memory,
+    "providers.halves": providers.halves,
+    "providers.int8": providers.int8,
     "startup.wenet.b32": partial(startup.figures, "wenet.b32"),
     "startup.whisper.b16": partial(startup.figures, "whisper.b16"),
 }

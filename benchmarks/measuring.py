@@ -26,6 +26,7 @@ class Row:
     errors: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # of the checks
     unable: dict[str, str] = field(default_factory=dict)  # why a peer did not run
+    arena_bytes: int = 0
 
 
 def measure(
@@ -58,6 +59,7 @@ def measure(
         cold = runtime.stats()
         row.microseconds = medians(calls, torch.cuda.synchronize if expected.is_cuda else _nothing)
         warm = runtime.stats()
+        row.arena_bytes = warm.arena_bytes
         if (warm.plan_misses, warm.arena_allocations) != (cold.plan_misses, cold.arena_allocations):
             row.failures[OURS] = "a warm call planned or allocated"
     return row

@@ -14,10 +14,14 @@ def contests(rows: Sequence[Row]) -> None:
     print("\nMicroseconds, and (times dnnwrap's)")
     names = [name for name in (OURS, *PEERS) if any(name in row.errors for row in rows)]
     cells = (
-        (row.workload, row.precision, *(_cell(row, n) for n in names), f"{row.errors[OURS]:.1e}")
+        (
+            *(row.workload, row.precision, *(_cell(row, name) for name in names)),
+            *(f"{row.errors[OURS]:.1e}", f"{row.arena_bytes / 2**20:.0f}"),
+        )
         for row in rows
     )
-    output.table(("workload", "precision", *names, "our error"), cells, numbers=len(names) + 1)
+    headings = ("workload", "precision", *names, "our error", "arena MiB")
+    output.table(headings, cells, numbers=len(names) + 2)
     for row in rows:
         for name, failure in row.failures.items():
             print(f"FAILED {row.workload} {row.precision} {name}: {failure}")
