@@ -127,10 +127,17 @@ struct Output {
   DEVICE static void put(const Round& round, char* start, int channel,
                          const Number (&values)[VECTOR]) {
     if (!UNPACK || round.is_dense) return store(reinterpret_cast<T*>(start) + channel, values);
+    // Unrolled, this rare case would be half of a kernel's code. Registers cannot be indexed in a
+    // loop, so the values move up instead.
+    Number left[VECTOR];
+    memcpy(left, values, sizeof left);
+    char* target = start + channel * round.target_channel_stride;
+#pragma unroll 1
+    for (int done = 0; done < VECTOR; ++done, target += round.target_channel_stride) {
+      const Number value[1] = {left[0]};
+      store(reinterpret_cast<T*>(target), value);
 #pragma unroll
-    for (int v = 0; v < VECTOR; ++v) {
-      const Number value[1] = {values[v]};
-      store(reinterpret_cast<T*>(start + (channel + v) * round.target_channel_stride), value);
+      for (int v = 1; v < VECTOR; ++v) left[v - 1] = left[v];
     }
   }
 
