@@ -20,6 +20,7 @@ import pytest
 from dnnwrap import arrays
 from dnnwrap.backends import devices
 from dnnwrap.backends.cuda import compiler, driver, tensor_maps
+from dnnwrap.backends.cuda.backend import CudaBackend
 from dnnwrap.backends.cuda.kernels import provider
 
 # Few multiprocessors, so that small tensors already give each block several tiles.
@@ -138,6 +139,7 @@ def installed(folder):
         for name, call in calls.items():
             patch.setattr(driver, name, call)
         patch.setattr(devices, "driver_version", lambda: 13000)
+        patch.setattr(CudaBackend, "trial_limit", 1 << 18)  # or `explain`'s ceilings take hours
         patch.setattr(compiler.Loader, "load", load)
         patch.setattr(tensor_maps, "_driver", lambda: emulator.library)
         patch.setitem(arrays._kinds, DeviceArray, _DeviceKind())

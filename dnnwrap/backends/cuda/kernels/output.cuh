@@ -127,7 +127,7 @@ struct Output {
   DEVICE static void put(const Round& round, char* start, int channel,
                          const Number (&values)[VECTOR]) {
     if (!UNPACK || round.is_dense) return store(reinterpret_cast<T*>(start) + channel, values);
-    // Unrolled, this rare case would be half of a kernel's code. Registers cannot be indexed in a
+    // Unrolled, this rare case would crowd the instruction cache. Registers cannot be indexed in a
     // loop, so the values move up instead.
     Number left[VECTOR];
     memcpy(left, values, sizeof left);
