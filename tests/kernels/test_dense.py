@@ -51,6 +51,20 @@ def test_any_setting_is_right(forced, family, seed):
     assert_array_equal(np.isnan(f64(y)), np.isnan(reference.conv2d(x, weight, bias, *geometry)))
 
 
+def test_the_fewest_pixels_that_a_wide_tile_takes_are_all_fetched(forced):
+    rng = np.random.default_rng(0)
+    x, (weight, bias) = (
+        normal(rng, (1, 16, 40), "float16"),
+        weight_and_bias(rng, (256, 16, 3), "float16"),
+    )
+    for pixels, warp_pixels in ((16, 16), (32, 32)):
+        knobs = {"pixels": pixels, "warp_pixels": warp_pixels, "channels": 256, "warp_channels": 32}
+        with forced.runtime("tensor_gemm", rng, knobs) as runtime:
+            y = dw.conv1d(x, weight, bias, runtime=runtime)
+        assert_close(y, reference.conv1d(x, weight, bias), "float16")
+        assert bool(forced.engines) == (pixels == 32)
+
+
 @pytest.mark.parametrize("cluster", [1, 2])
 @pytest.mark.parametrize("teams", [1, 2])
 def test_a_block_takes_many_tiles_through_a_short_ring(forced, gpu, teams, cluster):

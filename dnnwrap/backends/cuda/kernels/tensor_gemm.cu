@@ -57,6 +57,7 @@ DEVICE void fetch_step(const TensorGemm& conv, const Corner* corners, int first_
                        char* stage) {
   constexpr int LANES = ROW_BYTES / CHUNK < THREADS ? ROW_BYTES / CHUNK : THREADS;
   constexpr int ROWS_TOGETHER = THREADS / LANES;
+  static_assert(TILE_PIXELS % ROWS_TOGETHER == 0 && TILE_CHANNELS % ROWS_TOGETHER == 0);
 #pragma unroll
   for (int start = 0; start < ROW_BYTES; start += LANES * CHUNK) {
     const int byte = start + threadIdx.x % LANES * CHUNK, first_row = threadIdx.x / LANES;

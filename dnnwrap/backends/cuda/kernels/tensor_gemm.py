@@ -19,6 +19,7 @@ from dnnwrap.planning.tasks import ConvTask, Problem
 _SOURCE = Path(__file__).with_suffix(".cu")
 _ROW_BYTES, _CORNER_BYTES, _WIDEST_COPY = 128, 16, 16
 _MOST_WARPS = 8
+_ROWS_A_WARP = 32 * _WIDEST_COPY // _ROW_BYTES  # that it fetches at once
 
 
 class _Knobs(NamedTuple):
@@ -77,6 +78,8 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     task, out = found[0], Output.of(*found, knobs.parts)
     if not 0 < knobs.warps <= _MOST_WARPS or knobs.shared_bytes > gpu.shared_bytes:
+        return None
+    if knobs.pixels < knobs.warps * _ROWS_A_WARP:
         return None
     if knobs.parts > _steps(task) or (knobs.half_sums and not task.conv.may_sum_in_float16):
         return None
