@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -216,10 +217,13 @@ class _Search:
         try:
             self._backend.synchronize()
         except DeviceError as error:
-            raise DeviceError(
+            message = (
                 f"trying {' '.join(name)} on {self._about['problem']} left {self._backend.name} "
                 f"unusable: {error} Search again in a new process, which resumes after that trial."
-            ) from None
+            )
+            # Every release on the way out fails too, and the last one's error replaces this.
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            raise DeviceError(message) from None
 
     def _record(self, result: Result) -> None:
         self._results[result.provider, result.engine] = result

@@ -290,14 +290,14 @@ def test_a_setting_that_does_not_compile_is_only_a_failed_trial(toy, convolve, l
 
 def test_a_trial_that_ruins_the_device_ends_the_search_once(toy, convolve, log, monkeypatch):
     def synchronize(_):
-        if toy.built and not was_reported:
-            was_reported.append(True)
+        if toy.built:  # as on a GPU, every later call fails too
             raise dw.DeviceError("an illegal address.")
 
-    toy.broken, was_reported = "a=0,b=0", []
-    monkeypatch.setattr(CpuBackend, "synchronize", synchronize)
-    with pytest.raises(dw.DeviceError, match=r"kernels toy\(a=0,b=0\) on conv .* unusable"):
-        convolve(4)
+    toy.broken, named = "a=0,b=0", r"kernels toy\(a=0,b=0\) on conv .* unusable"
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "synchronize", synchronize)
+        with pytest.warns(RuntimeWarning, match=named), pytest.raises(dw.DeviceError):
+            convolve(4)
     assert engines(log) == [FIRST]
     convolve(4)
     assert toy.built.count(FIRST) == 1

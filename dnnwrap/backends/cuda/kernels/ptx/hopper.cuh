@@ -34,11 +34,20 @@ struct Barrier {
   }
 
   // Until the phase of this parity has ended. At first, an odd one counts as just ended.
+  // After three ticks of 4.3 s it traps, so that a copy that never lands is an error and no hang.
   DEVICE void wait(unsigned parity) {
     asm volatile(
-        "{ .reg .pred ended;\n"
+        "{ .reg .pred ended, late; .reg .u32 start, ticks;\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "  @ended bra DONE;\n"
+        "  mov.u32 start, %%globaltimer_hi;\n"
         "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-        "  @!ended bra AGAIN; }" ::"r"(shared_address(this)), "r"(parity)
+        "  @ended bra DONE;\n"
+        "  mov.u32 ticks, %%globaltimer_hi; sub.u32 ticks, ticks, start;\n"
+        "  setp.ge.u32 late, ticks, 3;\n"
+        "  @!late bra AGAIN;\n"
+        "  trap;\n"
+        "DONE: }" ::"r"(shared_address(this)), "r"(parity)
         : "memory");
   }
 };
