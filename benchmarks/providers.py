@@ -45,7 +45,8 @@ def _by_provider(
     exact = [each if each is None else each.cpu().double() for each in operands]
     expected = torch.conv2d(*exact, options["stride"], padding).permute(0, 2, 3, 1)
     for provider in ("kernels", "cudnn"):
-        with dw.Runtime("cuda", providers=[provider]) as runtime:
+        # Only a search is offered our tensor-core kernels, and all of cuDNN's engines.
+        with dw.Runtime("cuda", providers=[provider], tune="search", search_trials=0) as runtime:
             shared = {"padding": padding, "layout": "NHWC", "runtime": runtime}
             call = partial(dw.conv2d, x, weight, bias, **shared, **options)
             error = float((call().cpu().double() - expected).norm() / expected.norm())

@@ -112,7 +112,7 @@ class Program:
         self.ports = tuple(inputs.values())
         self.output = output
         self.dtype = dtype
-        self.title = f"{name} in {dtype}"
+        self.title = f"{name} in {self.dtype_of(graph.x)}"
         self.packer = Packer(graph) if packed else None
         self.shortest = graph.shortest_input(0), graph.shortest_input(1)
         self.longest = graph.longest_input()
