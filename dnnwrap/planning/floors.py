@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 from dnnwrap import dtypes
 from dnnwrap.dtypes import DType
@@ -11,7 +10,6 @@ from dnnwrap.graph.ops import Conv, Shape
 from dnnwrap.planning.contest import contest
 from dnnwrap.planning.protocols import Backend, Prospect
 from dnnwrap.planning.reports import Ceilings
-from dnnwrap.planning.search import search
 from dnnwrap.planning.store import Store
 from dnnwrap.planning.tasks import ConvTask, GapTask, MoveTask, Problem, Task
 from dnnwrap.planning.trial import is_link, windows
@@ -106,10 +104,5 @@ class Gauge:
         offers = [offer for offer in offers if not offer.restore] or offers  # these are slow
         if not offers:
             return math.inf
-        if settings.tune == "search" and isinstance(task, ConvTask):
-            # Its offers count on being checked. With no trials, no knob is turned.
-            only_offers = replace(settings, search_trials=0)
-            ranked, _ = search(backend, only_offers, problem, self._workspace, True, offers, None)
-        else:
-            ranked, _ = contest(backend, settings, problem, True, offers, is_timed=True)
+        ranked, _ = contest(backend, settings, problem, True, offers, is_timed=True)
         return ranked[0].seconds if ranked else math.inf

@@ -51,7 +51,7 @@ class CudaBackend:
                 self._end = driver.create_event(owner, timed=True)
                 loader = Loader(owner, "sm_{}{}".format(*facts.capability), store)
                 self._probe = Probe(owner, loader, self.stream)
-                providers: list[Provider] = [KernelProvider(loader, facts, settings)]
+                providers: list[Provider] = [KernelProvider(loader, facts)]
                 versions = []
                 if "cudnn" in settings.providers:
                     providers.append(CudnnProvider(Handle(owner), settings, self._probe))

@@ -30,7 +30,6 @@ from dnnwrap.backends.cuda.kernels.offer import Offer
 from dnnwrap.graph.ops import Shape
 from dnnwrap.planning.protocols import Candidate, Launch, Operation, Place, Places, Space
 from dnnwrap.planning.tasks import Problem
-from dnnwrap.settings import Settings
 
 _MODULES = (
     *(move, pack, unpack, fill_gaps, one_channel, float_gemm, depthwise, direct),
@@ -56,15 +55,13 @@ def source_digest() -> str:
 class KernelProvider:
     name = "kernels"
 
-    def __init__(self, loader: Loader, gpu: DeviceFacts, settings: Settings) -> None:
+    def __init__(self, loader: Loader, gpu: DeviceFacts) -> None:
         self._loader = loader
         self._gpu = gpu
-        # Only the emulator has run these, so they enter only where each result is checked.
-        self._families = FAMILIES if settings.tune == "search" else ()
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         found = offers(problem)
-        found += [each for family in self._families for each in family.offers(problem, self._gpu)]
+        found += [each for family in FAMILIES for each in family.offers(problem, self._gpu)]
         return [self._candidate(each) for each in found if each.workspace <= workspace_limit]
 
     def recall(
