@@ -19,7 +19,7 @@ import pytest
 
 from dnnwrap import arrays
 from dnnwrap.backends import devices
-from dnnwrap.backends.cuda import compiler, driver, tensor_maps
+from dnnwrap.backends.cuda import compiler, driver
 from dnnwrap.backends.cuda.backend import CudaBackend
 from dnnwrap.backends.cuda.kernels import provider
 
@@ -127,8 +127,8 @@ def installed(folder):
         "reserve_addresses": lambda owner, nbytes: _allocate(owner, nbytes, filling=0),
         "map_memory": lambda owner, _, address, nbytes: ctypes.memset(address, 0xFF, nbytes),
         "launcher": emulator.launcher,
-        "capture_graph": lambda owner, stream, work: work,
-        "launch_graph": lambda work, stream: work(),
+        "capture_graph": lambda owner, stream, work: lambda *_: work(),
+        "library": lambda: emulator.library,
     }
     loaded = {}
 
@@ -141,6 +141,5 @@ def installed(folder):
         patch.setattr(devices, "driver_version", lambda: 13000)
         patch.setattr(CudaBackend, "trial_limit", 1 << 18)  # or `explain`'s ceilings take hours
         patch.setattr(compiler.Loader, "load", load)
-        patch.setattr(tensor_maps, "_driver", lambda: emulator.library)
         patch.setitem(arrays._kinds, DeviceArray, _DeviceKind())
         yield

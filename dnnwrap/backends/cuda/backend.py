@@ -125,8 +125,7 @@ class CudaBackend:
             for launch in launches:
                 launch(addresses, self.stream)
 
-        graph = driver.capture_graph(owner, self.stream, launch_all)
-        return lambda _, stream: driver.launch_graph(graph, stream)
+        return driver.capture_graph(owner, self.stream, launch_all)
 
     def time(self, launch: Launch, addresses: Sequence[int]) -> float:
         driver.wait_for_stream(self.stream)

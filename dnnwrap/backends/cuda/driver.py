@@ -1,8 +1,13 @@
-"""The CUDA driver's calls that dnnwrap makes, checked, on plain integers."""
+"""The CUDA driver's calls that dnnwrap makes, checked, on plain integers.
+
+Those of a warm call go through ctypes, which takes a third of cuda.bindings' microseconds.
+"""
 
 import ctypes
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from ctypes import byref, c_uint, c_void_p
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
@@ -20,6 +25,22 @@ class DeviceFacts(NamedTuple):
     shared_bytes: int  # the most that a block can have
 
 
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     result = function(*arguments)
     if result[0]:
@@ -28,6 +49,7 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
 
 
 def _failure(function: Callable[..., object], status: Any) -> DeviceError:
+    status = cu.CUresult(status)
     text = cu.cuGetErrorString(status)[1] or b"unknown error"
     cure = " Free some GPU memory, or lower arena_limit." if "OUT_OF_MEMORY" in status.name else ""
     return DeviceError(f"{function.__name__} failed with {status.name}: {text.decode()}.{cure}")
@@ -63,7 +85,10 @@ def primary_context(owner: ExitStack, device: int) -> int:
 
 
 def current_context() -> int:
-    return int(_call(cu.cuCtxGetCurrent))
+    context = c_void_p()
+    if status := library().cuCtxGetCurrent(byref(context)):
+        raise _failure(cu.cuCtxGetCurrent, status)
+    return context.value or 0
 
 
 def set_context(context: int) -> None:
@@ -173,23 +198,26 @@ def launcher(
     function: Any, blocks: int, threads: int, arguments: Any, shared_bytes: int = 0
 ) -> Callable[[int], None]:
     """A launch on a stream. `arguments` is a ctypes array of pointers, read at each launch."""
-    launch_kernel, address = cu.cuLaunchKernel, ctypes.addressof(arguments)
     if shared_bytes > _USUAL_SHARED_BYTES:
         most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call(cu.cuFuncSetAttribute, function, most, shared_bytes)
+    # Too many blocks must reach the driver as too many, and not wrap around.
+    config = _LaunchConfig((min(blocks, 2**32 - 1), 1, 1), (threads, 1, 1), shared_bytes)
+    launch_kernel = library().cuLaunchKernelEx
+    given = byref(config), c_void_p(int(function)), byref(arguments), None
 
-    def launch(stream: int, keep_alive: Any = arguments) -> None:
-        (status,) = launch_kernel(
-            function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0
-        )
-        if status:
+    def launch(stream: int) -> None:
+        config.stream = stream
+        if status := launch_kernel(*given):
             raise _failure(launch_kernel, status)
 
     return launch
 
 
-def capture_graph(owner: ExitStack, stream: int, work: Callable[[], None]) -> Any:
-    """Record what `work` launches on `stream`, without running it."""
+def capture_graph(
+    owner: ExitStack, stream: int, work: Callable[[], None]
+) -> Callable[[object, int], None]:
+    """Record what `work` launches on `stream`, as a launch that ignores its addresses."""
     # Relaxed, so that other threads may go on allocating.
     _call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     with ExitStack() as captured:
@@ -205,10 +233,10 @@ def capture_graph(owner: ExitStack, stream: int, work: Callable[[], None]) -> An
     owner.callback(_call, cu.cuGraphExecDestroy, executable)
     _call(cu.cuGraphUpload, executable, stream)  # or else its first launch would
     wait_for_stream(stream)
-    return executable
+    launch_graph, handle = library().cuGraphLaunch, c_void_p(int(executable))
 
+    def replay(_: object, stream: int) -> None:
+        if status := launch_graph(handle, c_void_p(stream) if stream else None):
+            raise _failure(launch_graph, status)
 
-def launch_graph(graph: Any, stream: int) -> None:
-    (status,) = cu.cuGraphLaunch(graph, stream)
-    if status:
-        raise _failure(cu.cuGraphLaunch, status)
+    return replay

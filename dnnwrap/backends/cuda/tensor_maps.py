@@ -9,6 +9,7 @@ import functools
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda import driver
 from dnnwrap.errors import DeviceError
 
 MOST_STEP, MOST_CORNER, MOST_OFFSET = 8, 127, 255  # of windows over a tensor with four axes
@@ -55,15 +56,10 @@ class TensorMap:
 
 def encode(target: int, layout: Layout, data: int) -> None:
     name, rest = _arguments(layout)
-    function = getattr(_driver(), name)
+    # cuda.bindings would make each map in memory that is not aligned as the driver asks.
+    function = getattr(driver.library(), name)
     if status := function(c_void_p(target), _UINT16, len(layout.sizes), c_void_p(data), *rest):
         raise DeviceError(f"{name} failed with status {status} for {layout}.")
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    # cuda.bindings would make each map in memory that is not aligned as the driver asks.
-    return ctypes.CDLL("libcuda.so.1")
 
 
 @functools.lru_cache(256)

@@ -47,16 +47,20 @@ def launcher(
     flat = _flattened(fields, [])
     pointers = [(index, field.number) for index, field in enumerate(flat) if type(field) is Slot]
     words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
-    mapped = [(tensor_maps.TensorMap(layout), place.slot) for layout, place in maps]
+    mapped = [(tensor_maps.TensorMap(layout), place) for layout, place in maps]
     arguments = (ctypes.c_void_p * (2 + len(maps)))(
         ctypes.addressof(words), ctypes.addressof(_BLANK_ROUND), *[m.address for m, _ in mapped]
     )
+    moving = [(tensor_map, place.slot) for tensor_map, place in mapped if place.address is None]
+    for tensor_map, place in mapped:
+        if place.address is not None:
+            tensor_map.point_at(place.address)
     start = driver.launcher(function, blocks, threads, arguments, shared_bytes)
 
-    def launch(addresses: Sequence[int], stream: int) -> None:
+    def launch(addresses: Sequence[int], stream: int, keep_alive: object = mapped) -> None:
         for index, slot in pointers:
             words[index] = addresses[slot]
-        for tensor_map, slot in mapped:
+        for tensor_map, slot in moving:
             tensor_map.point_at(addresses[slot])
         if round_slot is not None:
             arguments[1] = addresses[round_slot]
