@@ -17,6 +17,20 @@ struct Pack {
   Round* table;
 };
 
+// Where a row is one sample, a thread takes VECTOR rows of a unit.
+extern "C" __global__ void __launch_bounds__(THREADS)
+pack_samples(const Pack pack, const Round round) {
+  round.publish(pack.table);
+  const i64 packed_row = thread_index() * VECTOR, unit = pack.unit.quotient(packed_row);
+  if (unit >= round.units) return;
+
+  const Segment segment = round.holding(pack.table, unit);
+  const i64 row = packed_row - segment.start * pack.unit.value;
+  float values[VECTOR];
+  segment.read([&](int i) { return Cell{row + i, 0, row + i < segment.length}; }, 1, values);
+  store(pack.y + packed_row, values);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) pack(const Pack pack, const Round round) {
   round.publish(pack.table);
   i64 group = thread_index() / ROWS_TOGETHER;

@@ -19,20 +19,22 @@ def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, PackTask):
         return []
-    vector = struct.widest_vector(task.shape.columns * task.shape.channels, task.dtype)
+    row_size = task.shape.columns * task.shape.channels
+    is_samples = row_size == 1 and not task.normalize
+    vector = struct.widest_vector(task.unit if is_samples else row_size, task.dtype)
     macros: struct.Macros = {"T": task.dtype.name, "NORMALIZE": task.normalize, "VECTOR": vector}
-    packing = Pass(Kernel.of(_SOURCE, "pack", macros), partial(_bind, task, vector))
-    return [Offer("pack", [upload.PASS, packing])]
+    kernel = Kernel.of(_SOURCE, "pack_samples" if is_samples else "pack", macros)
+    return [Offer("pack", [upload.PASS, Pass(kernel, partial(_bind, task, vector))])]
 
 
 def _bind(task: PackTask, vector: int, function: Any, places: Places) -> Launch:
     [by_role] = places
-    parts = task.shape.columns * task.shape.channels // vector
-    threads = struct.ceil_div(task.shape.rows, _ROWS_TOGETHER) * _ROWS_TOGETHER * parts
+    row_size = task.shape.columns * task.shape.channels
+    threads = struct.ceil_div(task.shape.rows, _ROWS_TOGETHER) * _ROWS_TOGETHER * row_size // vector
     fields = (
         struct.pointer(by_role, "y"),
         struct.divisor(task.unit),
-        struct.divisor(parts),
+        struct.divisor(struct.ceil_div(row_size, vector)),
         *(struct.pointer(by_role, role) for role in ("mean", "scale", "table")),
     )
     blocks = struct.ceil_div(threads, _THREADS)
