@@ -45,8 +45,9 @@ def _by_provider(
     exact = [each if each is None else each.cpu().double() for each in operands]
     expected = torch.conv2d(*exact, options["stride"], padding).permute(0, 2, 3, 1)
     for provider in ("kernels", "cudnn"):
-        # Only a search is offered our tensor-core kernels, and all of cuDNN's engines.
-        with dw.Runtime("cuda", providers=[provider], tune="search", search_trials=0) as runtime:
+        # A search is offered all of cuDNN's engines, even those that `measure` passes over.
+        tune = "search" if provider == "cudnn" else None
+        with dw.Runtime("cuda", providers=[provider], tune=tune, search_trials=0) as runtime:
             shared = {"padding": padding, "layout": "NHWC", "runtime": runtime}
             call = partial(dw.conv2d, x, weight, bias, **shared, **options)
             error = float((call().cpu().double() - expected).norm() / expected.norm())

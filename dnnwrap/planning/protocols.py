@@ -1,7 +1,7 @@
 """What planning asks of a backend and of its providers."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -81,6 +81,9 @@ class Provider(Protocol):
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         """The candidates that keep the numeric promises, the most promising first."""
+
+    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
+        """The candidates of all these are about to be built, which may be quicker together."""
 
     def recall(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int

@@ -12,7 +12,7 @@ from dnnwrap.planning.protocols import Candidate
 from dnnwrap.planning.schedule import Buffer, Entry
 from dnnwrap.planning.tasks import ConvTask, Epilogue, GapTask, MoveTask, Problem, UnpackTask
 
-_LONGEST_RUN = 3  # a convolution, the gaps in its result, and the convolution that reads those
+_LONGEST_RUN = 4  # a convolution, the gaps in its result, and the two convolutions after it
 
 
 @dataclass(frozen=True)

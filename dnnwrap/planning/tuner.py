@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dnnwrap.errors import LimitError
 from dnnwrap.planning.contest import Pick, Ranking, contest
 from dnnwrap.planning.lru import LRU
-from dnnwrap.planning.protocols import Backend, Candidate, Prospect
+from dnnwrap.planning.protocols import Backend, Candidate, Prospect, Provider
 from dnnwrap.planning.reports import RunnerUp
 from dnnwrap.planning.routes import Run, routes
 from dnnwrap.planning.schedule import Entry
@@ -55,6 +55,11 @@ class Tuner:
 
     def solve(self, entries: Sequence[Entry], workspace_limit: int) -> list[Solution]:
         """The fastest way; and after it, if that one compiles for each shape, one that does not."""
+        if self._settings.tune != "heuristic":
+            problems = [run.problem for route in routes(entries) for run in route.runs()]
+            for provider in self._backend.providers:
+                allowed = [each for each in problems if self._may_offer(provider, each)]
+                provider.anticipate(allowed, workspace_limit)
         races, paths = self._races, self._paths(entries, workspace_limit, may_compile=True)
         if len(entries) not in paths:
             raise self._no_candidate(entries[max(paths)], workspace_limit)
@@ -100,12 +105,10 @@ class Tuner:
     def _contest(
         self, problem: Problem, workspace_limit: int, replayed: bool, may_compile: bool
     ) -> _Outcome:
-        # The setting pins who convolves. Packing and epilogues are needed whoever does.
-        convolves = any(isinstance(task, ConvTask) for task in problem)
         offers = [
             candidate
             for provider in self._backend.providers
-            if provider.name in self._settings.providers or not convolves
+            if self._may_offer(provider, problem)
             for candidate in provider.candidates(problem, workspace_limit)
             if may_compile or not candidate.restore
         ]
@@ -113,7 +116,7 @@ class Tuner:
         contenders = [offer for offer in offers if offer.prospect is not Prospect.LAST_RESORT]
         if not contenders:
             ranked, rejections = Ranking([], Counter())
-        elif convolves and self._settings.tune == "search":
+        elif _convolves(problem) and self._settings.tune == "search":
             ranked, rejections = self._search(problem, workspace_limit, replayed, contenders)
             ranked = [each for each in ranked if may_compile or not each.pick.compiles_each_shape]
         else:
@@ -131,6 +134,10 @@ class Tuner:
         if len(offers) == len(contenders):
             return _Outcome(None, math.inf, (), rejections)
         return _Outcome(Pick.of(offers[len(contenders)]), _LAST_RESORT_COST, (), rejections)
+
+    def _may_offer(self, provider: Provider, problem: Problem) -> bool:
+        """The setting pins who convolves. Packing and epilogues are needed whoever does."""
+        return provider.name in self._settings.providers or not _convolves(problem)
 
     def _search(
         self, problem: Problem, workspace_limit: int, replayed: bool, offers: list[Candidate]
@@ -152,3 +159,7 @@ class Tuner:
             f"within {format_size(workspace_limit)} of workspace.{reasons} Allow more providers, "
             "or raise workspace_limit and arena_limit."
         )
+
+
+def _convolves(problem: Problem) -> bool:
+    return any(isinstance(task, ConvTask) for task in problem)

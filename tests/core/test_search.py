@@ -37,6 +37,9 @@ class Toy:
     def candidates(self, problem, workspace_limit):
         return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))
 
+    def anticipate(self, problems, workspace_limit):
+        pass
+
     def space(self, problem, engine):
         if not (named := re.fullmatch(r"(\w+)\(a=(\d),b=(\d)\)", engine)):
             return None

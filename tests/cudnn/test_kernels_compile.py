@@ -55,11 +55,15 @@ def tensor_core_problems():
         dense = ConvTask(y, dtype, padded, Epilogue(True, False, "gelu"), 1)
         gaps = GapTask(y, dtype, LengthRule(), 2)
         yield stem, gaps, dense
-        yield stem, gaps, replace(dense, conv=replace(padded, groups=256))
+        depthwise = replace(dense, conv=replace(padded, groups=256))
+        yield stem, gaps, depthwise
+        pointwise = replace(dense, shape=dense.operands()["y"].shape, conv=Conv(256, 256))
+        yield stem, gaps, depthwise, pointwise
         yield linear, GroupNormTask(y, dtype, GroupNorm(256, 8, 1e-5), FULL, LengthRule(), 2)
         yield linear, OpTask(y, dtype, LayerNorm(256, 1e-5), FULL)
         yield dense, UnpackTask(dense.operands()["y"].shape, dtype, positions=True)
-    yield (ConvTask(WIDE, FLOAT16, Conv(256, 24, may_sum_in_float16=True), FULL),)
+    yield (ConvTask(WIDE._replace(channels=24), BFLOAT16, Conv(24, 40), FULL),)
+    yield (ConvTask(WIDE, FLOAT16, Conv(256, 24, Window(3), may_sum_in_float16=True), FULL),)
     yield (ConvTask(WIDE._replace(channels=3), INT8, Conv(3, 5, Window(3)), FULL),)
 
 
@@ -88,9 +92,10 @@ def kernels():
             (GroupNormTask(WIDE, dtype, GroupNorm(256, 8, 1e-5), FULL, LengthRule(), 4),),
         ]
         found += [probe.kernel(function, dtype, FULL) for function in ("fill", "sample")]
+        problems += [(PackTask(Shape(1, 640, 1, 1), dtype, 320),)]
+    problems += tensor_core_problems()
     offers = [offer for problem in problems for offer in provider.offers(problem)]
-    for problem in tensor_core_problems():
-        offers += [each for family in provider.FAMILIES for each in family.offers(problem, H100)]
+    offers += [o for p in problems for family in provider.FAMILIES for o in family.offers(p, H100)]
     return dict.fromkeys(found + [each.kernel for offer in offers for each in offer.passes])
 
 

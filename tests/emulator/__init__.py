@@ -77,7 +77,7 @@ class _Emulator:
         for ours in (_HERE / "ptx").iterdir():
             theirs = _KERNELS / "ptx" / f"{ours.stem}.cuh"
             source = source.replace(theirs.read_text(), ours.read_text())
-        cluster = dict(kernel.macros).get("CLUSTER", 1)
+        cluster = dict(kernel.macros).get("PARTS", 1)
         entry = _ENTRY.format(function=kernel.function, cluster=cluster)
         return ctypes.CDLL(self._built(self._header + source + entry, *_TRAPS)).launch
 

@@ -72,6 +72,7 @@ template <typename Value> Value min(Value a, Value b) { return a < b ? a : b; }
 template <typename Value> Value max(Value a, Value b) { return a < b ? b : a; }
 template <typename Word> void __stwb(Word* target, Word word) { *target = word; }
 inline void __syncthreads() { emulator::meet(emulator::BLOCK); }
+inline void __syncwarp() { emulator::meet(emulator::WARP); }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {

@@ -44,7 +44,7 @@ struct Thread {
 };
 
 std::deque<Thread> threads;
-Block blocks[2];
+Block blocks[8];
 Meeting whole_cluster;
 Thread* current;
 jmp_buf scheduler;
@@ -133,7 +133,7 @@ void run_cluster(int first_block, std::mt19937& shuffler) {
 }  // namespace
 
 void run(void (*thread)(void**), void** arguments, int count, int size, int shared, int cluster) {
-  fault = count < 1 || count % cluster || size > 1024 ? "an impossible grid" : nullptr;
+  fault = count < 1 || count % cluster || cluster > 8 || size > 1024 ? "an impossible grid" : nullptr;
   body = thread, body_arguments = arguments, shared_bytes = shared, cluster_size = cluster;
   gridDim.x = count, blockDim.x = size;
   if (threads.size() < size_t(size) * cluster) threads.resize(size * cluster);

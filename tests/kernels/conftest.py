@@ -51,9 +51,12 @@ class Forced:
         if name in ("hopper_gemm", "stem_gemm") and self._gpu.capability != (9, 0):
             pytest.skip(f"{name} is for sm_90")
 
+        # On sm_90 it would stand back for hopper_gemm.
+        rated = self._gpu._replace(capability=(8, 0)) if name == "tensor_gemm" else self._gpu
+
         def offers(problem):
             if rng is None:
-                return family.offers(problem, self._gpu)[:1]
+                return family.offers(problem, rated)[:1]
             for _ in range(500):
                 setting = {knob: rng.choice(values) for knob, values in family.values.items()}
                 if offer := family.named(

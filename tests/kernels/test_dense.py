@@ -65,18 +65,30 @@ def test_the_fewest_pixels_that_a_wide_tile_takes_are_all_fetched(forced):
         assert bool(forced.engines) == (pixels == 32)
 
 
-@pytest.mark.parametrize("cluster", [1, 2])
 @pytest.mark.parametrize("teams", [1, 2])
-def test_a_block_takes_many_tiles_through_a_short_ring(forced, gpu, teams, cluster):
+def test_a_block_takes_many_tiles_through_a_short_ring(forced, gpu, teams):
     rng = np.random.default_rng(0)
     x = normal(rng, (1, 16, 128 * 4 * gpu.multiprocessors + 131), "float16")
     weight, bias = weight_and_bias(rng, (96, 16, 3), "float16")
     knobs = {"pixels": 128, "channels": 64, "warpgroups": 2, "stages": 2, "parts": 1}
-    with forced.runtime("hopper_gemm", rng, knobs | {"teams": teams, "cluster": cluster}) as rt:
+    with forced.runtime("hopper_gemm", rng, knobs | {"teams": teams}) as rt:
         assert_close(
             dw.conv1d(x, weight, bias, runtime=rt), reference.conv1d(x, weight, bias), "float16"
         )
     assert forced.engines
+
+
+@pytest.mark.parametrize("parts", [2, 3, 4, 6, 8])
+@pytest.mark.parametrize(("pixels", "channels"), [(64, 32), (64, 160), (256, 64)])
+def test_a_cluster_adds_its_parts_and_the_bias_once(forced, pixels, channels, parts):
+    rng = np.random.default_rng(parts)
+    x = normal(rng, (2, 136, 141), "float16")
+    weight, bias = weight_and_bias(rng, (96, 136, 3), "float16")
+    knobs = {"pixels": pixels, "channels": channels, "parts": parts}
+    with forced.runtime("hopper_gemm", rng, knobs) as runtime:
+        y = dw.conv1d(x, weight, bias, activation="relu", runtime=runtime)
+    assert forced.engines
+    assert_close(y, np.maximum(reference.conv1d(x, weight, bias), 0), "float16")
 
 
 def test_a_warm_plan_follows_the_callers_arrays(forced, on_gpu):
@@ -135,7 +147,7 @@ def test_the_quick_gelu_is_within_a_rounding_of_every_half(forced, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(DTYPES[dtype])
     with np.errstate(invalid="ignore"):
         x = np.where(np.isfinite(x) & (abs(x) > 1e-30), x, np.zeros_like(x))
-    with forced.runtime("tensor_gemm") as runtime:
+    with forced.runtime("tensor_gemm", np.random.default_rng(0), {"pixels": 256}) as runtime:
         one = np.ones((1, 1, 1), x.dtype)
         y = dw.conv1d(x[None, None], one, activation="gelu", runtime=runtime).ravel()
     assert forced.engines

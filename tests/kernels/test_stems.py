@@ -44,6 +44,33 @@ CASES = [
     ("stem_gemm", FRAMES, [stem(128), conv("b", 64, [3, 3], [2, 2], activation="relu")]),
     ("stem_gemm", FRAMES, [stem(256, BOTH, "gelu"), conv("b", 32, [2, 2], [3, 4], CAUSAL)]),
     ("stem_gemm", SAMPLES, [wave(384, activation="tanh"), conv("b", 96, [2], [2], dilation=[2])]),
+    (
+        "stem_separable",
+        FRAMES,
+        [
+            stem(128, BOTH),
+            conv("b", 128, [3, 3], [2, 2], BOTH, groups=128),
+            conv("c", 96, [1, 1], [1, 1], activation="relu"),
+        ],
+    ),
+    (
+        "stem_separable",
+        FRAMES,
+        [
+            stem(64, None, "gelu"),
+            conv("b", 64, [2, 3], [1, 2], groups=64, bias=False, activation="sigmoid"),
+            conv("c", 288, [1, 1], [1, 1], bias=False),
+        ],
+    ),
+    (
+        "stem_separable",
+        SAMPLES,
+        [
+            wave(576, bias=False),
+            conv("b", 576, [4], [3], [[5, 0]], dilation=[2], groups=576, activation="gelu"),
+            conv("c", 32, [1], [1], activation="tanh"),
+        ],
+    ),
     ("stem_norm", SAMPLES, [wave(128, bias=False), norm("group_norm", num_groups=128)]),
     ("stem_norm", FRAMES, [stem(96, BOTH, None), norm("group_norm", num_groups=4)]),
     ("stem_norm", SAMPLES, [wave(192), norm("layer_norm")]),
@@ -86,6 +113,18 @@ def test_a_chain_of_layers_keeps_its_padding_and_its_nan(forced, family, groups)
     expected = reference.conv2d(between, *second, (2, 2), BOTH, (1, 1), groups, "relu")
     assert (np.isnan(y) == np.isnan(expected)).all()
     assert_close(np.nan_to_num(y), np.nan_to_num(expected), "float16")
+
+
+@pytest.mark.parametrize("warpgroups", [1, 2])
+def test_a_separable_block_takes_many_tiles(forced, gpu, tmp_path, warpgroups):
+    rng = np.random.default_rng(0)
+    layers = [wave(192), conv("b", 192, [3], [1], [[1, 1]], groups=192), conv("c", 64, [1], [1])]
+    stack = Stack(SAMPLES, layers, "float16", tmp_path, rng)
+    knobs = {"channels": 64, "warpgroups": warpgroups, "stages": 2}
+    with forced.runtime("stem_separable", rng, knobs) as runtime:
+        item = stack.item(5 * 128 * 3 * gpu.multiprocessors + 131)
+        stack.check(stack.by_time(stack.load(runtime)([item])[0]), item)
+    assert forced.engines
 
 
 def test_a_group_norm_finds_the_little_that_a_filter_passes(forced):

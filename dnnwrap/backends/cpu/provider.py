@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -51,6 +51,9 @@ class NumPyProvider:
                     return [self._candidate("direct", task, partial(conv.direct, task))]
                 return [self._gemm("gemm", task, tile)]
         return []
+
+    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
+        """Nothing here compiles."""
 
     def recall(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int

@@ -1,10 +1,12 @@
 """CUDA C++ to machine code, through NVRTC. It needs no GPU."""
 
+import os
 import threading
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +100,16 @@ class Loader:
                 del self._functions[kernel]  # a later call may try again
                 mine.set_exception(error)
         return future.result()
+
+    def compile_together(self, kernels: Iterable[Kernel]) -> None:
+        """In threads, for `load` to find. A failure is left for `load` to meet again."""
+        wanted = [each for each in dict.fromkeys(kernels) if each not in self._functions]
+        adopt = partial(driver.set_context, driver.current_context())
+        pool = ThreadPoolExecutor(os.cpu_count(), initializer=adopt)
+        try:
+            wait([pool.submit(self.load, each) for each in wanted])
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _cubin(self, kernel: Kernel) -> bytes:
         key = (kernel.source(), self._architecture, nvrtc_version())

@@ -13,7 +13,6 @@ struct Barrier {
   void start(int count) { *this = {short(count), short(count), 0, 0}; }
   void arrive() { change(1, 0); }
   void arrive_expecting(int count) { change(1, count); }
-  void arrive_in(int rank) { in(rank).arrive(); }
   void wait(unsigned parity) {
     while (phase == parity) emulator::yield();
     emulator::progress();
@@ -38,8 +37,7 @@ template <int COUNT> void grow_registers() {}
 
 inline unsigned swizzle(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
 
-inline void land_row(unsigned address, int rank, const emulator::Map& map, const int* at,
-                     int axes) {
+inline void land_row(unsigned address, const emulator::Map& map, const int* at, int axes) {
   emulator::require(address % 128 == 0 && at[0] % 8 == 0, "a misaligned tensor copy");
   const char* source = map.data;
   bool is_inside = true;
@@ -48,7 +46,7 @@ inline void land_row(unsigned address, int rank, const emulator::Map& map, const
     source += at[axis] * map.strides[axis];
   }
   for (int i = 0; i < 64; ++i) {
-    char* target = emulator::shared(swizzle(address + 2 * i), 2, rank);
+    char* target = emulator::shared(swizzle(address + 2 * i), 2);
     if (is_inside && unsigned(at[0] + i) < map.sizes[0]) memcpy(target, source + 2 * i, 2);
     else memset(target, 0, 2);
   }
@@ -65,7 +63,7 @@ inline void copy_windows(void* target, const TensorMap& tensor, Barrier& done, i
                     "a window outside its bounding box");
   for (int pixel = 0; pixel < map.box[1]; ++pixel) {
     const int at[4] = {channel, column + right, row + down, item};
-    land_row(shared_address(target) + pixel * 128, -1, map, at, 4);
+    land_row(shared_address(target) + pixel * 128, map, at, 4);
     if (!is_past(0, column += map.steps[0])) continue;
     column = map.first_corner[0];
     if (is_past(1, row += map.steps[1])) row = map.first_corner[1], ++item;
@@ -73,18 +71,21 @@ inline void copy_windows(void* target, const TensorMap& tensor, Barrier& done, i
   done.change(0, -map.box[1] * 128);
 }
 
-template <int BLOCKS>
-void copy_box(void* target, const TensorMap& tensor, Barrier& done, int first, int last) {
+inline void copy_box(void* target, const TensorMap& tensor, Barrier& done, int first, int last) {
   const short* box = tensor.layout.box;
   const int rows = box[1] * box[2] * box[3] * box[4];
-  for (int rank = 0; rank < BLOCKS; ++rank) {
-    for (int row = 0; row < rows; ++row) {
-      const int at[5] = {first, row % box[1], row / box[1] % box[2], row / box[1] / box[2] % box[3],
-                         last + row / box[1] / box[2] / box[3]};
-      land_row(shared_address(target) + row * 128, rank, tensor.layout, at, 5);
-    }
-    done.in(rank).change(0, -rows * 128);
+  for (int row = 0; row < rows; ++row) {
+    const int at[5] = {first, row % box[1], row / box[1] % box[2], row / box[1] / box[2] % box[3],
+                       last + row / box[1] / box[2] / box[3]};
+    land_row(shared_address(target) + row * 128, tensor.layout, at, 5);
   }
+  done.change(0, -rows * 128);
+}
+
+inline void send(int rank, void* target, Barrier& done, const float* values) {
+  emulator::require(shared_address(target) % 16 == 0, "a misaligned store to the cluster");
+  memcpy(emulator::shared(shared_address(target), 16, rank), values, 16);
+  done.in(rank).change(0, -16);
 }
 
 struct Matrix {

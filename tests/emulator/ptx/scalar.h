@@ -17,3 +17,8 @@ inline unsigned round_pair(float low, float high, const float16* type) {
 inline unsigned round_pair(float low, float high, const bfloat16* type) {
   return rounded(low, type) | rounded(high, type) << 16;
 }
+
+template <typename Half>
+unsigned round_relu_pair(float low, float high, const Half* type) {
+  return round_pair(larger(low, 0), larger(high, 0), type);
+}

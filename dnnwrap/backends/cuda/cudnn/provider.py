@@ -1,7 +1,7 @@
 """cuDNN's engines as candidates."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -76,6 +76,9 @@ class CudnnProvider:
         return [
             self._candidate(task, offer.engine, offer.workspace, offer.compiles) for offer in offers
         ]
+
+    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
+        """Its engines compile as their plans are built, which a contest does in threads."""
 
     def recall(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int

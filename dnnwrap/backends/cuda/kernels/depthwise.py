@@ -1,14 +1,18 @@
 """Convolution in which each channel has a kernel of its own."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.graph.ops import Shape
 from dnnwrap.planning.protocols import Launch, Places
 from dnnwrap.planning.tasks import ConvTask, Problem
 
@@ -16,43 +20,83 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
 _MOST_WEIGHTS = 81  # that a thread can keep in registers beside its sums
 _MOST_LOADS = 256  # that are unrolled, counting those that dilation skips
-_SHAPES = ((8, 4), (4, 4), (4, 8), (4, 2))  # the most channels of a thread, and its rows
+_SHAPES = ((4, 4), (4, 2), (4, 8), (8, 4))  # the most channels of a thread, and its rows
 
 
-def offers(problem: Problem) -> list[Offer]:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, ConvTask) or task.dtype not in dtypes.COMPUTED:
-        return []
+class _Knobs(NamedTuple):
+    vector: int
+    rows: int  # of a strip
+    strips: int  # of a thread
+
+
+_VALUES = {"vector": (1, 2, 4, 8), "rows": (1, 2, 4, 8), "strips": (1, 2, 4, 8, 16)}
+
+
+def _depthwise(problem: Problem) -> ConvTask | None:
+    match problem:
+        case (ConvTask(conv=conv) as task,) if task.dtype in dtypes.COMPUTED:
+            return task if 1 < conv.groups == conv.in_channels == conv.out_channels else None
+    return None
+
+
+def _widest_vector(task: ConvTask) -> int:
+    """Zero if not even one channel's weights fit."""
+    vector = struct.widest_vector(task.conv.groups, task.dtype)
+    while vector * task.conv.fan_in > _MOST_WEIGHTS:
+        vector //= 2
+    return vector
+
+
+def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
+    task = _depthwise(problem)
+    if not task or not (widest := _widest_vector(task)):
+        return
+    for most, rows in _SHAPES:
+        for strips in (1, 4):
+            knobs = _Knobs(min(most, widest), rows, strips)
+            if strips == 1 or _blocks(task, knobs) >= 4 * gpu.multiprocessors:
+                yield knobs
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
+    task = _depthwise(problem)
+    if not task or knobs.vector > _widest_vector(task):
+        return None
     conv = task.conv
-    if not 1 < conv.groups == conv.in_channels == conv.out_channels or conv.fan_in > _MOST_WEIGHTS:
-        return []
-    widest = struct.widest_vector(conv.groups, task.dtype)
-    while widest * conv.fan_in > _MOST_WEIGHTS:
-        widest //= 2
+    if ((knobs.rows - 1) * conv.rows.stride + conv.rows.extent) * conv.columns.size > _MOST_LOADS:
+        return None
     macros = struct.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
     macros |= {"ROW_STRIDE": conv.rows.stride, "ROW_DILATION": conv.rows.dilation}
-    found = []
-    for vector, rows in dict.fromkeys((min(most, widest), rows) for most, rows in _SHAPES):
-        if ((rows - 1) * conv.rows.stride + conv.rows.extent) * conv.columns.size <= _MOST_LOADS:
-            kernel = Kernel.of(_SOURCE, "depthwise", macros | {"VECTOR": vector, "ROWS": rows})
-            main = Pass(kernel, partial(_bind, task, vector, rows))
-            found.append(Offer(f"depthwise(vector={vector}, rows={rows})", [main]))
-    return found
+    macros |= {"VECTOR": knobs.vector, "ROWS": knobs.rows}
+    return [Pass(Kernel.of(_SOURCE, "depthwise", macros), partial(_bind, task, knobs))], 0
 
 
-def _bind(task: ConvTask, vector: int, rows: int, function: Any, places: Places) -> Launch:
-    [by_role], y = places, task.conv.output_shape(task.shape)
-    strips, parts = y._replace(rows=struct.ceil_div(y.rows, rows)), y.channels // vector
+def _shares(task: ConvTask, knobs: _Knobs) -> Shape:
+    """With a thread for each element."""
+    y = task.conv.output_shape(task.shape)
+    rows = struct.ceil_div(y.rows, knobs.rows * knobs.strips)
+    return y._replace(rows=rows, channels=y.channels // knobs.vector)
+
+
+def _blocks(task: ConvTask, knobs: _Knobs) -> int:
+    return struct.ceil_div(math.prod(_shares(task, knobs)), _THREADS)
+
+
+def _bind(task: ConvTask, knobs: _Knobs, function: Any, places: Places) -> Launch:
+    [by_role], shares = places, _shares(task, knobs)
     fields = (
         struct.pointer(by_role, "x"),
         struct.pointer(by_role, "weight"),
         struct.epilogue(by_role),
         struct.tensor(by_role, "y"),
         struct.windows(task.conv, task.shape),
-        struct.pixels(strips),
-        struct.divisor(parts),
-        y.rows,
+        struct.pixels(shares),
+        struct.divisor(shares.channels),
+        knobs.rows * knobs.strips,
+        task.conv.output_shape(task.shape).rows,
     )
-    blocks = struct.ceil_div(math.prod(strips[:3]) * parts, _THREADS)
-    return struct.launcher(function, blocks, _THREADS, fields)
+    return struct.launcher(function, _blocks(task, knobs), _THREADS, fields)
+
+
+FAMILY = Family("depthwise", _Knobs, _VALUES, _usual, _build)

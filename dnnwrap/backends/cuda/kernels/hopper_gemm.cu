@@ -3,6 +3,7 @@
 //
 // With two TEAMS, the warpgroups take tiles in turns, so that one's epilogue runs beside the
 // other's products. With one they share a tile, which fetches less for each product.
+#include "inbox.cuh"
 #include "pipeline.cuh"
 
 constexpr int BANDS = TILE_PIXELS / TEAM_SIZE / 64;  // of 64 pixels, for each warpgroup
@@ -17,10 +18,11 @@ struct HopperGemm {
   Divisor steps_a_tap, kernel_columns;
 };
 
+DEVICE Inbox& inbox_of(const Stages& ring) { return *reinterpret_cast<Inbox*>(ring.spare()); }
+
 DEVICE void fill_stages(const HopperGemm& conv, const TensorMap& x, const TensorMap& weights,
                         const Job& job, Stages& ring) {
-  // A block whose tile lies past the end still owes its cluster a share of the weights.
-  const Pixel first = conv.pixels[min(job.first_pixel, conv.pixels.count - 1)];
+  const Pixel first = conv.pixels[job.first_pixel];
   const int top = conv.rows.position(first.row, 0), left = conv.columns.position(first.column, 0);
   const int item = first.item, channels = conv.in_channels, width = conv.columns.size;
   i64 tap = job.begin;
@@ -47,12 +49,16 @@ DEVICE void consume(const HopperGemm& conv, const Round& round, Stages& ring) {
       ring.count += job.end - job.begin;
       return;
     }
+    float sums[BANDS][TILE_CHANNELS / 2] = {};
+    for (auto& band : sums) {
+      if (job.begin == 0) output.start_tile<SPANS>(job.first_channel, band);
+    }
     // A stage's parity tells only its next filling from its last, so a team must not wait ahead.
     if (TEAMS > 1 && turn > 1) ring.barriers().turns[team].wait((turn - 2) / TEAMS & 1);
 
-    float sums[BANDS][TILE_CHANNELS / 2] = {};
+    int step = job.begin;
 #pragma unroll 1
-    for (int step = job.begin; step < job.end; ++step, ++ring.count) {
+    do {  // if the loop could be skipped, the assembler would not let the products overlap
       const Matrix weights(ring.stage()), windows(ring.stage() + WEIGHT_BYTES);
       ring.wait_until_full();
       for (auto& band : sums) pin(band);
@@ -66,7 +72,8 @@ DEVICE void consume(const HopperGemm& conv, const Round& round, Stages& ring) {
       commit_products();
       wait_for_products<1>();
       if (step > job.begin) ring.release_previous();
-    }
+      ++ring.count;
+    } while (++step < job.end);
     if (TEAMS > 1 && threadIdx.x % 32 == 0) ring.barriers().turns[turn % TEAMS].arrive();
     wait_for_products<0>();
     ring.release_previous();
@@ -74,10 +81,11 @@ DEVICE void consume(const HopperGemm& conv, const Round& round, Stages& ring) {
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
       pin(sums[band]);
-      const i64 pixel = job.first_pixel + first_row + band * 64 + threadIdx.x % 128 / 32 * 16;
-      output.write_tile<TILE_CHANNELS / SPAN>(round, used, job.part, pixel, job.first_channel,
-                                              [&](int i) { return sums[band][i]; });
+      const int row = first_row + band * 64 + threadIdx.x % 128 / 32 * 16;
+      if (PARTS > 1) inbox_of(ring).share_out(row, sums[band]);
+      else write_sums(output, round, used, job, row, sums[band]);
     }
+    if (PARTS > 1) inbox_of(ring).add_up(output, round, used, job);
   });
 }
 
@@ -86,9 +94,14 @@ hopper_gemm(const __grid_constant__ HopperGemm conv, const __grid_constant__ Rou
             const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x) {
   if (threadIdx.x == 32) prefetch(weights), prefetch(x);
   Stages ring;
+  if (PARTS > 1 && threadIdx.x == 0) inbox_of(ring).open();
   ring.open();
   if (warpgroup() == 0) {
-    ring.produce<PRODUCER_REGISTERS>(conv.jobs, round, [&](const Job& job) {
+    become_producer<PRODUCER_REGISTERS>();
+    const Output& output = conv.jobs.output;
+    if (threadIdx.x >= 32) output.write_padding(round, threadIdx.x - 32, 96);
+    if (threadIdx.x > 0) return;
+    conv.jobs.for_each(output.used_pixels(round), [&](const Job& job) {
       fill_stages(conv, x, weights, job, ring);
     });
   } else {

@@ -23,6 +23,8 @@ from dnnwrap.planning.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BAND = 64
+_PIECE, _BARRIER_BYTES = 8 * output.SPAN, 16  # as inbox.cuh has them
+_PARTS = (1, 2, 3, 4, 6, 8)  # a cluster has at most 8 blocks
 _MOST_SUMS = 160  # that a thread can keep in registers beside its epilogue
 
 
@@ -32,12 +34,13 @@ class _Knobs(NamedTuple):
     warpgroups: int
     teams: int = 1
     stages: int = 2
-    cluster: int = 1
     parts: int = 1
 
     @property
     def pipeline(self) -> Pipeline:
-        return Pipeline(*self[:-1], stage_rows=self.pixels)
+        pieces = struct.ceil_div(self.pixels * self.channels // _PIECE, self.parts) * self.parts
+        inbox = pieces * _PIECE * 4 + _BARRIER_BYTES if self.parts > 1 else 0
+        return Pipeline(**self._asdict(), stage_rows=self.pixels, spare_bytes=inbox)
 
 
 _VALUES = {
@@ -46,8 +49,7 @@ _VALUES = {
     "warpgroups": (1, 2),
     "teams": (1, 2),
     "stages": pipeline.STAGES,
-    "cluster": (1, 2),
-    "parts": output.PARTS,
+    "parts": _PARTS,
 }
 
 
@@ -56,32 +58,37 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     if not found or not pipeline.suits(found[0], gpu):
         return
     out, steps = Output.of(*found), pipeline.steps(_restated(found[0]))
-    wide, medium, narrow = (pipeline.widest_tile(out.shape.channels, n) for n in (256, 128, 64))
-    shared = _Knobs(128 if wide > 128 else 256, wide, 2)
+    tile = partial(pipeline.widest_tile, out.shape.channels)
+    shared = _Knobs(256, tile(128), 2)
     if 2 * math.prod(shared.pipeline.tiles(out)) >= gpu.multiprocessors:
-        large = (shared, _Knobs(128, medium, 2, teams=2))
-        settings = [each._replace(cluster=1 if each.channels % 64 else 2) for each in large]
+        settings = [_Knobs(128, tile(128), 2, teams=2), _Knobs(128, tile(160), 2, teams=2), shared]
     else:
-        settings = [_Knobs(128, medium, 2), _Knobs(64, medium, 1), _Knobs(64, narrow, 1)]
+        settings = [_Knobs(128, tile(128), 2), *(_Knobs(64, tile(n), 1) for n in (128, 64, 32))]
+        is_tiny = 8 * math.prod(settings[0].pipeline.tiles(out)) < gpu.multiprocessors
+        settings = settings[2:] if is_tiny else settings[:3]
     for knobs in settings:
-        tiles = math.prod(knobs.pipeline.tiles(out)) * knobs.cluster
-        parts = output.parts_to_fill(gpu.multiprocessors, tiles, steps)
-        yield knobs._replace(stages=knobs.pipeline.most_stages(gpu), parts=parts)
+        tiles = math.prod(knobs.pipeline.tiles(out))
+        # A cluster lies within one group of multiprocessors, which leaves some of them over.
+        parts = output.parts_to_fill(gpu.multiprocessors * 7 // 8, tiles, steps)
+        split = knobs._replace(parts=min(parts, _PARTS[-1]) if knobs.teams == 1 else 1)
+        yield split._replace(stages=split.pipeline.most_stages(gpu))
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     found = output.dense_conv(problem)
     if not found or not pipeline.suits(found[0], gpu) or not knobs.pipeline.fits(gpu):
         return None
-    task, out = _restated(found[0]), Output.of(*found, knobs.parts)
+    task, out = _restated(found[0]), Output.of(*found)
     bands, rest = divmod(knobs.pixels * knobs.teams, _BAND * knobs.warpgroups)
     if rest or knobs.teams > knobs.warpgroups or bands * knobs.channels // 2 > _MOST_SUMS:
         return None
-    if knobs.parts > pipeline.steps(task) or not all(map(_is_gathered, task.conv.windows())):
+    if knobs.parts > (pipeline.steps(task) if knobs.teams == 1 else 1):
+        return None
+    if not all(map(_is_gathered, task.conv.windows())):
         return None
     macros = out.macros() | knobs.pipeline.macros(task.dtype)
     kernel = Kernel.of(_SOURCE, "hopper_gemm", macros, is_specific=True)
-    return out.after(Pass(kernel, partial(_bind, task, out, knobs.pipeline, gpu)))
+    return [Pass(kernel, partial(_bind, task, out, knobs.pipeline, gpu))], 0
 
 
 def _restated(task: ConvTask) -> ConvTask:

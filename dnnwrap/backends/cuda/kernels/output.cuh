@@ -46,8 +46,22 @@ struct Output {
             positions + (segment.position + row) * channels};
   }
 
+  // Sets a lane's sums of WIDTH spans, as `write_tile` numbers them, to the bias. Its loads then
+  // cost the epilogue nothing.
+  template <int WIDTH>
+  DEVICE void start_tile(int channel, Number (&sums)[WIDTH * 16]) const {
+    channel += threadIdx.x % 4 * RUN;
+#pragma unroll
+    for (int span = 0; span < WIDTH; ++span, channel += SPAN) {
+      Number values[RUN];
+      load_or_zero(BIAS && channel < int(channels), bias + channel, values);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) sums[span * 16 + i] = values[i / 4 * 2 + i % 2];
+    }
+  }
+
   // Finishes COUNT runs of N channels, which start SPAN apart. All loads precede the first store.
-  template <int COUNT, int N>
+  template <bool HAS_BIAS = false, int COUNT, int N>
   DEVICE void write(const Round& round, Target to, int first, Number (&sums)[COUNT][N]) const {
     constexpr int PIECES = N / VECTOR;
     Number values[COUNT * PIECES][VECTOR];
@@ -57,7 +71,7 @@ struct Output {
       const bool exists = channel < int(channels);
 #pragma unroll
       for (int v = 0; v < VECTOR; ++v) values[i][v] = sums[i / PIECES][i % PIECES * VECTOR + v];
-      if (BIAS) add_if(exists, bias + channel, values[i]);
+      if (BIAS && !HAS_BIAS) add_if(exists, bias + channel, values[i]);
       if (RESIDUAL) add_if(exists, residual + to.pixel * channels + channel, values[i]);
       activate(values[i]);
       if (POSITIONS) add_if(exists, to.positions + channel, values[i]);
@@ -75,7 +89,7 @@ struct Output {
 
   // A lane's share of 16 pixels by WIDTH spans, from this pixel and channel. `sum(i)` is number i
   // of its sums, of which 4 belong to each 8 columns.
-  template <int WIDTH, typename Sum>
+  template <int WIDTH, bool HAS_BIAS = false, typename Sum>
   DEVICE void write_tile(const Round& round, i64 used, i64 part, i64 pixel, int channel,
                          Sum sum) const {
     constexpr int TOGETHER = WIDTH % 2 ? 1 : WIDTH % 4 ? 2 : 4;
@@ -93,7 +107,7 @@ struct Output {
           sums[i / RUN][i % RUN] = sum(span * 16 + i / 2 * 4 + half * 2 + i % 2);
         }
         if (SPLIT) write_part(part, pixel, channel + span * SPAN, sums);
-        else write(round, to, channel + span * SPAN, sums);
+        else write<HAS_BIAS>(round, to, channel + span * SPAN, sums);
       }
     }
   }

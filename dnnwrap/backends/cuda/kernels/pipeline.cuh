@@ -1,8 +1,8 @@
 // The frame of a product on sm_90. A block stays on its SM and takes tile after tile. One thread
 // of its first warpgroup has the copy engine fill a ring of stages, and the other warpgroups
-// multiply what lands there. The CLUSTER blocks of a cluster take neighbouring pixels and the same
-// channels, so each fetches a share of the weights for all.
-// Macros: TILE_PIXELS, TILE_CHANNELS, WARPGROUPS, TEAMS, STAGES, CLUSTER, and the output's.
+// multiply what lands there. With several PARTS, the blocks of a cluster take one tile between
+// them, and each a part of its steps.
+// Macros: TILE_PIXELS, TILE_CHANNELS, WARPGROUPS, TEAMS, STAGES, PARTS, and the output's.
 #include "output.cuh"
 #include "ptx/ampere.cuh"
 #include "ptx/hopper.cuh"
@@ -10,16 +10,16 @@
 constexpr int THREADS = (1 + WARPGROUPS) * 128;
 constexpr int TEAM_SIZE = WARPGROUPS / TEAMS;  // the warpgroups that share a tile
 constexpr int ROW_BYTES = 128, DEPTH = ROW_BYTES / sizeof(T), SLICES = DEPTH / 16;
-constexpr int WEIGHT_BYTES = TILE_CHANNELS * ROW_BYTES;
+constexpr int WEIGHT_BYTES = TILE_CHANNELS * ROW_BYTES, SPANS = TILE_CHANNELS / SPAN;
 
-#if CLUSTER > 1
-#define PIPELINED __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
+#if PARTS > 1
+#define PIPELINED __launch_bounds__(THREADS, 1) __cluster_dims__(PARTS, 1, 1)
 #else
 #define PIPELINED __launch_bounds__(THREADS, 1)
 #endif
 
 struct Job {
-  i64 part, first_pixel;
+  i64 first_pixel;
   int first_channel, begin, end;  // the last two in steps of DEPTH
 };
 
@@ -31,18 +31,24 @@ struct Jobs {
   // visit(job) for each of this block's, in order.
   template <typename Visit>
   DEVICE void for_each(i64 used, Visit visit) const {
-    for (unsigned number = blockIdx.x / CLUSTER;; number += gridDim.x / CLUSTER) {
+    const unsigned part = blockIdx.x % PARTS;
+    const int begin = part * unsigned(steps) / PARTS, end = (part + 1) * unsigned(steps) / PARTS;
+    for (unsigned number = blockIdx.x / PARTS;; number += gridDim.x / PARTS) {
       i64 tile = number;
-      const i64 part = SPLIT ? output.parts.split(tile) : 0;
       const int first_channel = channel_tiles.split(tile) * TILE_CHANNELS;
-      if (tile * CLUSTER * TILE_PIXELS >= used) return;
-      const int begin = SPLIT ? output.parts.quotient(part * steps) : 0;
-      const int end = SPLIT ? output.parts.quotient((part + 1) * steps) : steps;
-      visit(Job{part, (tile * CLUSTER + blockIdx.x % CLUSTER) * TILE_PIXELS, first_channel, begin,
-                end});
+      if (tile * TILE_PIXELS >= used) return;
+      visit(Job{tile * TILE_PIXELS, first_channel, begin, end});
+      if (PARTS > 1) return;
     }
   }
 };
+
+// A warp's 16 pixels from this row of the tile, whose sums began with `start_tile`.
+DEVICE void write_sums(const Output& output, const Round& round, i64 used, const Job& job, int row,
+                       const float (&sums)[TILE_CHANNELS / 2]) {
+  output.write_tile<SPANS, true>(round, used, 0, job.first_pixel + row, job.first_channel,
+                                 [&](int i) { return sums[i]; });
+}
 
 // Each stage starts with its weights. Producer and consumers count the same steps.
 template <int STAGE_BYTES>
@@ -64,46 +70,33 @@ struct Ring {
   DEVICE void open() const {
     if (threadIdx.x == 0) {
       for (Barrier& each : barriers().filled) each.start(1);
-      for (Barrier& each : barriers().emptied) each.start(TEAM_SIZE * 4 * CLUSTER);
+      for (Barrier& each : barriers().emptied) each.start(TEAM_SIZE * 4);
       for (Barrier& each : barriers().turns) each.start(TEAM_SIZE * 4);
     }
     publish_shared();
-    if (CLUSTER > 1) sync_cluster();
+    if (PARTS > 1) sync_cluster();
     else __syncthreads();
   }
 
-  DEVICE void wait_until_empty() const {
-    barriers().emptied[count % STAGES].wait(~(count / STAGES) & 1);
-  }
   DEVICE void wait_until_full() const { filled().wait(count / STAGES & 1); }
 
   // Claims the next stage, and starts the copy of its weights from this point of their line.
   DEVICE void begin_stage(const TensorMap& weights, const Job& job, int along) const {
-    constexpr int SHARE = TILE_CHANNELS / CLUSTER;
-    const int first = blockIdx.x % CLUSTER * SHARE;
-    wait_until_empty();
+    barriers().emptied[count % STAGES].wait(~(count / STAGES) & 1);
     filled().arrive_expecting(STAGE_BYTES);
-    copy_box<CLUSTER>(stage() + first * ROW_BYTES, weights, filled(), along,
-                      (job.first_channel + first) / SPAN);
+    copy_box(stage(), weights, filled(), along, job.first_channel / SPAN);
+  }
+
+  // Where the stages hold nothing else.
+  DEVICE void fill_with_weights(const TensorMap& weights, const Job& job) {
+    for (int step = job.begin; step < job.end; ++step, ++count) {
+      begin_stage(weights, job, step * DEPTH);
+    }
   }
 
   // By each warp of a team, once its products of the step before this one have ended.
   DEVICE void release_previous() const {
-    Barrier& emptied = barriers().emptied[(count - 1) % STAGES];
-    const int lane = threadIdx.x % 32;
-    if (CLUSTER > 1 && lane < CLUSTER) emptied.arrive_in(lane);
-    if (CLUSTER == 1 && lane == 0) emptied.arrive();
-  }
-
-  // The first warpgroup's part. `fill(job)` fills the stages of a job.
-  template <int REGISTERS, typename Fill>
-  DEVICE void produce(const Jobs& jobs, const Round& round, Fill fill) {
-    if (WARPGROUPS > 1) shrink_registers<REGISTERS>();
-    if (threadIdx.x >= 32 && !SPLIT) jobs.output.write_padding(round, threadIdx.x - 32, 96);
-    if (threadIdx.x > 0) return;
-    jobs.for_each(jobs.output.used_pixels(round), fill);
-    // The block must outlive the last arrivals from its cluster.
-    for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, ++count) wait_until_empty();
+    if (threadIdx.x % 32 == 0) barriers().emptied[(count - 1) % STAGES].arrive();
   }
 };
 
@@ -111,6 +104,10 @@ struct Ring {
 DEVICE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
 // Three warpgroups start with 168 registers each. The consumers take what the producer gives up.
+template <int PRODUCER_REGISTERS>
+DEVICE void become_producer() {
+  if (WARPGROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
+}
 template <int PRODUCER_REGISTERS>
 DEVICE void become_consumer() {
   if (WARPGROUPS > 1) grow_registers<(3 * 168 - PRODUCER_REGISTERS) / 16 * 8>();

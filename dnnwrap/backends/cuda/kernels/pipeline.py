@@ -34,10 +34,10 @@ class Pipeline(NamedTuple):
     pixels: int  # of a tile
     channels: int
     warpgroups: int
-    teams: int
     stages: int
-    cluster: int
-    stage_rows: int  # besides the weights'
+    teams: int = 1
+    parts: int = 1
+    stage_rows: int = 0  # besides the weights'
     spare_bytes: int = 0
 
     @property
@@ -46,7 +46,7 @@ class Pipeline(NamedTuple):
         return _RING_BYTES + rows * ROW_BYTES + self.spare_bytes
 
     def fits(self, gpu: DeviceFacts) -> bool:
-        return self.shared_bytes <= gpu.shared_bytes and not self.channels % (SPAN * self.cluster)
+        return self.shared_bytes <= gpu.shared_bytes
 
     def most_stages(self, gpu: DeviceFacts) -> int:
         fitting = (each for each in STAGES if self._replace(stages=each).fits(gpu))
@@ -59,14 +59,13 @@ class Pipeline(NamedTuple):
             "WARPGROUPS": self.warpgroups,
             "TEAMS": self.teams,
             "STAGES": self.stages,
-            "CLUSTER": self.cluster,
+            "PARTS": self.parts,
             **_product_macros("TILE", self.channels, dtype),
             **_product_macros("NARROW", DEPTH, dtype),
         }
 
     def tiles(self, out: Output) -> tuple[int, int]:
-        """That a whole cluster takes at once."""
-        down = struct.ceil_div(out.pixels, self.pixels * self.cluster)
+        down = struct.ceil_div(out.pixels, self.pixels)
         return down, struct.ceil_div(out.shape.channels, self.channels)
 
     def launcher(
@@ -83,10 +82,10 @@ class Pipeline(NamedTuple):
         """`fields` follow the struct `Jobs`, and `maps` follow the weight's."""
         down, across = self.tiles(out)
         jobs = out.fields(places), struct.divisor(across), steps(task)
-        clusters = min(down * across * out.parts, gpu.multiprocessors // self.cluster)
+        blocks = down * across * self.parts
         return struct.launcher(
             function,
-            clusters * self.cluster,
+            blocks if self.parts > 1 else min(blocks, gpu.multiprocessors),
             (1 + self.warpgroups) * 128,
             (jobs, fields),
             out.round_slot(places),
@@ -98,7 +97,7 @@ class Pipeline(NamedTuple):
         """The output channels are cut into four axes, to land in `channel_in_column`'s order."""
         line, spans = task.conv.fan_in, task.conv.out_channels // SPAN
         sizes, strides = (2, 4, 4), (line, RUN * line, 2 * line, SPAN * line)
-        box = (DEPTH, *sizes, self.channels // self.cluster // SPAN)
+        box = (DEPTH, *sizes, self.channels // SPAN)
         return tensor_maps.Boxes((line, *sizes, spans), strides, box)
 
 

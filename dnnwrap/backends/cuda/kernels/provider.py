@@ -1,7 +1,7 @@
 """Our kernels as candidates."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -23,20 +23,25 @@ from dnnwrap.backends.cuda.kernels import (
     stem_depthwise,
     stem_gemm,
     stem_norm,
+    stem_separable,
     tensor_gemm,
     unpack,
 )
 from dnnwrap.backends.cuda.kernels.offer import Offer
 from dnnwrap.graph.ops import Shape
-from dnnwrap.planning.protocols import Candidate, Launch, Operation, Place, Places, Space
+from dnnwrap.planning.protocols import Candidate, Launch, Operation, Place, Places, Prospect, Space
 from dnnwrap.planning.tasks import Problem
 
 _MODULES = (
-    *(move, pack, unpack, fill_gaps, one_channel, float_gemm, depthwise, direct),
+    *(move, pack, unpack, fill_gaps, one_channel, float_gemm, direct),
     *(per_vector, layer_norm, group_norm),
 )
 FAMILIES = tuple(
-    module.FAMILY for module in (stem_gemm, stem_depthwise, stem_norm, hopper_gemm, tensor_gemm)
+    module.FAMILY
+    for module in (
+        *(stem_gemm, stem_separable, stem_depthwise, stem_norm),
+        *(depthwise, hopper_gemm, tensor_gemm),
+    )
 )
 _FAMILIES_BY_NAME = {family.name: family for family in FAMILIES}
 
@@ -60,9 +65,16 @@ class KernelProvider:
         self._gpu = gpu
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
-        found = offers(problem)
-        found += [each for family in FAMILIES for each in family.offers(problem, self._gpu)]
-        return [self._candidate(each) for each in found if each.workspace <= workspace_limit]
+        return list(map(self._candidate, self._offers(problem, workspace_limit)))
+
+    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
+        self._loader.compile_together(
+            each.kernel
+            for problem in problems
+            for offer in self._offers(problem, workspace_limit)
+            if offer.prospect is not Prospect.LAST_RESORT
+            for each in offer.passes
+        )
 
     def recall(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
@@ -72,6 +84,11 @@ class KernelProvider:
 
     def space(self, problem: Problem, engine: str) -> Space | None:
         return next(filter(None, (family.space(engine) for family in FAMILIES)), None)
+
+    def _offers(self, problem: Problem, workspace_limit: int) -> list[Offer]:
+        found = offers(problem)
+        found += [each for family in FAMILIES for each in family.offers(problem, self._gpu)]
+        return [each for each in found if each.workspace <= workspace_limit]
 
     def _named(self, problem: Problem, engine: str) -> Offer | None:
         if family := _FAMILIES_BY_NAME.get(engine.partition("(")[0]):

@@ -54,6 +54,7 @@ class Reading(NamedTuple):
         return macros(self.stem) | {
             "GAPS": self.gaps is not None,
             "STEM_ACTIVATION": output.activation_for_halves(self.stem.epilogue),
+            "STEM_RELU": self.stem.epilogue.activation == "relu",
             "KERNEL_ROWS": self.reader.conv.rows.size,
             "KERNEL_COLUMNS": self.reader.conv.columns.size,
         }

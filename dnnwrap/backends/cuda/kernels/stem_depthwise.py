@@ -37,7 +37,7 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
         needed = struct.ceil_div(conv.out_channels, 4 * vector)
         warps = next(each for each in _VALUES["warps"] if each >= min(needed, 8))
         is_large = out.pixels >= 256 * gpu.multiprocessors and conv.fan_in <= 9
-        yield _Knobs(128 if is_large else 32, warps, vector)
+        yield _Knobs(256 if is_large else 32, warps, vector)
 
 
 def _suits(found: stem.Reading, vector: int) -> bool:

@@ -10,7 +10,7 @@
 constexpr int STEPS_A_TAP = STEM_CHANNELS / DEPTH;
 constexpr int PRODUCER_REGISTERS = 24;
 using Stages = Ring<WEIGHT_BYTES>;
-static_assert(TEAMS == 1 && TILE_PIXELS == 64 * WARPGROUPS && !SPLIT && STEPS_A_TAP % 2 == 0);
+static_assert(TEAMS == 1 && TILE_PIXELS == 64 * WARPGROUPS && PARTS == 1 && STEPS_A_TAP % 2 == 0);
 
 struct StemGemm {
   Jobs jobs;
@@ -53,10 +53,7 @@ DEVICE void pair_up(unsigned (&values)[8], unsigned (&words)[4]) {
 DEVICE void finish_stem(float (&values)[32], unsigned (&words)[16]) {
   pin(values);
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    words[i] = round_pair(activation::STEM_ACTIVATION(values[2 * i]),
-                          activation::STEM_ACTIVATION(values[2 * i + 1]), AS<T>);
-  }
+  for (int i = 0; i < 16; ++i) words[i] = stem_pair(values[2 * i], values[2 * i + 1]);
   pin(words);
 }
 
@@ -65,14 +62,15 @@ DEVICE void consume(const StemGemm& conv, const Round& round, Stages& ring) {
   const i64 used = output.used_pixels(round);
   const Matrix stem_weights(ring.spare());
   conv.jobs.for_each(used, [&](const Job& job) {
-    const i64 pixel = job.first_pixel + (threadIdx.x - 128) / 32 * 16;
-    const i64 own = pixel + threadIdx.x % 32 / 4;
+    const int row = (threadIdx.x - 128) / 32 * 16;
+    const i64 own = job.first_pixel + row + threadIdx.x % 32 / 4;
     const StemReader::Reach reaches[2] = {conv.reader.reach(own, used),
                                           conv.reader.reach(own + 8, used)};
-    float sums[TILE_CHANNELS / 2] = {}, stem_values[32];
+    float sums[TILE_CHANNELS / 2], stem_values[32];
     unsigned gathered[8], patches[4], operands[2][16];
 
     gather(conv.reader, reaches, 0, gathered);
+    output.start_tile<SPANS>(job.first_channel, sums);
     pair_up(gathered, patches);
     begin_products();
     start_narrow_product(stem_values, patches, stem_weights.slice(0, 0));
@@ -109,8 +107,7 @@ DEVICE void consume(const StemGemm& conv, const Round& round, Stages& ring) {
     wait_for_products<0>();
     ring.release_previous();
     pin(sums);
-    output.write_tile<TILE_CHANNELS / SPAN>(round, used, 0, pixel, job.first_channel,
-                                            [&](int i) { return sums[i]; });
+    write_sums(output, round, used, job, row, sums);
   });
 }
 
@@ -122,11 +119,10 @@ stem_gemm(const __grid_constant__ StemGemm conv, const __grid_constant__ Round r
   lay_out_weights(conv.reader.stem, ring.spare());
   ring.open();
   if (warpgroup() == 0) {
-    ring.produce<PRODUCER_REGISTERS>(conv.jobs, round, [&](const Job& job) {
-      for (int step = job.begin; step < job.end; ++step, ++ring.count) {
-        ring.begin_stage(weights, job, step * DEPTH);
-      }
-    });
+    become_producer<PRODUCER_REGISTERS>();
+    if (threadIdx.x > 0) return;
+    conv.jobs.for_each(conv.jobs.output.used_pixels(round),
+                       [&](const Job& job) { ring.fill_with_weights(weights, job); });
   } else {
     become_consumer<PRODUCER_REGISTERS>();
     consume(conv, round, ring);

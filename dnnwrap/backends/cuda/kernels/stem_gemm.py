@@ -26,15 +26,9 @@ class _Knobs(NamedTuple):
     channels: int  # of a tile
     warpgroups: int  # each with 64 pixels of it
     stages: int = 2
-    cluster: int = 1
 
 
-_VALUES = {
-    "channels": pipeline.CHANNELS,
-    "warpgroups": (1, 2),
-    "stages": pipeline.STAGES,
-    "cluster": (1, 2),
-}
+_VALUES = {"channels": pipeline.CHANNELS, "warpgroups": (1, 2), "stages": pipeline.STAGES}
 
 
 def _reading(problem: Problem, gpu: DeviceFacts) -> stem.Reading | None:
@@ -49,7 +43,7 @@ def _pipeline(found: stem.Reading, knobs: _Knobs) -> Pipeline:
     matrices = struct.ceil_div(found.reader.conv.in_channels, _CHANNELS_A_MATRIX)
     spare = matrices * pipeline.DEPTH * pipeline.ROW_BYTES
     tile = 64 * knobs.warpgroups, knobs.channels
-    return Pipeline(*tile, knobs.warpgroups, 1, knobs.stages, knobs.cluster, 0, spare)
+    return Pipeline(*tile, knobs.warpgroups, knobs.stages, spare_bytes=spare)
 
 
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
@@ -57,8 +51,8 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
         return
     out = Output.of(found.reader)
     wide, medium, narrow = (pipeline.widest_tile(out.shape.channels, n) for n in (256, 128, 64))
-    settings = [_Knobs(wide, 2, cluster=2), _Knobs(wide, 2)]
-    if 2 * math.prod(_pipeline(found, settings[1]).tiles(out)) < gpu.multiprocessors:
+    settings = [_Knobs(wide, 2)]
+    if 2 * math.prod(_pipeline(found, settings[0]).tiles(out)) < gpu.multiprocessors:
         settings = [_Knobs(wide, 1), _Knobs(medium, 2), _Knobs(narrow, 1)]
     for knobs in settings:
         yield knobs._replace(stages=_pipeline(found, knobs).most_stages(gpu))

@@ -1,10 +1,16 @@
 // A convolution that reads a stem's result, which is never stored. Its padding, and with GAPS the
 // rows between packed items, become patches of zeros: the stem's activation must keep zero.
-// Macros: GAPS, STEM_ACTIVATION, KERNEL_ROWS, KERNEL_COLUMNS, and the stem's.
+// Macros: GAPS, STEM_ACTIVATION, STEM_RELU, KERNEL_ROWS, KERNEL_COLUMNS, and the stem's.
 #include "epilogue.cuh"
 #include "stem.cuh"
 
 constexpr int READER_TAPS = KERNEL_ROWS * KERNEL_COLUMNS;
+
+// Two of the stem's sums as the next product takes them.
+DEVICE unsigned stem_pair(float low, float high) {
+  if (STEM_RELU) return round_relu_pair(low, high, AS<T>);
+  return round_pair(activation::STEM_ACTIVATION(low), activation::STEM_ACTIVATION(high), AS<T>);
+}
 
 struct StemReader {
   Stem stem;

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels import output
+from dnnwrap.backends.cuda.kernels import hopper_gemm, one_channel, output, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
@@ -61,7 +61,8 @@ _LARGEST_FIRST = (
 
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     """The largest tile that fills the GPU, or else the smallest ones, whole and split."""
-    if not (found := output.dense_conv(problem)):
+    found = output.dense_conv(problem)
+    if not found or _is_outclassed(found[0], gpu):
         return
     task = found[0]
     widest = max(output.SPAN, 2 * task.conv.out_channels - 1)
@@ -71,6 +72,15 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
         tiles = math.prod(_tiles(task, knobs))
         for parts in (1, output.parts_to_fill(gpu.multiprocessors, tiles, _steps(task))):
             yield knobs._replace(parts=parts, half_sums=int(task.conv.may_sum_in_float16))
+
+
+def _is_outclassed(task: ConvTask, gpu: DeviceFacts) -> bool:
+    """Whether another kernel is so far ahead that this one is not worth its compile."""
+    fills_steps = task.conv.in_channels >= pipeline.DEPTH and not task.conv.may_sum_in_float16
+    problem = (task,)
+    return bool(
+        one_channel.offers(problem) or (fills_steps and hopper_gemm.FAMILY.offers(problem, gpu))
+    )
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:

@@ -25,14 +25,6 @@ struct Barrier {
                      shared_address(this)), "r"(bytes) : "memory");
   }
 
-  // At the barrier in the same place in another block of the cluster.
-  DEVICE void arrive_in(int rank) {
-    asm volatile(
-        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-        "  mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(this)), "r"(rank)
-        : "memory");
-  }
-
   // Until the phase of this parity has ended. At first, an odd one counts as just ended.
   // After three ticks of 4.3 s it traps, so that a copy that never lands is an error and no hang.
   DEVICE void wait(unsigned parity) {
@@ -77,24 +69,24 @@ DEVICE void copy_windows(void* target, const TensorMap& map, Barrier& done, int 
       : "memory");
 }
 
-// The box at (first, 0, 0, 0, last), to the same place in each of the cluster's BLOCKS.
-template <int BLOCKS>
+// The box at (first, 0, 0, 0, last).
 DEVICE void copy_box(void* target, const TensorMap& map, Barrier& done, int first, int last) {
-  if constexpr (BLOCKS == 1) {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::"r"(shared_address(target)),
-        "l"(&map), "r"(shared_address(&done)), "r"(first), "r"(0), "r"(last)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%3, %4, %4, %4, %5}], [%2], %6;" ::"r"(
-            shared_address(target)),
-        "l"(&map), "r"(shared_address(&done)), "r"(first), "r"(0), "r"(last),
-        "h"(static_cast<unsigned short>((1 << BLOCKS) - 1))
-        : "memory");
-  }
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(&done)), "r"(first), "r"(0), "r"(last)
+      : "memory");
+}
+
+// Starts a store of four values in a block of the cluster. Both places are named by this block's.
+DEVICE void send(int rank, void* target, Barrier& done, const float* values) {
+  asm volatile(
+      "{ .reg .b32 target, done;\n"
+      "  mapa.shared::cluster.u32 target, %1, %0; mapa.shared::cluster.u32 done, %2, %0;\n"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [target], {%3, %4, %5, %6}, [done]; }" ::"r"(rank), "r"(shared_address(target)),
+      "r"(shared_address(&done)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
 }
 
 // Rows of 128 swizzled bytes in shared memory, from a multiple of 1024 bytes.

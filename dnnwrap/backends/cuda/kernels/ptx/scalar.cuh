@@ -29,3 +29,15 @@ DEVICE unsigned round_pair(float low, float high, const bfloat16*) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+// The same after a ReLU, which keeps a NaN.
+DEVICE unsigned round_relu_pair(float low, float high, const float16*) {
+  unsigned pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE unsigned round_relu_pair(float low, float high, const bfloat16*) {
+  unsigned pair;
+  asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
