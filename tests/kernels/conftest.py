@@ -11,6 +11,8 @@ from dnnwrap.backends.cuda.kernels import provider
 from dnnwrap.planning.tasks import ConvTask
 from tests import emulator
 
+FOR_SM_90 = {"hopper_gemm", "stem_gemm", "stem_separable"}
+
 
 @pytest.fixture(scope="session")
 def builds(tmp_path_factory):
@@ -48,7 +50,7 @@ class Forced:
     def runtime(self, name, rng=None, knobs=None, **settings):
         """With `rng`, any setting that the family accepts and that has these knobs."""
         [family] = [each for each in provider.FAMILIES if each.name == name]
-        if name in ("hopper_gemm", "stem_gemm") and self._gpu.capability != (9, 0):
+        if name in FOR_SM_90 and self._gpu.capability != (9, 0):
             pytest.skip(f"{name} is for sm_90")
 
         # On sm_90 it would stand back for hopper_gemm.
