@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from dnnwrap.planning.protocols import Backend, Candidate, Launch, Operation, Rejected
+from dnnwrap.errors import DeviceError
+from dnnwrap.planning.protocols import Backend, Candidate, Launch, Operation, Prospect, Rejected
 from dnnwrap.planning.tasks import Problem
 from dnnwrap.planning.timing import race
 from dnnwrap.planning.trial import Trial, activation_bytes, shrunk_to_fit
 from dnnwrap.settings import Settings
 
-_UNTIMED_COST = 1.0  # with no times, the route with the fewest launches wins
+# With no times, the route with the fewest launches wins, but one saved does not pay for a slim one.
+_UNTIMED_COSTS = {Prospect.GOOD: 1.0, Prospect.SLIM: 2.5}
 
 
 class Pick(NamedTuple):
@@ -77,8 +80,8 @@ def contest(
             return False
 
         if not is_timed:
-            first = next(filter(passes, running), None)
-            ranked = [Timed(Pick.of(first.offer), _UNTIMED_COST)] if first else []
+            first = (each.offer for each in islice(filter(passes, running), 1))
+            ranked = [Timed(Pick.of(each), _UNTIMED_COSTS[each.prospect]) for each in first]
             return Ranking(ranked, rejections)
         field = list(running)
         launches = [contender.launch for contender in field]
@@ -110,8 +113,12 @@ def _running(
     for offer, stand_in in stand_ins.items():
         with _counting(rejections):
             built = started[offer].result() if offer in started else stand_in.build(owners[offer])
-            launch = built.bind(trial.places, trial.workspace_slot)
-            launch(trial.addresses, backend.stream)
+            try:
+                launch = built.bind(trial.places, trial.workspace_slot)
+                launch(trial.addresses, backend.stream)
+            except DeviceError as refusal:  # such as of a cluster, by a slice of a GPU
+                backend.synchronize()  # which fails too if the device is lost
+                raise Rejected(str(refusal)) from None
             yield _Contender(offer, built, launch)
 
 

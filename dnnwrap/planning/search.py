@@ -51,7 +51,7 @@ def search(
     workspace_limit: int,
     replayed: bool,
     offers: Sequence[Candidate],
-    log: SearchLog | None,
+    log: SearchLog,
 ) -> Ranking:
     """The finalists among the offers and `search_trials` other settings of their knobs."""
     backend.synchronize()  # earlier work would be timed too
@@ -73,7 +73,7 @@ class _Search:
         workspace_limit: int,
         replayed: bool,
         offers: Sequence[Candidate],
-        log: SearchLog | None,
+        log: SearchLog,
     ) -> None:
         self._backend = backend
         self._providers = {provider.name: provider for provider in backend.providers}
@@ -98,7 +98,7 @@ class _Search:
         self._members: dict[_Name, Member | None] = {}  # None for an engine without knobs
         self._runners: dict[_Name, _Runner] = {}
         self._founders = list(filter(None, map(self._member, self._offers)))
-        for result in log.results(self._digest) if log else ():
+        for result in log.results(self._digest):
             if self._is_eligible(name := (result.provider, result.engine)):
                 self._results[name] = result
 
@@ -227,8 +227,7 @@ class _Search:
 
     def _record(self, result: Result) -> None:
         self._results[result.provider, result.engine] = result
-        if self._log:
-            self._log.append(self._digest, self._about, result)
+        self._log.append(self._digest, self._about, result)
 
     def _fastest(self) -> list[_Name]:
         timed = {name: each.seconds for name, each in self._results.items() if each.seconds}

@@ -33,6 +33,7 @@ class Toy:
     def __init__(self):
         self.built, self.threads, self.last_run, self.cost = [], set(), None, None
         self.wrong, self.broken, self.compiling = r"a=1,", r"never", r"never"
+        self.is_refused = False
 
     def candidates(self, problem, workspace_limit):
         return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))
@@ -55,6 +56,8 @@ class Toy:
         is_wrong, (a, b) = re.search(self.wrong, engine), space.setting.values()
 
         def launch(tensors, run):
+            if self.is_refused:
+                raise dw.DeviceError("the launch is refused")
             run()
             tensors.y[...] += bool(is_wrong)
             self.last_run, self.cost = engine, 0.1 if is_wrong else 1 + abs(a - 5) + abs(b - 3)
@@ -127,6 +130,13 @@ def test_the_search_finds_the_best_and_never_counts_a_wrong_time(toy, convolve, 
     wrong = [record for record in records(log) if "a=1," in record["engine"]]
     assert {(each["status"], each.get("seconds")) for each in wrong} == {("wrong", None)}
     assert toy.threads - {threading.current_thread()}
+
+
+@pytest.mark.parametrize("tune", ["heuristic", "measure"])
+def test_without_a_search_a_refused_launch_only_drops_its_candidate(toy, convolve, tune):
+    toy.is_refused = True
+    convolve(0, tune=tune)
+    assert (toy.built, toy.last_run) == ([FIRST], None)
 
 
 def test_a_line_of_the_log(toy, convolve, log):

@@ -107,7 +107,13 @@ def test_a_pinned_provider_runs_every_convolution(provider, tune):
         model = dw.load("wenet-conv2d4", state, "float16", runtime)
         assert_close(model(x), reference.wenet("wenet-conv2d4", state, x), "float16")
         steps = dw.explain(model, 2, 67).steps
-    assert [step.provider for step in steps if "conv" in step.fused] == [provider] * 3
+    assert [s.provider for s in steps for label in s.fused if label == "conv"] == [provider] * 3
+
+
+def test_untimed_a_slim_prospect_does_not_win_by_saving_a_launch():
+    with dw.Runtime("cuda", tune="heuristic") as runtime:
+        steps = dw.explain(dw.load("wenet-conv2d4", "random", "float16", runtime), 2, 67).steps
+    assert [step.provider for step in steps if "conv" in step.fused][-1] == "cudnn"
 
 
 def test_tf32_is_used_only_on_request():

@@ -127,6 +127,15 @@ def test_a_separable_block_takes_many_tiles(forced, gpu, tmp_path, warpgroups):
     assert forced.engines
 
 
+def test_fusing_needs_no_more_arena_than_the_steps_apart(forced, tmp_path):
+    layers = [conv("stem", 64, [10], [32]), conv("b", 64, [8], [8], groups=64)]
+    layers += [conv("c", 1024, [1], [1]), conv("d", 32, [1], [1])]
+    stack = Stack(SAMPLES, layers, "float16", tmp_path, np.random.default_rng(0))
+    item = stack.item(40_000)
+    with forced.runtime("stem_separable", arena_limit="160KiB") as runtime:
+        stack.check(stack.by_time(stack.load(runtime)([item])[0]), item)
+
+
 def test_a_group_norm_finds_the_little_that_a_filter_passes(forced):
     """A difference of samples removes a large offset, and the statistics must cancel it too."""
     rng = np.random.default_rng(0)

@@ -17,6 +17,7 @@ struct Barrier {
     while (phase == parity) emulator::yield();
     emulator::progress();
   }
+  void wait_for_cluster(unsigned parity) { wait(parity); }
 
   Barrier& in(int rank) {
     return *reinterpret_cast<Barrier*>(emulator::shared(shared_address(this), 8, rank));

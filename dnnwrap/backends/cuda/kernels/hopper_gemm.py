@@ -24,6 +24,7 @@ from dnnwrap.planning.tasks import ConvTask, Problem
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BAND = 64
 _PIECE, _BARRIER_BYTES = 8 * output.SPAN, 16  # as inbox.cuh has them
+_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _PARTS = (1, 2, 3, 4, 6, 8)  # a cluster has at most 8 blocks
 _MOST_SUMS = 160  # that a thread can keep in registers beside its epilogue
 
@@ -71,7 +72,9 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
         # A cluster lies within one group of multiprocessors, which leaves some of them over.
         parts = output.parts_to_fill(gpu.multiprocessors * 7 // 8, tiles, steps)
         split = knobs._replace(parts=min(parts, _PARTS[-1]) if knobs.teams == 1 else 1)
-        yield split._replace(stages=split.pipeline.most_stages(gpu))
+        # Larger work of the same size class will have more blocks, so two should fit at once.
+        room = gpu.shared_bytes if split.parts == 1 else gpu.shared_bytes // 2 - _RESERVED_BYTES
+        yield split._replace(stages=split.pipeline.most_stages(gpu._replace(shared_bytes=room)))
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:

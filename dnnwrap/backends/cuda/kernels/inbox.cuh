@@ -33,7 +33,7 @@ struct Inbox {
   // By all consumers. No block can end before this, so none is sent to after its end.
   DEVICE void add_up(const Output& output, const Round& round, i64 used, const Job& job) {
     const int lane = threadIdx.x % 32;
-    filled.wait(0);
+    filled.wait_for_cluster(0);
     for (int own = threadIdx.x / 32 - 4; own < own_pieces(); own += WARPGROUPS * 4) {
       float sums[1][RUN] = {};
 #pragma unroll

@@ -5,14 +5,14 @@
 // of those keeps the patches under its 16 pixels in registers. From them it makes 16 channels of
 // the depthwise result at a time, which lie just as the pointwise product wants its operand.
 //
-// The depthwise sums are the tensor cores' too, with diagonal matrices. Their zeros make NaN of a
-// stem value that has overflowed, in a pixel whose channels the pointwise product mixes anyway.
+// The depthwise sums are the tensor cores' too, with diagonal matrices. Their zeros turn an
+// infinite stem value into NaN, which reaches only the pixels whose windows hold it.
 // Macros: STEM_CHANNELS (a multiple of DEPTH), DEPTHWISE_BIAS, DEPTHWISE_ACTIVATION, and the
 // reader's and the pipeline's.
 #include "pipeline.cuh"
 #include "stem_reader.cuh"
 
-constexpr int PRODUCER_REGISTERS = 40;
+constexpr int CONSUMERS = WARPGROUPS * 128, PRODUCER_REGISTERS = 40;
 using Stages = Ring<WEIGHT_BYTES>;
 static_assert(TEAMS == 1 && TILE_PIXELS == 64 * WARPGROUPS && PARTS == 1);
 
@@ -36,11 +36,12 @@ struct alignas(16) Slice {
 struct Shared {
   Slice slices[STEM_CHANNELS / 16];
   Patches<TILE_PIXELS> patches[READER_TAPS];
-  Barrier gathered, taken;
+  Barrier laid_out, gathered, taken;
 };
 
+// By the consumers, while the first patches are gathered.
 DEVICE void lay_out_weights(const StemSeparable& conv, Shared& shared) {
-  for (int channel = threadIdx.x; channel < STEM_CHANNELS; channel += THREADS) {
+  for (int channel = threadIdx.x - 128; channel < STEM_CHANNELS; channel += CONSUMERS) {
     Slice& slice = shared.slices[channel / 16];
     const int octet = channel / 8 % 2, column = channel % 8;
 #pragma unroll
@@ -56,6 +57,8 @@ DEVICE void lay_out_weights(const StemSeparable& conv, Shared& shared) {
       if (column == 0) slice.depthwise[8][term / 2][octet][term % 2] = 0;
     }
   }
+  shared.laid_out.arrive();
+  shared.laid_out.wait(0);
 }
 
 DEVICE void produce(const StemSeparable& conv, i64 used, const TensorMap& weights, Stages& ring,
@@ -80,9 +83,9 @@ DEVICE void load_operands(const unsigned (&source)[2][2], unsigned (&words)[2][2
   memcpy(words, &all, sizeof words);
 }
 
-// A lane's values of the depthwise result, by octet, then pixel, then channel.
+// A lane's share of the depthwise result.
 DEVICE void convolve(const unsigned (&patches)[READER_TAPS][4], const Slice& slice,
-                     float (&results)[8]) {
+                     unsigned (&results)[4]) {
   const int lane = threadIdx.x % 32, column = lane / 8 == lane % 4 ? lane / 4 : 8;
   unsigned stem_weights[2][2], diagonals[2][2];
   float sums[2][4] = {};
@@ -108,7 +111,11 @@ DEVICE void convolve(const unsigned (&patches)[READER_TAPS][4], const Slice& sli
     }
   }
 #pragma unroll
-  for (int i = 0; i < 8; ++i) results[i] = activation::DEPTHWISE_ACTIVATION(sums[i / 4][i % 4]);
+  for (int i = 0; i < 4; ++i) {
+    const float* pair = sums[i / 2] + i % 2 * 2;
+    results[i] = round_pair(activation::DEPTHWISE_ACTIVATION(pair[0]),
+                            activation::DEPTHWISE_ACTIVATION(pair[1]), AS<T>);
+  }
 }
 
 DEVICE void consume(const StemSeparable& conv, const Round& round, i64 used, Stages& ring,
@@ -118,7 +125,7 @@ DEVICE void consume(const StemSeparable& conv, const Round& round, i64 used, Sta
   unsigned turn = 0;
   conv.jobs.for_each(used, [&](const Job& job) {
     float sums[TILE_CHANNELS / 2];
-    unsigned patches[READER_TAPS][4], operand[4];
+    unsigned patches[READER_TAPS][4];
     output.start_tile<SPANS>(job.first_channel, sums);
     shared.gathered.wait(turn++ & 1);
 #pragma unroll
@@ -128,28 +135,27 @@ DEVICE void consume(const StemSeparable& conv, const Round& round, i64 used, Sta
     shared.taken.arrive();
 
 #pragma unroll 1
-    for (int step = 0; step < STEM_CHANNELS / DEPTH; ++step, ++ring.count) {
-      const Matrix weights(ring.stage());
+    for (int step = 0; step < STEM_CHANNELS / DEPTH; ++step) {
+      unsigned operands[SLICES][4];
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {
-        float values[8];
-        convolve(patches, shared.slices[step * SLICES + slice], values);
-        pin(values);
-        wait_for_products<0>();
-        if (slice == 0 && step > 0) ring.release_previous();
-        if (slice == 0) ring.wait_until_full();
-        pin(values);
-#pragma unroll
-        for (int i = 0; i < 8; i += 2) operand[i / 2] = round_pair(values[i], values[i + 1], AS<T>);
-        pin(operand);
-        pin(sums);
-        begin_products();
-        start_product(sums, operand, weights.slice(0, slice));
-        commit_products();
+        convolve(patches, shared.slices[step * SLICES + slice], operands[slice]);
+        pin(operands[slice]);
       }
+      // The two kinds of product take turns on the tensor cores, and each change drains them.
+      const Matrix weights(ring.stage());
+      ring.wait_until_full();
+      pin(sums);
+      begin_products();
+#pragma unroll
+      for (int slice = 0; slice < SLICES; ++slice) {
+        start_product(sums, operands[slice], weights.slice(0, slice));
+      }
+      commit_products();
+      wait_for_products<0>();
+      ++ring.count;
+      ring.release_previous();
     }
-    wait_for_products<0>();
-    ring.release_previous();
     pin(sums);
     write_sums(output, round, used, job, row, sums);
   });
@@ -162,14 +168,18 @@ stem_separable(const __grid_constant__ StemSeparable conv, const __grid_constant
   Stages ring;
   Shared& shared = *reinterpret_cast<Shared*>(ring.spare());
   const i64 used = conv.jobs.output.used_pixels(round);
-  lay_out_weights(conv, shared);
-  if (threadIdx.x == 0) shared.gathered.start(128), shared.taken.start(WARPGROUPS * 128);
+  if (threadIdx.x == 0) {
+    shared.laid_out.start(CONSUMERS);
+    shared.gathered.start(128);
+    shared.taken.start(CONSUMERS);
+  }
   ring.open();
   if (warpgroup() == 0) {
     become_producer<PRODUCER_REGISTERS>();
     produce(conv, used, weights, ring, shared);
   } else {
     become_consumer<PRODUCER_REGISTERS>();
+    lay_out_weights(conv, shared);
     consume(conv, round, used, ring, shared);
   }
 }

@@ -20,7 +20,7 @@ from dnnwrap.planning.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_TAPS = 9  # whose patches a thread can keep in registers beside its sums
-_BARRIER_BYTES = 16
+_BARRIER_BYTES = 32
 
 
 class _Knobs(NamedTuple):
@@ -56,6 +56,8 @@ def _separable(problem: Problem, gpu: DeviceFacts) -> _Separable | None:
         and conv.fan_in <= _MOST_TAPS
         and not found.reader.epilogue.residual
         and last.conv.groups == 1
+        # The arena was sized for the steps apart, where this lies beside the result and x does not.
+        and found.stem.operands()["x"].nbytes <= last.operands()["x"].nbytes
         and last.conv.rows == last.conv.columns == Window()
     )
     return _Separable(found, last) if is_fit else None

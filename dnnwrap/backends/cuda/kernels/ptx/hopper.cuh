@@ -42,6 +42,16 @@ struct Barrier {
         "DONE: }" ::"r"(shared_address(this)), "r"(parity)
         : "memory");
   }
+
+  // The same, for what other blocks of the cluster have sent.
+  DEVICE void wait_for_cluster(unsigned parity) {
+    wait(parity);
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "  mbarrier.test_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], %1; }" ::"r"(
+            shared_address(this)), "r"(parity)
+        : "memory");
+  }
 };
 
 // Lets the tensor cores and the copy engine see this thread's barriers and shared stores.
