@@ -11,7 +11,7 @@ import dnnwrap as dw
 from dnnwrap.backends.cuda.cudnn import descriptors, engines, library, operation_graph
 from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
-from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
 from dnnwrap.graph.window import Window
 from dnnwrap.planning.program import Signature
@@ -188,3 +188,12 @@ def test_doctor_says_which_cudnn_was_loaded():
     [finding] = [each for each in dw.doctor() if each.check == "cudnn"]
     assert finding.status == "ok"
     assert library.load().path in finding.detail
+
+
+@pytest.mark.parametrize("providers", [["cudnn"], ["cudnn", "kernels"]])
+def test_the_generic_engine_backs_up_int8_only_where_nothing_else_can(h100, providers):
+    task = ConvTask(Shape(1, 1, 1, 2051), INT8, Conv(2051, 2))
+    provider = CudnnProvider(h100, Settings.parse({"providers": providers}))
+    numbers = {engines.Engine.named(c.engine).number for c in provider.candidates((task,), LIMIT)}
+    assert numbers - {0}
+    assert (0 in numbers) == (providers == ["cudnn"])

@@ -64,10 +64,12 @@ class CudnnProvider:
             for offer in engines.offers(self._target, task, modes)
             if self._is_admissible(offer, task, workspace_limit)
         ]
-        offers = [offer for offer in offers if offer.engine.number != _GENERIC_ENGINE] or offers
+        # An engine for integers may sum in floats, which only the probe finds out.
+        is_doubtful = task.dtype == dtypes.INT8
+        if not is_doubtful or "kernels" in self._settings.providers:
+            offers = [offer for offer in offers if offer.engine.number != _GENERIC_ENGINE] or offers
         if not searches:
-            # One for integers may sum in floats, which only the probe finds out.
-            has_precompiled = task.dtype != dtypes.INT8 and any(not o.compiles for o in offers)
+            has_precompiled = not is_doubtful and any(not offer.compiles for offer in offers)
             most = (
                 0 if has_precompiled else _COMPILED_FOR_LARGE if is_large else _COMPILED_FOR_SMALL
             )
