@@ -79,7 +79,7 @@ class Check:
                     operation.verify(trial.places, trial.workspace_slot, trial.addresses)
                 except Rejected as rejection:
                     raise Wrong(str(rejection)) from None
-                self._fill_x()  # which is the verifier's to overwrite
+                self._fill_inputs()  # which are the verifier's to overwrite
         except DeviceError:
             self._fill_inputs()  # it may have written anywhere, and the next must not be blamed
             raise
@@ -149,9 +149,6 @@ class Check:
         for number, (task, role, address) in enumerate(self._operands(*_ADDED), start=2):
             shape, dtype, _ = task.operands()[role]
             self._backend.fill_random(address, math.prod(shape), dtype, 1 / number)
-        self._fill_x()
-
-    def _fill_x(self) -> None:
         x = self._x
         self._backend.fill_random(self._trial.x_address, math.prod(x.shape), x.dtype, 1.0)
 

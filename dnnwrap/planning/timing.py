@@ -11,6 +11,7 @@ from dnnwrap.planning.protocols import Backend, Launch
 # host's share of that time, which a replay does not have.
 _BEHIND_FACTOR, _BEHIND_SECONDS = 1.5, 30e-6
 _MAX_ROUNDS, _SECONDS_EACH = 11, 0.01
+_MOST_SPREAD = 1.15
 _MAX_REPEATS, _SECONDS_A_REPLAY = 8, 200e-6
 
 
@@ -34,4 +35,9 @@ def race(
         for _ in range(min(_MAX_ROUNDS, int(_SECONDS_EACH / best))):
             for index in shuffler.sample(list(close), len(close)):
                 samples[index].append(backend.time(close[index], addresses) / repeats)
-    return [statistics.median(samples.get(i) or [time]) for i, time in enumerate(seconds)]
+    return [_typical(samples.get(index) or [time]) for index, time in enumerate(seconds)]
+
+
+def _typical(times: Sequence[float]) -> float:
+    """The median, unless other work on the device has stretched most of the times."""
+    return min(statistics.median(times), min(times) * _MOST_SPREAD)

@@ -230,7 +230,8 @@ def test_an_operations_own_check_counts_and_may_overwrite_x():
         raise Rejected("not for me")
 
     def overwrites(places, _, addresses):
-        CpuBackend().write(addresses[places[0]["x"].slot], np.zeros(100, np.float32))
+        for role in ("x", "weight"):
+            CpuBackend().write(addresses[places[0][role].slot], np.zeros(8, np.float32))
 
     candidates = (chain(problem, verify=each) for each in (refuses, overwrites, None))
     assert verdicts(problem, *candidates) == ["not for me", None, None]

@@ -145,6 +145,13 @@ def allocate(owner: ExitStack, nbytes: int) -> int:
     return int(address)
 
 
+def zeros(owner: ExitStack, nbytes: int) -> int:
+    address, source = allocate(owner, nbytes), ctypes.create_string_buffer(nbytes)
+    with ExitStack() as borrowed:  # a plan can be built in any thread
+        copy_to_device(address, ctypes.addressof(source), nbytes, create_stream(borrowed))
+    return address
+
+
 def copy_to_device(address: int, host_address: int, nbytes: int, stream: int) -> None:
     _call(cu.cuMemcpyHtoDAsync, address, host_address, nbytes, stream)
     wait_for_stream(stream)

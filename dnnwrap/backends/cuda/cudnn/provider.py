@@ -8,10 +8,11 @@ from functools import partial
 from operator import itemgetter
 
 from dnnwrap import dtypes
+from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.cudnn import descriptors, engines
 from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote, SplittingKnob
 from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor
-from dnnwrap.backends.cuda.cudnn.engines import Engine, Offer, Target
+from dnnwrap.backends.cuda.cudnn.engines import Configured, Engine, Offer, Target
 from dnnwrap.backends.cuda.cudnn.handle import Handle
 from dnnwrap.backends.cuda.cudnn.library import CudnnError
 from dnnwrap.backends.cuda.cudnn.operation_graph import UIDS
@@ -91,7 +92,7 @@ class CudnnProvider:
             return None
         try:
             named = Engine.named(engine)
-            config, workspace, compiles = engines.configure(held, self._target, task, named)
+            config, workspace, compiles = _configure(held, self._target, task, named)
         except CudnnError:
             return None
         if workspace > workspace_limit:
@@ -102,7 +103,7 @@ class CudnnProvider:
             """Configuring is most of what a new shape costs, so it is not done again."""
             plan_owner.enter_context(held.pop_all())
             plan = engines.build_plan(plan_owner, self._target, config)
-            return self._operation(plan_owner, task, plan, workspace)
+            return self._operation(plan_owner, task, named, plan, workspace)
 
         return candidate if compiles else replace(candidate, build=build)
 
@@ -140,30 +141,45 @@ class CudnnProvider:
             assert isinstance(handle, Handle)
             with handle.for_a_worker() if compiles else nullcontext(handle) as target:
                 if saved is None:
-                    config = engines.configure(owner, target, task, engine).config
+                    config = _configure(owner, target, task, engine).config
                     plan = engines.build_plan(owner, target, config)
                 else:
                     plan = engines.restore_plan(owner, target, saved)
-            return self._operation(owner, task, plan, workspace)
+            return self._operation(owner, task, engine, plan, workspace)
 
         restore = build if compiles else None
         return Candidate(self.name, engine.name, workspace, build, compiles, restore=restore)
 
     def _operation(
-        self, owner: ExitStack, task: ConvTask, plan: Descriptor, workspace: int
+        self, owner: ExitStack, task: ConvTask, engine: Engine, plan: Descriptor, workspace: int
     ) -> Operation:
         handle, probe = self._target, self._probe
         assert isinstance(handle, Handle) and probe is not None
         if engines.plan_workspace(plan) > workspace:
             raise Rejected("its plan needs more workspace than its engine declared")
         roles = [role for role in task.operands() if role in UIDS]
-        bind = _Executable(owner, handle, plan, roles).bind
+        constants = {}
+        if _needs_zero_bias(task, engine):
+            constants["bias"] = driver.zeros(owner, task.conv.out_channels * dtypes.INT32.itemsize)
+        bind = _Executable(owner, handle, plan, roles, constants).bind
 
         def verify(places: Places, workspace_slot: int, addresses: Sequence[int]) -> None:
             launch = bind(places, workspace_slot)
             probe.check(task, launch, places[0], addresses, self._settings.allow_tf32)
 
         return Operation(bind, verify, partial(engines.serialize_plan, plan))
+
+
+def _needs_zero_bias(task: ConvTask, engine: Engine) -> bool:
+    """In cuDNN 9.19, the generic engine's int8 sums are right only where it adds a bias."""
+    is_generic = engine.number == _GENERIC_ENGINE
+    return is_generic and task.dtype == dtypes.INT8 and not task.epilogue.bias
+
+
+def _configure(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) -> Configured:
+    if _needs_zero_bias(task, engine):
+        task = replace(task, epilogue=replace(task.epilogue, bias=True))
+    return engines.configure(owner, target, task, engine)
 
 
 def _thinned(values: range) -> Sequence[int]:
@@ -178,11 +194,17 @@ class _Executable:
     """An execution plan with its recent variant packs, which cost more to make than a launch."""
 
     def __init__(
-        self, owner: ExitStack, handle: Handle, plan: Descriptor, roles: list[str]
+        self,
+        owner: ExitStack,
+        handle: Handle,
+        plan: Descriptor,
+        roles: list[str],
+        constants: Mapping[str, int],
     ) -> None:
         self._handle = handle
         self._plan = plan
         self._roles = roles
+        self._constants = constants  # the addresses of tensors that are not the task's
         self._packs: LRU[tuple[int, ...], tuple[Descriptor, ExitStack]] = LRU(
             _VARIANT_PACKS_KEPT, lambda pack: pack[1].close()
         )
@@ -200,8 +222,8 @@ class _Executable:
 
     def _variant_pack(self, addresses: tuple[int, ...]) -> tuple[Descriptor, ExitStack]:
         attributes = {
-            Attr.VARIANT_PACK_UNIQUE_IDS: [UIDS[role] for role in self._roles],
-            Attr.VARIANT_PACK_DATA_POINTERS: addresses[:-1],
+            Attr.VARIANT_PACK_UNIQUE_IDS: [UIDS[role] for role in (*self._roles, *self._constants)],
+            Attr.VARIANT_PACK_DATA_POINTERS: (*addresses[:-1], *self._constants.values()),
             Attr.VARIANT_PACK_WORKSPACE: addresses[-1],
         }
         with ExitStack() as owner:

@@ -11,7 +11,7 @@ DEVICE u64 scramble(u64 bits) {
 struct Fill {
   T* target;
   i64 count;
-  double deviation;
+  double mean, deviation;
   i64 nan_odds;   // of 2^32, for each element
   i64 nan_index;  // one element that is NaN for certain, or -1
   i64 low, high;  // of integers
@@ -21,7 +21,7 @@ struct Fill {
   DEVICE float value(i64 index, u64 bits, float) const {
     const float uniform = int(bits) * (1.7320508f / 2147483648.0f);  // with a deviation of one
     const bool is_nan = i64(bits >> 32) < nan_odds || index == nan_index;
-    return is_nan ? __uint_as_float(0x7fc00000) : uniform * float(deviation);
+    return is_nan ? __uint_as_float(0x7fc00000) : float(mean) + uniform * float(deviation);
   }
 };
 

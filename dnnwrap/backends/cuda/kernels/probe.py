@@ -25,6 +25,8 @@ _ALWAYS = 2**32
 # For the root mean square of the errors, on values near one.
 _TOLERANCES = {dtypes.FLOAT32: 1e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
 _TF32_TOLERANCE = 2e-3
+# At such a sum bfloat16 has steps of 512, and float32's own errors stay far under the slack.
+_LARGE_X, _LARGE_SUM, _CANCELLING, _ROUNDING_SLACK = 16, 66_000, -65_280, 48
 
 
 def kernel(function: str, dtype: DType, epilogue: Epilogue) -> Kernel:
@@ -47,8 +49,9 @@ class Probe:
         nan_odds: int = 0,
         nan_index: int = -1,
         integers: tuple[int, int] = (-128, 127),
+        mean: float = 0.0,
     ) -> None:
-        fields = (address, count, float(deviation), nan_odds, nan_index, integers)
+        fields = (address, count, float(mean), float(deviation), nan_odds, nan_index, integers)
         self._launch(kernel("fill", dtype, Epilogue()), count, fields, ())
 
     def check(
@@ -77,6 +80,27 @@ class Probe:
         scale = max(float(np.linalg.norm(expected)), math.sqrt(len(expected)) / 2)
         if not np.linalg.norm(found - expected) <= tolerance * scale:
             raise Rejected(f"its error is over {tolerance:g}")
+        if task.dtype in dtypes.HALVES and (task.epilogue.bias or task.epilogue.residual):
+            self._check_rounding(task, launch, places, addresses)
+
+    def _check_rounding(
+        self, task: ConvTask, launch: Launch, places: struct.ByRole, addresses: Sequence[int]
+    ) -> None:
+        """With sums past float16's largest value, which the epilogue mostly cancels."""
+        fan_in, added = task.conv.fan_in, "bias" if task.epilogue.bias else "residual"
+        tensors = {
+            role: (addresses[places[role].slot], math.prod(places[role].shape), task.dtype)
+            for role in ("x", "weight", added)
+        }
+        self.fill(*tensors["x"], mean=_LARGE_X)
+        self.fill(*tensors["weight"], 0, mean=_LARGE_SUM / _LARGE_X / fan_in)
+        self.fill(*tensors[added], 0, mean=_CANCELLING)
+        expected, found = self._sample(task, launch, places, addresses)
+        for role, tensor in tensors.items():
+            self.fill(*tensor, fan_in**-0.5 if role == "weight" else 1)
+        allowed = _ROUNDING_SLACK + 4 * _TOLERANCES[task.dtype] * np.abs(expected)
+        if not (np.abs(found - expected) <= allowed).all():
+            raise Rejected(f"it rounds its sums before it adds the {added}")
 
     def _check_exact(
         self, task: ConvTask, launch: Launch, places: struct.ByRole, addresses: Sequence[int]

@@ -1,0 +1,17 @@
+"""A race's verdict, from times that are given."""
+
+from itertools import cycle
+from types import SimpleNamespace
+
+import pytest
+
+from dnnwrap.planning.timing import race
+
+
+@pytest.mark.parametrize(
+    ("microseconds", "expected"), [((100, 104, 104), 104), ((100, 2000, 2000), 115)]
+)
+def test_a_time_is_the_median_unless_other_work_stretched_it(microseconds, expected):
+    times = cycle(microseconds)
+    backend = SimpleNamespace(time=lambda *_: next(times) / 1e6)
+    assert race(backend, [None], [], replayed=False) == [pytest.approx(expected / 1e6)]

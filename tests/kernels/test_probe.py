@@ -1,0 +1,60 @@
+"""The probe of cuDNN's engines, with our direct convolution in an engine's place."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+import dnnwrap as dw
+from dnnwrap.backends import devices
+from dnnwrap.dtypes import BFLOAT16, FLOAT16
+from dnnwrap.graph.ops import Conv, Shape
+from dnnwrap.graph.window import Window
+from dnnwrap.planning.protocols import Rejected
+from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask
+from dnnwrap.planning.trial import Trial
+from dnnwrap.settings import Settings
+
+SHAPE, CONV = Shape(2, 5, 6, 12), Conv(12, 8, Window(3, 1, 1, 0, 1), Window(2, 2, 2, 0, 2))
+
+
+class Bench:
+    def __init__(self, backend, owner):
+        self.backend, self.owner = backend, owner
+
+    def built(self, task, engine):
+        return self.backend.providers[0].recall(self.owner, (task,), engine, 0).build(self.owner)
+
+    def probe(self, task, bind):
+        trial = Trial(self.backend, self.owner, (task,), 0)
+        launch = bind(trial.places, trial.workspace_slot)
+        for _ in range(2):  # it must leave the trial fit for the next candidate
+            self.backend._probe.check(task, launch, trial.places[0], trial.addresses, False)
+
+
+@pytest.fixture
+def bench(gpu):
+    backend = devices.open_backend(
+        0, Settings.parse({"providers": ["kernels"]}), dw.Runtime().store
+    )
+    with ExitStack() as owner:
+        owner.callback(backend.close)
+        owner.callback(backend.leave, backend.stream, backend.enter(backend.stream))
+        yield Bench(backend, owner)
+
+
+@pytest.mark.parametrize("epilogue", [Epilogue(bias=True), Epilogue(False, True, "relu")])
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_the_probe_refuses_a_sum_that_is_rounded_before_its_epilogue(bench, dtype, epilogue):
+    task = ConvTask(SHAPE, dtype, CONV, epilogue)
+    bench.probe(task, bench.built(task, "direct").bind)
+    first = bench.built(replace(task, epilogue=Epilogue()), "direct")
+    finishing = MoveTask(task.operands()["y"].shape, dtype, dtype, epilogue=epilogue)
+    second = bench.built(finishing, "move_vectors")
+
+    def apart(places, slot):
+        launches = first.bind(places, slot), second.bind([places[0] | {"x": places[0]["y"]}], slot)
+        return lambda addresses, stream: [launch(addresses, stream) for launch in launches]
+
+    with pytest.raises(Rejected, match="rounds its sums before it adds the"):
+        bench.probe(task, apart)
