@@ -9,7 +9,6 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from dnnwrap.errors import DeviceError
 from dnnwrap.planning.protocols import Backend, Candidate, Launch, Operation, Prospect, Rejected
 from dnnwrap.planning.tasks import Problem
 from dnnwrap.planning.timing import race
@@ -113,12 +112,8 @@ def _running(
     for offer, stand_in in stand_ins.items():
         with _counting(rejections):
             built = started[offer].result() if offer in started else stand_in.build(owners[offer])
-            try:
-                launch = built.bind(trial.places, trial.workspace_slot)
-                launch(trial.addresses, backend.stream)
-            except DeviceError as refusal:  # such as of a cluster, by a slice of a GPU
-                backend.synchronize()  # which fails too if the device is lost
-                raise Rejected(str(refusal)) from None
+            launch = built.bind(trial.places, trial.workspace_slot)
+            launch(trial.addresses, backend.stream)
             yield _Contender(offer, built, launch)
 
 

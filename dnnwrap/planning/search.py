@@ -201,7 +201,7 @@ class _Search:
             launch = operation.bind(trial.places, trial.workspace_slot)
             self._check.vet(operation, launch, entrant.stand_in.workspace)
             seconds = self._race([launch])[0] if is_new else None
-        # A new setting may also fail to compile or to launch, which is not a rejection elsewhere.
+        # A new setting may also fail to compile or to load, which is not a rejection elsewhere.
         except DeviceError as error:
             status = WRONG if isinstance(error, Wrong) else FAILED
             self._record(Result(*name, status, reason=str(error) or status))

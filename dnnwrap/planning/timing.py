@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from dnnwrap.planning.protocols import Backend, Launch
 
-# A launch leaves the race when its first time is this far behind. The seconds allow for the
+# A launch leaves the race when its first times are this far behind. The seconds allow for the
 # host's share of that time, which a replay does not have.
 _BEHIND_FACTOR, _BEHIND_SECONDS = 1.5, 30e-6
 _MAX_ROUNDS, _SECONDS_EACH = 11, 0.01
@@ -20,6 +20,10 @@ def race(
 ) -> list[float]:
     """Each warm launch's seconds, as it would run: from a replay, or called by the host."""
     seconds = [backend.time(launch, addresses) for launch in launches]
+    seconds = [  # other work on the device may have stretched any one time
+        min(time, backend.time(launch, addresses)) if time < _SECONDS_EACH else time
+        for launch, time in zip(launches, seconds, strict=True)
+    ]
     best = max(min(seconds), 1e-9)
     cutoff = best * _BEHIND_FACTOR + _BEHIND_SECONDS
     close = {index: launches[index] for index, time in enumerate(seconds) if time <= cutoff}

@@ -62,7 +62,10 @@ class Tuner:
                 provider.anticipate(allowed, workspace_limit)
         races, paths = self._races, self._paths(entries, workspace_limit, may_compile=True)
         if len(entries) not in paths:
-            raise self._no_candidate(entries[max(paths)], workspace_limit)
+            error = self._no_candidate(entries[max(paths)], workspace_limit)
+            self._outcomes.clear()  # the cause may pass, as a lack of memory does
+            self._searches.clear()
+            raise error
         solutions = [paths[len(entries)][1]]
         if any(pick.compiles_each_shape for leg in solutions[0].legs for pick in leg.picks):
             paths = self._paths(entries, workspace_limit, may_compile=False)
@@ -152,7 +155,8 @@ class Tuner:
 
     def _no_candidate(self, entry: Entry, workspace_limit: int) -> LimitError:
         rejections = self._outcome(Run((entry,)), workspace_limit).rejections
-        reasons = "".join(f" {count} dropped: {why}." for why, count in rejections.most_common(5))
+        common = rejections.most_common(5)
+        reasons = "".join(f" {count} dropped: {why.rstrip('.')}." for why, count in common)
         return LimitError(
             f"layer {entry.layer!r}: nothing in providers={list(self._settings.providers)} runs "
             f"its {entry.task.dtype} {' + '.join(entry.labels)} on {tuple(entry.task.shape)} "

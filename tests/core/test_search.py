@@ -14,7 +14,7 @@ import dnnwrap as dw
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.backends.cpu.provider import NumPyProvider
 from dnnwrap.planning import search_log
-from dnnwrap.planning.protocols import Prospect, Space
+from dnnwrap.planning.protocols import Prospect, Rejected, Space
 from dnnwrap.planning.tasks import ConvTask
 from tests import reference
 from tests.chains import chain
@@ -33,7 +33,7 @@ class Toy:
     def __init__(self):
         self.built, self.threads, self.last_run, self.cost = [], set(), None, None
         self.wrong, self.broken, self.compiling = r"a=1,", r"never", r"never"
-        self.is_refused = False
+        self.failure = None
 
     def candidates(self, problem, workspace_limit):
         return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))
@@ -56,8 +56,8 @@ class Toy:
         is_wrong, (a, b) = re.search(self.wrong, engine), space.setting.values()
 
         def launch(tensors, run):
-            if self.is_refused:
-                raise dw.DeviceError("the launch is refused")
+            if self.failure:
+                raise self.failure
             run()
             tensors.y[...] += bool(is_wrong)
             self.last_run, self.cost = engine, 0.1 if is_wrong else 1 + abs(a - 5) + abs(b - 3)
@@ -134,9 +134,25 @@ def test_the_search_finds_the_best_and_never_counts_a_wrong_time(toy, convolve, 
 
 @pytest.mark.parametrize("tune", ["heuristic", "measure"])
 def test_without_a_search_a_refused_launch_only_drops_its_candidate(toy, convolve, tune):
-    toy.is_refused = True
+    toy.failure = Rejected("the launch is refused")
     convolve(0, tune=tune)
     assert (toy.built, toy.last_run) == ([FIRST], None)
+
+
+@pytest.mark.parametrize("kind", [dw.DeviceError, Rejected])
+def test_a_failure_that_passes_is_not_remembered(toy, tmp_path, monkeypatch, kind):
+    offered = NumPyProvider.candidates
+
+    def no_convolutions(provider, problem, limit):
+        return [] if ConvTask in map(type, problem) else offered(provider, problem, limit)
+
+    monkeypatch.setattr(NumPyProvider, "candidates", no_convolutions)
+    with dw.Runtime("cpu", cache_dir=tmp_path) as runtime:
+        toy.failure = kind("out of memory.")
+        with pytest.raises(dw.Error, match=r"out of memory\.($| Allow)"):
+            dw.conv2d(X, WEIGHT, layout="NHWC", runtime=runtime)
+        toy.failure = None
+        reference.assert_close(dw.conv2d(X, WEIGHT, layout="NHWC", runtime=runtime), EXPECTED)
 
 
 def test_a_line_of_the_log(toy, convolve, log):

@@ -43,13 +43,21 @@ def bench(gpu):
         yield Bench(backend, owner)
 
 
-@pytest.mark.parametrize("epilogue", [Epilogue(bias=True), Epilogue(False, True, "relu")])
+@pytest.mark.parametrize(
+    ("shape", "conv", "early", "late"),
+    [
+        (SHAPE, CONV, Epilogue(), Epilogue(bias=True)),
+        (SHAPE, CONV, Epilogue(), Epilogue(False, True, "relu")),
+        (SHAPE, CONV, Epilogue(bias=True), Epilogue(residual=True)),
+        (Shape(1, 1, 1, 8192), Conv(8192, 8), Epilogue(), Epilogue(bias=True)),
+    ],
+)
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
-def test_the_probe_refuses_a_sum_that_is_rounded_before_its_epilogue(bench, dtype, epilogue):
-    task = ConvTask(SHAPE, dtype, CONV, epilogue)
+def test_the_probe_refuses_a_sum_that_is_rounded_early(bench, dtype, shape, conv, early, late):
+    task = ConvTask(shape, dtype, conv, replace(late, bias=early.bias or late.bias))
     bench.probe(task, bench.built(task, "direct").bind)
-    first = bench.built(replace(task, epilogue=Epilogue()), "direct")
-    finishing = MoveTask(task.operands()["y"].shape, dtype, dtype, epilogue=epilogue)
+    first = bench.built(replace(task, epilogue=early), "direct")
+    finishing = MoveTask(task.operands()["y"].shape, dtype, dtype, epilogue=late)
     second = bench.built(finishing, "move_vectors")
 
     def apart(places, slot):

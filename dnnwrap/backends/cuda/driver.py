@@ -13,8 +13,15 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver as cu
 
 from dnnwrap.errors import DeviceError
+from dnnwrap.planning.protocols import Rejected
 
 _USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
+# A launch that fails so would fail again, as of a cluster on a slice of a GPU. No harm is done.
+_REFUSALS = (
+    cu.CUresult.CUDA_ERROR_INVALID_VALUE,
+    cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE,
+    cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+)
 
 
 class DeviceFacts(NamedTuple):
@@ -216,7 +223,8 @@ def launcher(
     def launch(stream: int) -> None:
         config.stream = stream
         if status := launch_kernel(*given):
-            raise _failure(launch_kernel, status)
+            failure = _failure(launch_kernel, status)
+            raise Rejected(str(failure)) if status in _REFUSALS else failure
 
     return launch
 

@@ -25,8 +25,9 @@ _ALWAYS = 2**32
 # For the root mean square of the errors, on values near one.
 _TOLERANCES = {dtypes.FLOAT32: 1e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
 _TF32_TOLERANCE = 2e-3
-# At such a sum bfloat16 has steps of 512, and float32's own errors stay far under the slack.
-_LARGE_X, _LARGE_SUM, _CANCELLING, _ROUNDING_SLACK = 16, 66_000, -65_280, 48
+# This sum lies midway between two values of bfloat16, which are 512 apart.
+_LARGE_X, _LARGE_SUM, _CANCELLING = 16, 66_304, -65_280
+_ROUNDING_SLACK, _SLACK_A_TERM = 32, 2**-10  # the tensor cores truncate as they add
 
 
 def kernel(function: str, dtype: DType, epilogue: Epilogue) -> Kernel:
@@ -80,25 +81,36 @@ class Probe:
         scale = max(float(np.linalg.norm(expected)), math.sqrt(len(expected)) / 2)
         if not np.linalg.norm(found - expected) <= tolerance * scale:
             raise Rejected(f"its error is over {tolerance:g}")
-        if task.dtype in dtypes.HALVES and (task.epilogue.bias or task.epilogue.residual):
-            self._check_rounding(task, launch, places, addresses)
+        for added in ("bias", "residual"):
+            if task.dtype in dtypes.HALVES and added in task.operands():
+                self._check_rounding(task, added, launch, places, addresses)
 
     def _check_rounding(
-        self, task: ConvTask, launch: Launch, places: struct.ByRole, addresses: Sequence[int]
+        self,
+        task: ConvTask,
+        added: str,
+        launch: Launch,
+        places: struct.ByRole,
+        addresses: Sequence[int],
     ) -> None:
-        """With sums past float16's largest value, which the epilogue mostly cancels."""
-        fan_in, added = task.conv.fan_in, "bias" if task.epilogue.bias else "residual"
+        """With sums past float16's largest value, which `added` mostly cancels."""
+        fan_in = task.conv.fan_in
+        weight = float(task.dtype.type(_LARGE_SUM / _LARGE_X / fan_in))
         tensors = {
             role: (addresses[places[role].slot], math.prod(places[role].shape), task.dtype)
             for role in ("x", "weight", added)
         }
-        self.fill(*tensors["x"], mean=_LARGE_X)
-        self.fill(*tensors["weight"], 0, mean=_LARGE_SUM / _LARGE_X / fan_in)
+        self.fill(*tensors["x"], mean=_LARGE_SUM / weight / fan_in)
+        self.fill(*tensors["weight"], 0, mean=weight)
         self.fill(*tensors[added], 0, mean=_CANCELLING)
         expected, found = self._sample(task, launch, places, addresses)
         for role, tensor in tensors.items():
             self.fill(*tensor, fan_in**-0.5 if role == "weight" else 1)
-        allowed = _ROUNDING_SLACK + 4 * _TOLERANCES[task.dtype] * np.abs(expected)
+        allowed = (
+            _ROUNDING_SLACK
+            + _SLACK_A_TERM * fan_in
+            + 4 * _TOLERANCES[task.dtype] * np.abs(expected)
+        )
         if not (np.abs(found - expected) <= allowed).all():
             raise Rejected(f"it rounds its sums before it adds the {added}")
 

@@ -142,7 +142,7 @@ DEVICE void consume(const StemSeparable& conv, const Round& round, i64 used, Sta
         convolve(patches, shared.slices[step * SLICES + slice], operands[slice]);
         pin(operands[slice]);
       }
-      // The two kinds of product take turns on the tensor cores, and each change drains them.
+      // The two kinds of product share the tensor cores, so nothing is gained by mixing them.
       const Matrix weights(ring.stage());
       ring.wait_until_full();
       pin(sums);
