@@ -34,6 +34,10 @@ class Rejected(DeviceError):
     """A candidate cannot be built or launched, or breaks a promise. The tuner drops it."""
 
 
+class OutOfMemory(DeviceError):
+    """It says nothing of a candidate and may pass, so it ends a tuning and is never remembered."""
+
+
 @dataclass(frozen=True)
 class Operation:
     """A built candidate."""

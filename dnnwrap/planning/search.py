@@ -16,7 +16,7 @@ from dnnwrap.errors import DeviceError
 from dnnwrap.planning.check import Check, Wrong
 from dnnwrap.planning.contest import Pick, Ranking, Timed
 from dnnwrap.planning.evolution import Member, offspring
-from dnnwrap.planning.protocols import Backend, Candidate, Launch, Operation
+from dnnwrap.planning.protocols import Backend, Candidate, Launch, Operation, OutOfMemory
 from dnnwrap.planning.search_log import FAILED, OK, WRONG, Result, SearchLog
 from dnnwrap.planning.store import key_digest
 from dnnwrap.planning.tasks import ConvTask, OpTask, Problem, Task
@@ -201,6 +201,8 @@ class _Search:
             launch = operation.bind(trial.places, trial.workspace_slot)
             self._check.vet(operation, launch, entrant.stand_in.workspace)
             seconds = self._race([launch])[0] if is_new else None
+        except OutOfMemory:
+            raise
         # A new setting may also fail to compile or to load, which is not a rejection elsewhere.
         except DeviceError as error:
             status = WRONG if isinstance(error, Wrong) else FAILED

@@ -63,7 +63,7 @@ class Tuner:
         races, paths = self._races, self._paths(entries, workspace_limit, may_compile=True)
         if len(entries) not in paths:
             error = self._no_candidate(entries[max(paths)], workspace_limit)
-            self._outcomes.clear()  # the cause may pass, as a lack of memory does
+            self._outcomes.clear()  # the cause may pass
             self._searches.clear()
             raise error
         solutions = [paths[len(entries)][1]]

@@ -15,6 +15,7 @@ from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
 from dnnwrap.graph.window import Window
 from dnnwrap.planning.program import Signature
+from dnnwrap.planning.protocols import OutOfMemory
 from dnnwrap.planning.routes import routes
 from dnnwrap.planning.schedule import schedule
 from dnnwrap.planning.tasks import ConvTask, Epilogue, Spec
@@ -168,6 +169,12 @@ def test_a_failure_carries_cudnns_own_words():
     with ExitStack() as owner, pytest.raises(dw.DeviceError) as raised:
         descriptors.make(owner, Kind.TENSOR, {Attr.TENSOR_UNIQUE_ID: 1})
     assert raised.match(r"finalize TENSOR: CUDNN_STATUS_BAD_PARAM\w* \(.+")
+
+
+@pytest.mark.parametrize(("status", "where"), [(4003, "HOST"), (4004, "DEVICE")])
+def test_a_lack_of_memory_is_not_held_against_an_engine(status, where):
+    with pytest.raises(OutOfMemory, match=f"cannot plan: .*{where}_ALLOCATION_FAILED"):
+        library.load().check(status, "plan")
 
 
 def test_every_descriptor_is_released(monkeypatch):

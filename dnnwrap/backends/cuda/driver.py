@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver as cu
 
 from dnnwrap.errors import DeviceError
-from dnnwrap.planning.protocols import Rejected
+from dnnwrap.planning.protocols import OutOfMemory, Rejected
 
 _USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 # A launch that fails so would fail again, as of a cluster on a slice of a GPU. No harm is done.
@@ -58,8 +58,16 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
 def _failure(function: Callable[..., object], status: Any) -> DeviceError:
     status = cu.CUresult(status)
     text = cu.cuGetErrorString(status)[1] or b"unknown error"
-    cure = " Free some GPU memory, or lower arena_limit." if "OUT_OF_MEMORY" in status.name else ""
-    return DeviceError(f"{function.__name__} failed with {status.name}: {text.decode()}.{cure}")
+    message = f"{function.__name__} failed with {status.name}: {text.decode()}."
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        return OutOfMemory(f"{message} Free some GPU memory, or lower arena_limit.")
+    return DeviceError(message)
+
+
+def launch_failure(function: Callable[..., object], status: Any) -> DeviceError:
+    """For a call that prepares or makes a launch."""
+    failure = _failure(function, status)
+    return Rejected(str(failure)) if status in _REFUSALS else failure
 
 
 def device_count() -> int:
@@ -214,7 +222,8 @@ def launcher(
     """A launch on a stream. `arguments` is a ctypes array of pointers, read at each launch."""
     if shared_bytes > _USUAL_SHARED_BYTES:
         most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call(cu.cuFuncSetAttribute, function, most, shared_bytes)
+        if status := cu.cuFuncSetAttribute(function, most, shared_bytes)[0]:
+            raise launch_failure(cu.cuFuncSetAttribute, status)
     # Too many blocks must reach the driver as too many, and not wrap around.
     config = _LaunchConfig((min(blocks, 2**32 - 1), 1, 1), (threads, 1, 1), shared_bytes)
     launch_kernel = library().cuLaunchKernelEx
@@ -223,8 +232,7 @@ def launcher(
     def launch(stream: int) -> None:
         config.stream = stream
         if status := launch_kernel(*given):
-            failure = _failure(launch_kernel, status)
-            raise Rejected(str(failure)) if status in _REFUSALS else failure
+            raise launch_failure(launch_kernel, status)
 
     return launch
 

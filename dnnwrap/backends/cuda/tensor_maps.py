@@ -10,7 +10,6 @@ from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda import driver
-from dnnwrap.errors import DeviceError
 
 MOST_STEP, MOST_CORNER, MOST_OFFSET = 8, 127, 255  # of windows over a tensor with four axes
 
@@ -59,7 +58,7 @@ def encode(target: int, layout: Layout, data: int) -> None:
     # cuda.bindings would make each map in memory that is not aligned as the driver asks.
     function = getattr(driver.library(), name)
     if status := function(c_void_p(target), _UINT16, len(layout.sizes), c_void_p(data), *rest):
-        raise DeviceError(f"{name} failed with status {status} for {layout}.")
+        raise driver.launch_failure(function, status)
 
 
 @functools.lru_cache(256)

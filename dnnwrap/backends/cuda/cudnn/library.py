@@ -8,13 +8,13 @@ from cuda import bindings, pathfinder
 
 from dnnwrap.backends.cuda.cudnn import abi
 from dnnwrap.errors import DeviceError
-from dnnwrap.planning.protocols import Rejected
+from dnnwrap.planning.protocols import OutOfMemory, Rejected
 
 OLDEST_VERSION = 91900
 
 
 class CudnnError(Rejected):
-    """A cuDNN call returned a status other than success."""
+    """A cuDNN call failed, and not for lack of memory."""
 
 
 class Library:
@@ -49,7 +49,10 @@ class Library:
             self.c.cudnnGetLastErrorString(last_error, len(last_error))
             name = self.c.cudnnGetErrorString(status).decode()
             detail = last_error.value.decode(errors="replace").strip()
-            raise CudnnError(f"cuDNN cannot {action}: {name}" + (f" ({detail})" if detail else ""))
+            message = f"cuDNN cannot {action}: {name}" + (f" ({detail})" if detail else "")
+            if name.endswith("ALLOCATION_FAILED"):
+                raise OutOfMemory(f"{message}. Free some memory, or lower arena_limit.")
+            raise CudnnError(message)
 
 
 def _dotted(version: int) -> str:
