@@ -1,9 +1,5 @@
-"""The search and its log, mostly on engines whose times are made up."""
+"""The search, mostly on engines whose times are made up."""
 
-import json
-import re
-import subprocess
-import sys
 import threading
 from dataclasses import replace
 
@@ -13,112 +9,11 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.backends.cpu.provider import NumPyProvider
-from dnnwrap.planning import search_log
-from dnnwrap.planning.protocols import Prospect, Rejected, Space
+from dnnwrap.planning.protocols import OutOfMemory, Prospect, Rejected
 from dnnwrap.planning.tasks import ConvTask
 from tests import reference
 from tests.chains import chain
-
-X = reference.normal(np.random.default_rng(0), (1, 6, 5, 4))
-WEIGHT = reference.normal(np.random.default_rng(1), (3, 4, 3, 3))
-EXPECTED = reference.conv2d(X.transpose(0, 3, 1, 2), WEIGHT).transpose(0, 2, 3, 1)
-FIRST, BEST = "toy(a=0,b=0)", "toy(a=5,b=3)"
-
-
-class Toy:
-    """Fastest at a=5, b=3. With a=1 it is faster still, and wrong; b=7 is invalid."""
-
-    name = "kernels"
-
-    def __init__(self):
-        self.built, self.threads, self.last_run, self.cost = [], set(), None, None
-        self.wrong, self.broken, self.compiling = r"a=1,", r"never", r"never"
-        self.failure = None
-
-    def candidates(self, problem, workspace_limit):
-        return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))
-
-    def anticipate(self, problems, workspace_limit):
-        pass
-
-    def space(self, problem, engine):
-        if not (named := re.fullmatch(r"(\w+)\(a=(\d),b=(\d)\)", engine)):
-            return None
-        setting = {"a": int(named[2]), "b": int(named[3])}
-        return Space(
-            {"a": range(8), "b": range(8)}, setting, (named[1] + "(a={a},b={b})").format_map
-        )
-
-    def recall(self, owner, problem, engine, workspace_limit):
-        space = self.space(problem, engine)
-        if not space or space.setting["b"] == 7 or [*map(type, problem)] != [ConvTask]:
-            return None
-        is_wrong, (a, b) = re.search(self.wrong, engine), space.setting.values()
-
-        def launch(tensors, run):
-            if self.failure:
-                raise self.failure
-            run()
-            tensors.y[...] += bool(is_wrong)
-            self.last_run, self.cost = engine, 0.1 if is_wrong else 1 + abs(a - 5) + abs(b - 3)
-
-        def build(owner, saved=None):
-            self.built.append(engine)
-            self.threads.add(threading.current_thread())
-            if re.search(self.broken, engine):
-                raise dw.DeviceError("it does not compile")
-            return candidate.build(owner)
-
-        candidate = chain(problem, engine, launch)
-        restore = build if re.search(self.compiling, engine) else None
-        return replace(candidate, build=build, compiles=True, restore=restore)
-
-
-@pytest.fixture
-def toy(monkeypatch):
-    provider, start = Toy(), CpuBackend.__init__
-
-    def with_toy(backend):
-        start(backend)
-        backend.providers = [provider, *backend.providers]
-
-    def time(backend, launch, addresses):
-        provider.cost = 50
-        launch(addresses, 0)
-        return provider.cost / 100
-
-    monkeypatch.setattr(CpuBackend, "__init__", with_toy)
-    monkeypatch.setattr(CpuBackend, "time", time)
-    monkeypatch.setattr(NumPyProvider, "space", lambda *_: None)
-    return provider
-
-
-@pytest.fixture
-def log(tmp_path):
-    return tmp_path / "trials.jsonl"
-
-
-@pytest.fixture
-def convolve(tmp_path, log):
-    """Runs one problem in a new runtime, by default with an empty store, and counts its tunings."""
-    stores = (tmp_path / f"cache{number}" for number in range(100))
-
-    def run(trials, **settings):
-        given = {"tune": "search", "search_log": log, "cache_dir": next(stores)} | settings
-        with dw.Runtime("cpu", search_trials=trials, **given) as runtime:
-            y = dw.conv2d(X, WEIGHT, layout="NHWC", runtime=runtime)
-            reference.assert_close(y, EXPECTED)
-            return runtime.stats().tunings
-
-    return run
-
-
-def records(log):
-    return [json.loads(line) for line in log.read_text().splitlines()]
-
-
-def engines(log):
-    return [record["engine"] for record in records(log)]
+from tests.toy_engines import BEST, EXPECTED, FIRST, WEIGHT, X, engines, records
 
 
 def test_the_search_finds_the_best_and_never_counts_a_wrong_time(toy, convolve, log):
@@ -155,19 +50,14 @@ def test_a_failure_that_passes_is_not_remembered(toy, tmp_path, monkeypatch, kin
         reference.assert_close(dw.conv2d(X, WEIGHT, layout="NHWC", runtime=runtime), EXPECTED)
 
 
-def test_a_line_of_the_log(toy, convolve, log):
-    convolve(0)
-    first, _ = records(log)
-    assert re.fullmatch("[0-9a-f]{64}", first.pop("digest"))
-    assert first == {
-        "format": 1,
-        "device": CpuBackend().identity[0],
-        "problem": "conv 1x6x5x4 float32 to 3 3x3/1x1",
-        "provider": "kernels",
-        "engine": FIRST,
-        "status": "ok",
-        "seconds": 0.09,
-    }
+@pytest.mark.parametrize("tune", ["measure", "search"])
+def test_a_lack_of_memory_does_not_hand_the_win_to_a_slower_engine(toy, convolve, tmp_path, tune):
+    toy.failure = OutOfMemory("out of memory.")
+    with pytest.raises(dw.DeviceError, match="out of memory"):
+        convolve(0, tune=tune, cache_dir=tmp_path)
+    toy.failure = None
+    assert convolve(0, tune=tune, cache_dir=tmp_path) == 1
+    assert toy.last_run == FIRST
 
 
 def test_a_search_is_repeatable_and_ends_with_its_space(toy, convolve, log, tmp_path):
@@ -177,119 +67,11 @@ def test_a_search_is_repeatable_and_ends_with_its_space(toy, convolve, log, tmp_
     assert 45 < len(engines(log)) <= 1 + 8 * 7
 
 
-def test_a_resumed_search_builds_only_new_trials_and_finalists(toy, convolve, log):
-    convolve(12)
-    before = engines(log)
-    toy.built.clear()
-    convolve(15)
-    assert engines(log)[:14] == before
-    assert len(set(engines(log))) == len(engines(log)) == 2 + 15
-    assert len(set(toy.built) & set(before)) <= 4
-    convolve(3)
-    assert len(engines(log)) == 2 + 15
-
-
-def test_a_logged_time_picks_nothing_unchecked_or_foreign(toy, convolve, log):
-    convolve(0)
-    line = records(log)[0] | {"seconds": 1e-9}
-    names = ("toy(a=1,b=1)", "other(a=5,b=3)", "toy(a=5,b=7)", "nonsense")
-    with log.open("a") as file:
-        file.writelines(json.dumps(line | {"engine": name}) + "\n" for name in names)
-        file.write(json.dumps(line | {"provider": "numpy", "engine": "gemm"}))  # the slowest
-    convolve(0)
-    assert toy.last_run == FIRST
-    assert (records(log)[-1]["engine"], records(log)[-1]["status"]) == (names[0], "wrong")
-
-
-FOREIGN = b'\n# a note \xe9\n[1]\n{"format": 2, "digest": 0}\n' + b"[" * 100_000 + b"\n"
-
-
-@pytest.mark.parametrize(
-    ("change", "lost"),
-    [
-        (lambda text: text[:-20], 1),
-        (lambda text: text[:-1], 0),
-        (lambda text: text + bytes(30), 0),
-        (lambda text: text[:30], 7),
-        (lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"), 0),
-        (lambda text: FOREIGN + text.replace(b"\n", b"\n\n") + FOREIGN, 0),
-        (lambda text: text.replace(b'"format": 1', b'"format": 2'), 7),
-        (lambda text: text.replace(b'"digest": "', b'"digest": "0'), 7),
-        (lambda text: text.replace(b'"seconds": 0.5', b'"seconds": NaN'), 1),
-        (lambda text: text.replace(b'"gemm"', b'["gemm"]'), 1),
-    ],
-)
-def test_a_damaged_log_loses_only_what_is_damaged(toy, convolve, log, change, lost):
-    convolve(5)
-    damaged = change(log.read_bytes())
-    log.write_bytes(damaged)
-    for _ in range(2):  # the second can read what the first added
-        convolve(5)
-        assert log.read_bytes().startswith(damaged)
-        assert len(log.read_bytes()[len(damaged) :].strip().splitlines()) == lost
-
-
 @pytest.mark.parametrize("setting", [{"allow_tf32": True}, {"workspace_limit": "1MiB"}])
 def test_other_settings_make_another_problem(toy, convolve, log, setting):
     convolve(2)
     convolve(2, **setting)
     assert (len(records(log)), len({each["digest"] for each in records(log)})) == (8, 2)
-
-
-def test_writers_that_share_a_log_lose_nothing(log):
-    program = (
-        "import sys, dnnwrap; from dnnwrap.planning.search_log import Result, SearchLog\n"
-        "runtime = dnnwrap.Runtime(tune='search', search_log=sys.argv[1])\n"
-        "log = SearchLog(runtime.settings, runtime.store)\n"
-        "for n in range(500):\n"
-        "    log.append('d', {'problem': 'p' * 9000}, Result(sys.argv[2], str(n), 'ok', 1.0))"
-    )
-    writers = [subprocess.Popen([sys.executable, "-c", program, log, name]) for name in "ab"]
-    assert [writer.wait() for writer in writers] == [0, 0]
-    assert len({(each["provider"], each["engine"]) for each in records(log)}) == 1000
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"format: 1\n",
-        b'{"format": 1}\n',
-        b'{\n  "a": 1\n}',
-        b'{"a": 1}\n{"a": 2}\n',
-        b"\x93NUMPY\0",
-    ],
-)
-def test_a_file_that_is_no_log_is_refused_untouched(log, content):
-    log.write_bytes(content)
-    with pytest.raises(dw.InputError, match=r"trials\.jsonl is not a log of trials"):
-        dw.Runtime(tune="search", search_log=log)
-    assert log.read_bytes() == content
-
-
-def test_a_log_that_cannot_be_written_is_refused_before_any_work(tmp_path):
-    with pytest.raises(dw.InputError, match=r"cannot use .*absent/log as search_log: No such"):
-        dw.Runtime(tune="search", search_log=tmp_path / "absent" / "log")
-    with pytest.raises(dw.InputError, match="is not a log"):
-        dw.Runtime(tune="search", search_log=tmp_path)
-    dw.Runtime(search_log=tmp_path / "unused")
-    assert not any(tmp_path.iterdir())
-
-
-def test_the_default_log_is_bounded_and_cleared(toy, convolve, tmp_path, monkeypatch):
-    monkeypatch.setattr(search_log, "PART_BYTES", 2000)
-    convolve(40, search_log=None, cache_dir=tmp_path)
-    store = dw.Runtime(cache_dir=tmp_path).store
-    [group] = [each for each in store.contents() if each.kind == "log"]
-    assert 2000 < group.bytes < 2 * (2000 + 2 * 300)
-    store.clear()
-    assert not any(store.folder.iterdir())
-
-
-def test_the_default_log_resumes_and_stops_nothing_if_unwritable(toy, convolve, tmp_path):
-    for trials in (3, 5):
-        convolve(trials, search_log=None, cache_dir=tmp_path)
-    assert len(records(tmp_path / "store" / "search.jsonl")) == 2 + 5
-    convolve(3, search_log=None, cache_dir=tmp_path / "store" / "search.jsonl")
 
 
 def test_an_entry_serves_only_searches_that_are_no_longer(toy, convolve, tmp_path):
