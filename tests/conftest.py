@@ -40,6 +40,11 @@ def pytest_addoption(parser):
         choices=("cudnn", "kernels"),
         help="who convolves on a GPU, in each runtime that does not say",
     )
+    parser.addoption(
+        "--small-trials",
+        action="store_true",
+        help="on a GPU, time candidates and ceilings on small tensors, as a sanitizer needs",
+    )
 
 
 def pytest_configure(config):
@@ -85,6 +90,14 @@ def forced_provider(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if name:
             patch.setattr(Settings, "parse", pinned)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_trials(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("--small-trials"):
+            patch.setattr("dnnwrap.backends.cuda.backend.CudaBackend.trial_limit", 1 << 18)
         yield
 
 
