@@ -10,10 +10,10 @@ from dnnwrap.dtypes import DType
 from dnnwrap.errors import LimitError
 from dnnwrap.graph.ops import Shape
 from dnnwrap.planning.lru import Memo
-from dnnwrap.planning.plan_cache import PlanCache
 from dnnwrap.planning.program import Call, Program, Signature
+from dnnwrap.planning.sizing import P, Plans
 from dnnwrap.planning.tasks import Access, Spec
-from dnnwrap.planning.work import Turn
+from dnnwrap.planning.work import TurnOf
 
 _FORM = attrgetter("form")
 _BATCH, _ROWS = 0, 1
@@ -71,8 +71,8 @@ class Bare:
         return self._call(tensors, aliased, results=((dims, out[1]),))
 
     def turns(
-        self, plans: PlanCache, call: Call, inputs: list[View], targets: list[int]
-    ) -> Iterator[Turn]:
+        self, plans: Plans[P], call: Call, inputs: list[View], targets: list[int]
+    ) -> Iterator[TurnOf[P]]:
         if 0 in call.results[0][0]:
             return
         addresses = [view.address for view in inputs] + targets
@@ -100,7 +100,7 @@ class Bare:
             moved = zip(addresses, rests, offsets, strict=True)
             yield plan, piece, [address - rest + offset for address, rest, offset in moved]
 
-    def _cut(self, plans: PlanCache, whole: list[_Tensor], call: Call) -> list[_Piece]:
+    def _cut(self, plans: Plans[P], whole: list[_Tensor], call: Call) -> list[_Piece]:
         aliased, rows = call.signature.output_aliases_input, range(whole[-1].shape.rows)
         equal: dict[object, Call] = {}  # as one object, so that a plan binds them once
         return [
@@ -120,7 +120,7 @@ class Bare:
         return Call(signature, tuple((each.shape, each.strides) for each in tensors), results)
 
     def _split(
-        self, plans: PlanCache, whole: list[_Tensor], aliased: bool, rows: range
+        self, plans: Plans[P], whole: list[_Tensor], aliased: bool, rows: range
     ) -> Iterator[_Piece]:
         """These rows of the result. Work that is too large is halved: its batch, then its rows."""
         tensors, kept_rows = self._window(whole, rows)
@@ -158,7 +158,7 @@ class Bare:
             for port, tensor in zip((*self.program.ports, self.program.output), whole, strict=True)
         ]
 
-    def _check_a_row_fits(self, plans: PlanCache, whole: list[_Tensor], aliased: bool) -> None:
+    def _check_a_row_fits(self, plans: Plans[P], whole: list[_Tensor], aliased: bool) -> None:
         """Before anything is written. Only the rows near an edge differ from the middle one."""
         if reason := self.program.graph.why_not_in_parts():
             what = f"{reason}, so an item cannot be split, and one"

@@ -12,11 +12,11 @@ from dnnwrap.errors import InputError
 from dnnwrap.graph.passes import in_passes
 from dnnwrap.planning import rounds
 from dnnwrap.planning.lru import Memo
-from dnnwrap.planning.plan_cache import PlanCache
 from dnnwrap.planning.program import Port, Program, Signature
 from dnnwrap.planning.rounds import Piece, Strides
+from dnnwrap.planning.sizing import P, Plans
 from dnnwrap.planning.tasks import Access
-from dnnwrap.planning.work import Turn
+from dnnwrap.planning.work import TurnOf
 
 _TYPES = {dtype: (index, dtype.itemsize) for index, dtype in enumerate(rounds.SOURCE_TYPES)}
 
@@ -107,14 +107,16 @@ class Packed:
         return found or self._signatures.setdefault(bucket, self.program.packed_signature(bucket))
 
     def turn(
-        self, plans: PlanCache, table: "array[int]", signature: Signature | None = None
-    ) -> Turn:
+        self, plans: Plans[P], table: "array[int]", signature: Signature | None = None
+    ) -> TurnOf[P]:
         plan = plans.get(self.program, signature or self.signature(table[rounds.UNITS]))
         assert plan is not None  # no round is larger than the capacity
         address = table.buffer_info()[0]
         return plan, None, [address, address]
 
-    def turns(self, plans: PlanCache, pieces: Sequence[Piece], strides: Strides) -> Iterator[Turn]:
+    def turns(
+        self, plans: Plans[P], pieces: Sequence[Piece], strides: Strides
+    ) -> Iterator[TurnOf[P]]:
         capacity = plans.capacity(self.program)
         longest = self.packer.longest_item(capacity) if capacity else -1
         most = max([piece.length for piece in pieces], default=0)
@@ -145,7 +147,7 @@ class Packed:
             for graph in in_passes(program.graph)
         ]
 
-    def check_window_fits(self, plans: PlanCache, length: int) -> None:
+    def check_window_fits(self, plans: Plans[P], length: int) -> None:
         passes = self.passes or [self]
         plans.check_fits([(each.program, each._least_window(length)) for each in passes])
 
@@ -157,7 +159,7 @@ class Packed:
             return [piece]
         return rounds.windows(piece, self.reach, longest, strides, self.row_size)
 
-    def _in_passes(self, plans: PlanCache, piece: Piece, strides: Strides) -> Iterator[Turn]:
+    def _in_passes(self, plans: Plans[P], piece: Piece, strides: Strides) -> Iterator[TurnOf[P]]:
         *tallies, last = self.passes
         for tally in tallies if piece.valid else ():
             packer, rows = tally.packer, tally.reach.rule(piece.length)
@@ -200,8 +202,8 @@ class Dense:
         return _DenseBatch((result,), piece, strides, table, packed.signature(table[rounds.UNITS]))
 
     def turns(
-        self, plans: PlanCache, batch: _DenseBatch, inputs: list[View], targets: list[int]
-    ) -> Iterator[Turn]:
+        self, plans: Plans[P], batch: _DenseBatch, inputs: list[View], targets: list[int]
+    ) -> Iterator[TurnOf[P]]:
         packed, capacity = self.packed, plans.capacity(self.program)
         _, first, strides, table, signature = batch
         if 0 < table[rounds.UNITS] <= capacity and table[rounds.ITEMS] <= packed.most_items:
@@ -257,8 +259,8 @@ class Padded:
         return _PaddedBatch((result,), source, rows, strides)
 
     def turns(
-        self, plans: PlanCache, batch: _PaddedBatch, inputs: list[View], targets: list[int]
-    ) -> Iterator[Turn]:
+        self, plans: Plans[P], batch: _PaddedBatch, inputs: list[View], targets: list[int]
+    ) -> Iterator[TurnOf[P]]:
         packed, (_, source, rows, strides), valid = self._packed, batch, self.out_lengths
         if not rows or not valid:
             return
@@ -308,8 +310,8 @@ class Listed:
         return _Items(list(map(packed.item_result, rows)), sources, rows)
 
     def turns(
-        self, plans: PlanCache, items: _Items, inputs: list[View], targets: list[int]
-    ) -> Iterator[Turn]:
+        self, plans: Plans[P], items: _Items, inputs: list[View], targets: list[int]
+    ) -> Iterator[TurnOf[P]]:
         pieces = [
             Piece(view.address, *source[1:], target, 0, rows, rows)
             for view, source, target, rows in zip(

@@ -34,6 +34,7 @@ class Layout:
                     tensors[buffer] = Lifetime(buffer.spec.nbytes, first, index)
         scratch = [Lifetime(size, i, i, is_workspace=True) for i, size in enumerate(workspaces)]
         offsets, self.nbytes = lay_out([*tensors.values(), *scratch])
+        self.lifetimes = tensors
         self.tensor_offsets = dict(zip(tensors, offsets, strict=False))
         self.workspace_offsets = offsets[len(tensors) :]
 
@@ -130,16 +131,15 @@ class Plan:
 
 def _stage(owner: ExitStack, choice: Choice, slot_of: _SlotOf, workspace_slot: int) -> Stage:
     run, candidate = choice
-    layer = ", ".join(dict.fromkeys(entry.layer for entry in run.entries))
     try:
         operation = candidate.build(owner)
     except Rejected as rejection:
         raise DeviceError(
-            f"layer {layer!r}: cannot build {candidate.engine}: {rejection}"
+            f"layer {run.layer!r}: cannot build {candidate.engine}: {rejection}"
         ) from None
     return Stage(
-        layer,
-        tuple(label for entry in run.entries for label in entry.labels),
+        run.layer,
+        run.labels,
         run.problem,
         candidate.provider,
         candidate.engine,

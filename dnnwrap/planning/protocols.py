@@ -38,6 +38,10 @@ class OutOfMemory(DeviceError):
     """It says nothing of a candidate and may pass, so it ends a tuning and is never remembered."""
 
 
+class Unknown(DeviceError):
+    """A catalog of a device that is not here cannot say what would be offered on it."""
+
+
 @dataclass(frozen=True)
 class Operation:
     """A built candidate."""
@@ -80,14 +84,13 @@ class Space(NamedTuple):
     name: Callable[[Mapping[str, int]], str]  # of the engine with another setting
 
 
-class Provider(Protocol):
+class Catalog(Protocol):
+    """The part of a provider that describes candidates."""
+
     name: str
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         """The candidates that keep the numeric promises, the most promising first."""
-
-    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
-        """The candidates of all these are about to be built, which may be quicker together."""
 
     def recall(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
@@ -96,6 +99,11 @@ class Provider(Protocol):
 
         It can be built once, before `owner` closes.
         """
+
+
+class Provider(Catalog, Protocol):
+    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
+        """The candidates of all these are about to be built, which may be quicker together."""
 
     def space(self, problem: Problem, engine: str) -> Space | None:
         """None for an engine without knobs, and for any text that names no engine.

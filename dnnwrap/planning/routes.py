@@ -23,6 +23,14 @@ class Run:
     def problem(self) -> Problem:
         return tuple([entry.task for entry in self.entries])
 
+    @property
+    def layer(self) -> str:
+        return ", ".join(dict.fromkeys([entry.layer for entry in self.entries]))
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple([label for entry in self.entries for label in entry.labels])
+
     @cached_property
     def buffers(self) -> list[Buffer]:
         """Those that need memory: all but the ones between its entries."""

@@ -11,6 +11,7 @@ import stat
 import time
 import warnings
 from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,7 @@ _ABANDONED_SECONDS = 3600  # after which a partial file's writer must have died
 
 @dataclass(frozen=True)
 class Group:
-    kind: str  # "choices", "plan", "kernel", "ceiling" or "log"; "unreadable" if of no use
+    kind: str  # one of the kinds of entry, "log", or "unreadable" if it is of no use
     about: str
     entries: int
     bytes: int
@@ -77,6 +78,16 @@ class Store:
             os.utime(path)  # the least recently used leave first
         return entry[1]
 
+    def every(self, *kinds: str) -> Iterator[tuple[str, bytes]]:
+        """Each entry of these kinds, the last used first. Not public.
+
+        For kinds that hold no code, since it reads a store that is not private too.
+        """
+        for path, _ in self._newest_first():
+            entry = _parsed(path, kinds)
+            if entry and entry[0].get("name") == path.stem:
+                yield str(entry[0]["kind"]), entry[1]
+
     def write(self, kind: str, key: object, about: str, content: bytes) -> None:
         """Not public."""
         path, digest = self._path(kind, key), hashlib.sha256(content).hexdigest()
@@ -123,11 +134,13 @@ class Store:
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 path.unlink(missing_ok=True)
         total = 0
-        newest_first = sorted(self._files(_SUFFIX), key=lambda file: -file[1].st_mtime_ns)
-        for count, (path, status) in enumerate(newest_first, start=1):
+        for count, (path, status) in enumerate(self._newest_first(), start=1):
             total += status.st_size
             if total > MOST_BYTES or count > MOST_ENTRIES:
                 path.unlink(missing_ok=True)
+
+    def _newest_first(self) -> list[tuple[Path, os.stat_result]]:
+        return sorted(self._files(_SUFFIX), key=lambda file: -file[1].st_mtime_ns)
 
     def _files(self, suffix: str) -> list[tuple[Path, os.stat_result]]:
         found = []
@@ -143,10 +156,15 @@ def key_digest(key: object) -> str:
     return hashlib.sha256(_KEY_ENCODER.encode(key).encode()).hexdigest()
 
 
-def _parsed(path: Path) -> tuple[dict[str, object], bytes] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        line, _, content = path.read_bytes().partition(b"\n")
-        header = json.loads(line)
+def _parsed(path: Path, kinds: Collection[str] = ()) -> tuple[dict[str, object], bytes] | None:
+    with (
+        suppress(OSError, ValueError, KeyError, TypeError, RecursionError),
+        path.open("rb") as file,
+    ):
+        header = json.loads(file.readline())
+        if kinds and header["kind"] not in kinds:
+            return None
+        content = file.read()
         if header["format"] == FORMAT and header["sha256"] == hashlib.sha256(content).hexdigest():
             return header, content
     return None

@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 from dnnwrap.errors import LimitError
 from dnnwrap.planning.contest import Pick, Ranking, contest
 from dnnwrap.planning.lru import LRU
-from dnnwrap.planning.protocols import Backend, Candidate, Prospect, Provider
+from dnnwrap.planning.protocols import Backend, Candidate, Prospect
 from dnnwrap.planning.reports import RunnerUp
-from dnnwrap.planning.routes import Run, routes
+from dnnwrap.planning.routes import Route, Run, routes
 from dnnwrap.planning.schedule import Entry
 from dnnwrap.planning.search import search
 from dnnwrap.planning.search_log import SearchLog
@@ -34,6 +34,24 @@ class Leg(NamedTuple):
 class Solution(NamedTuple):
     legs: tuple[Leg, ...]
     runners_up: tuple[tuple[RunnerUp, ...], ...] = ()  # for each run of each leg, where known
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        return any(pick.compiles_each_shape for leg in self.legs for pick in leg.picks)
+
+    def runs(
+        self, ways: Mapping[tuple[int, str], Route], entries: int
+    ) -> list[tuple[Leg, Run, Pick]]:
+        """Empty unless its legs are among these routes, and lead through so many entries."""
+        found, reached = [], 0
+        for leg in self.legs:
+            route = ways.get((leg.start, leg.kind))
+            runs = route.runs() if route and route.start == reached else ()
+            if route is None or not runs or len(runs) != len(leg.picks):
+                return []
+            reached = route.end
+            found += [(leg, run, pick) for run, pick in zip(runs, leg.picks, strict=True)]
+        return found if reached == entries else []
 
 
 class _Outcome(NamedTuple):
@@ -58,7 +76,9 @@ class Tuner:
         if self._settings.tune != "heuristic":
             problems = [run.problem for route in routes(entries) for run in route.runs()]
             for provider in self._backend.providers:
-                allowed = [each for each in problems if self._may_offer(provider, each)]
+                allowed = [
+                    each for each in problems if may_offer(self._settings, provider.name, each)
+                ]
                 provider.anticipate(allowed, workspace_limit)
         races, paths = self._races, self._paths(entries, workspace_limit, may_compile=True)
         if len(entries) not in paths:
@@ -67,7 +87,7 @@ class Tuner:
             self._searches.clear()
             raise error
         solutions = [paths[len(entries)][1]]
-        if any(pick.compiles_each_shape for leg in solutions[0].legs for pick in leg.picks):
+        if solutions[0].compiles_each_shape:
             paths = self._paths(entries, workspace_limit, may_compile=False)
             cost, solution = paths.get(len(entries), (math.inf, Solution(())))
             if cost < _LAST_RESORT_COST:
@@ -111,7 +131,7 @@ class Tuner:
         offers = [
             candidate
             for provider in self._backend.providers
-            if self._may_offer(provider, problem)
+            if may_offer(self._settings, provider.name, problem)
             for candidate in provider.candidates(problem, workspace_limit)
             if may_compile or not candidate.restore
         ]
@@ -119,7 +139,7 @@ class Tuner:
         contenders = [offer for offer in offers if offer.prospect is not Prospect.LAST_RESORT]
         if not contenders:
             ranked, rejections = Ranking([], Counter())
-        elif _convolves(problem) and self._settings.tune == "search":
+        elif convolves(problem) and self._settings.tune == "search":
             ranked, rejections = self._search(problem, workspace_limit, replayed, contenders)
             ranked = [each for each in ranked if may_compile or not each.pick.compiles_each_shape]
         else:
@@ -137,10 +157,6 @@ class Tuner:
         if len(offers) == len(contenders):
             return _Outcome(None, math.inf, (), rejections)
         return _Outcome(Pick.of(offers[len(contenders)]), _LAST_RESORT_COST, (), rejections)
-
-    def _may_offer(self, provider: Provider, problem: Problem) -> bool:
-        """The setting pins who convolves. Packing and epilogues are needed whoever does."""
-        return provider.name in self._settings.providers or not _convolves(problem)
 
     def _search(
         self, problem: Problem, workspace_limit: int, replayed: bool, offers: list[Candidate]
@@ -165,5 +181,10 @@ class Tuner:
         )
 
 
-def _convolves(problem: Problem) -> bool:
+def convolves(problem: Problem) -> bool:
     return any(isinstance(task, ConvTask) for task in problem)
+
+
+def may_offer(settings: Settings, provider: str, problem: Problem) -> bool:
+    """The setting pins who convolves. Packing and epilogues are needed whoever does."""
+    return provider in settings.providers or not convolves(problem)

@@ -3,34 +3,37 @@
 import math
 from collections.abc import Callable
 from itertools import groupby
+from typing import Any
 
 from dnnwrap.planning.batches import Packed
-from dnnwrap.planning.choices import size_class
 from dnnwrap.planning.executor import Executor
+from dnnwrap.planning.sizing import Plans, size_class
 
 Progress = Callable[[int, int], object]  # (plans made, plans in all)
 
 
-def warm_up(executor: Executor, model: Packed, batch: int, length: int, progress: Progress) -> None:
+def buckets_up_to(
+    plans: Plans[Any], model: Packed, batch: int, length: int
+) -> list[tuple[Packed, int]]:
     """Every bucket that a batch up to this size can need, or a stream's push of this length."""
     packer = model.packer
     pushed = min(length + model.reach.longest_span(1) - 1, model.longest)
     units = [(model, max(batch * packer.units(length), packer.units(pushed)))]
-    with executor.planning() as plans:
-        if packer.units(length) > plans.capacity(model.program):
-            model.check_window_fits(plans, length)
-            units += [(each, each.packer.units(length)) for each in model.passes]
-        plans.histories.keeper(model.program)
-        largest = {
-            each: min(each.packer.bucket(count), plans.capacity(each.program))
-            for each, count in units
-        }
-    wanted = [
+    if packer.units(length) > plans.capacity(model.program):
+        model.check_window_fits(plans, length)
+        units += [(each, each.packer.units(length)) for each in model.passes]
+    return [
         (each, bucket)
-        for each, top in largest.items()
+        for each, count in units
         for bucket in reversed(each.packer.buckets)
-        if bucket <= top
+        if bucket <= min(each.packer.bucket(count), plans.capacity(each.program))
     ]
+
+
+def warm_up(executor: Executor, model: Packed, batch: int, length: int, progress: Progress) -> None:
+    with executor.planning() as plans:
+        wanted = buckets_up_to(plans, model, batch, length)
+        plans.histories.keeper(model.program)
     done = 0
     progress(done, len(wanted))
     for (each, top), members in groupby(wanted, lambda pair: (pair[0], size_class(pair[1]))):

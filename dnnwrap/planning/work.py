@@ -7,9 +7,11 @@ from dnnwrap.arrays import Dims, View
 from dnnwrap.planning.plan import Plan
 from dnnwrap.planning.plan_cache import PlanCache
 from dnnwrap.planning.program import Call, Program
+from dnnwrap.planning.sizing import P
 
 # A plan, the call whose strides it takes unless it is packed, and the caller's addresses.
-Turn = tuple[Plan, Call | None, list[int]]
+TurnOf = tuple[P, Call | None, list[int]]
+Turn = TurnOf[Plan]
 
 
 class Checked(Protocol):

@@ -125,7 +125,7 @@ def test_choices_that_this_version_cannot_follow_are_a_miss(tmp_path, change):
             return y, runtime.stats().tunings
 
     expected, _ = run()
-    path = only_file(Store(tmp_path))
+    [path] = [p for p in Store(tmp_path).folder.iterdir() if b'"kind": "choices"' in p.read_bytes()]
     header, entry = map(json.loads, path.read_bytes().splitlines())
     content = json.dumps(entry | {"solutions": [change(entry["solutions"][0])]}).encode()
     header["sha256"] = hashlib.sha256(content).hexdigest()
