@@ -12,6 +12,8 @@ from dnnwrap.nn.sequential import Residual, Sequential
 from dnnwrap.nn.stream import Stream
 from dnnwrap.nn.weightless import GLU, MaxPool1d, MaxPool2d, ZeroPad1d, ZeroPad2d
 from dnnwrap.runtime import Runtime
+from dnnwrap.tools.auditing.audit import audit
+from dnnwrap.tools.auditing.profiles import save_profile
 from dnnwrap.tools.diagnosis import doctor
 from dnnwrap.tools.measuring import bench, explain
 
@@ -39,6 +41,7 @@ __all__ = [
     "Stream",
     "ZeroPad1d",
     "ZeroPad2d",
+    "audit",
     "bench",
     "conv1d",
     "conv2d",
@@ -48,4 +51,5 @@ __all__ = [
     "load",
     "read_input",
     "run",
+    "save_profile",
 ]

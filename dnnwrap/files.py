@@ -8,7 +8,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def write_whole(path: Path, content: bytes | memoryview) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    partial = path.parent / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
     try:
         with partial.open("xb") as file:
             if path.exists():

@@ -58,7 +58,7 @@ class Runtime:
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
         """Settings from a file, or from one in config/ by name. Keywords take precedence."""
-        values = settings.read_file(path) | {k: v for k, v in overrides.items() if v is not None}
+        values = settings.merged(path, overrides)
         Settings.parse(values)  # names a misspelt keyword
         return cls(**values)
 

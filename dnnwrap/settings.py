@@ -72,6 +72,11 @@ def read_file(source: str | os.PathLike[str]) -> dict[str, Any]:
     return values
 
 
+def merged(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's settings, but for those that are given and not None."""
+    return read_file(source) | {k: v for k, v in overrides.items() if v is not None}
+
+
 def parse_size(name: str, value: object) -> int:
     """Bytes, from a number or from text such as "64MiB", "0.5 GiB" or "512MB"."""
     amount = math.nan

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.backends import devices
+from dnnwrap.backends import devices, extras
 from dnnwrap.settings import Settings
 
 NEEDS = ("cudnn", "upstream", "gpu")  # each is also a folder and a marker
@@ -21,7 +21,7 @@ def unmet(need):
         missing = [name for name in ("torch", "transformers") if not find_spec(name)]
         return f"{' and '.join(missing)} not installed" if missing else None
     try:
-        devices.check_cuda_extra(devices.driver_version() if need == "gpu" else None)
+        extras.check_cuda_extra(devices.driver_version() if need == "gpu" else None)
     except dw.Error as error:
         return str(error)
     return None

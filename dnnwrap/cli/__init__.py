@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import dnnwrap
-from dnnwrap.cli import bench, doctor, explain, models, output, run, store, tune
+from dnnwrap.cli import audit, bench, doctor, explain, models, output, run, store, tune
 
 app = typer.Typer(
     help="Fast convolutional front-ends for encoders.",
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (
     run.run,
+    audit.audit,
     explain.explain,
     bench.bench,
     tune.tune,

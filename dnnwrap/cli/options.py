@@ -12,7 +12,7 @@ import dnnwrap
 from dnnwrap import strict_yaml
 
 Command = Callable[..., None]
-Load = Callable[..., dnnwrap.Model]  # takes runtime=
+Load = functools.partial[dnnwrap.Model]  # takes runtime=
 Width = Annotated[int | None, typer.Option(help="For a model of images; the length by default.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
@@ -52,6 +52,20 @@ def _replacing(
     return wrapped
 
 
+def _runtime_flags() -> list[Parameter]:
+    return [_flag(name, kind | None, None, text) for name, (kind, text) in _RUNTIME_FLAGS.items()]
+
+
+def with_settings(command: Command) -> Command:
+    """Give a command a flag for each setting, and call it with their values and no runtime."""
+
+    def wrapped(**arguments: Any) -> None:
+        settings = {name: arguments.pop(name) for name in _RUNTIME_FLAGS}
+        command(settings=settings, **arguments)
+
+    return _replacing(command, "settings", _runtime_flags(), wrapped)
+
+
 def with_runtime(command: Command) -> Command:
     """Give a command a flag for each setting, and call it with the runtime that they describe."""
 
@@ -66,8 +80,7 @@ def with_runtime(command: Command) -> Command:
         with make(**settings) as runtime:
             command(runtime=runtime, **arguments)
 
-    flags = [_flag(name, kind | None, None, text) for name, (kind, text) in _RUNTIME_FLAGS.items()]
-    return _replacing(command, "runtime", flags, wrapped)
+    return _replacing(command, "runtime", _runtime_flags(), wrapped)
 
 
 def with_search(command: Command) -> Command:

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import numpy as np
 
-from dnnwrap.backends import devices
+from dnnwrap.backends import devices, extras
 from dnnwrap.errors import DeviceError, Error
 from dnnwrap.nn.functional import conv2d
 from dnnwrap.runtime import Runtime
@@ -61,7 +61,7 @@ def _driver() -> str:
 
 
 def _extra(has_driver: bool) -> str:
-    devices.check_cuda_extra(devices.driver_version() if has_driver else None)
+    extras.check_cuda_extra(devices.driver_version() if has_driver else None)
     return ", ".join(f"{name} {metadata.version(name)}" for name in ("cuda-bindings", "cuda-core"))
 
 

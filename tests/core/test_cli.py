@@ -129,10 +129,27 @@ def test_tune_fills_the_store_for_a_later_process_and_store_shows_and_clears_it(
     plans, tunings = (json.loads(first.stdout)[key] for key in ("plans", "tunings"))
     assert f"{plans}/{plans}" in first.stderr
     assert tunings > json.loads(second.stdout)["tunings"] == 0
-    [group] = json.loads(dnnwrap("store --cache-dir cache --json").stdout)
-    assert (group["kind"], group["entries"]) == ("choices", tunings)
+    groups = json.loads(dnnwrap("store --cache-dir cache --json").stdout)
+    counts = {group["kind"]: group["entries"] for group in groups}
+    assert counts == {"choices": tunings, "workspaces": plans}
     assert "whisper-tiny in float32" in dnnwrap("store --cache-dir cache").stdout
     assert json.loads(dnnwrap("store --cache-dir cache --clear --json").stdout) == []
+
+
+def test_audit_gates_on_a_budget_and_is_exact_with_a_saved_profile(dnnwrap, tmp_path):
+    audit = "audit whisper-tiny --batch 1,2 --length 10:20"
+    done = dnnwrap(f"{audit} --profile cpu --cache-dir cache --budget 1MiB --plot a.png", status=1)
+    assert "upper bound" in done.stdout and "conv2" in done.stdout
+    assert "batch 1 at length 10" in done.stderr and "step 1" in done.stderr
+    assert "Left out" in done.stderr and (tmp_path / "a.png").exists()
+
+    dnnwrap("tune whisper-tiny --batch 2 --length 20 --cache-dir cache")
+    dnnwrap("doctor --save-profile p.yaml --device cpu --cache-dir cache")
+    report = json.loads(dnnwrap(f"{audit} --profile p.yaml --budget 1GiB --json").stdout)
+    assert report["worst"] in report["rows"] and all(row["exact"] for row in report["rows"])
+    assert "largest batch" in dnnwrap(f"{audit} --profile p.yaml --fit 20MiB").stdout
+    assert "with the GPU" in dnnwrap("doctor --save-profile gpu.yaml", status=2).stderr
+    assert not (tmp_path / "gpu.yaml").exists()
 
 
 def test_tune_searches_and_explain_shows_what_it_found(dnnwrap, tmp_path):

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +11,7 @@ from dnnwrap.backends.cuda.cudnn import descriptors, engines, library, operation
 from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
+from dnnwrap.formats import profile_file
 from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
 from dnnwrap.graph.window import Window
 from dnnwrap.planning.program import Signature
@@ -21,7 +21,7 @@ from dnnwrap.planning.schedule import schedule
 from dnnwrap.planning.tasks import ConvTask, Epilogue, Spec
 from dnnwrap.settings import Settings
 
-H100 = Path(__file__).with_name("h100.json")
+H100 = profile_file.read("h100").gpu.cudnn_description
 LIMIT = 64 << 20
 SHAPE, CONV = Shape(4, 499, 39, 256), Conv(256, 256, Window(3, 2), Window(3, 2))
 FUSED = Epilogue(bias=True, activation="relu")
@@ -30,7 +30,7 @@ FUSED = Epilogue(bias=True, activation="relu")
 @pytest.fixture(scope="module")
 def h100():
     with ExitStack() as owner:
-        yield engines.Profile(owner, H100.read_text())
+        yield engines.Profile(owner, H100)
 
 
 def assert_plans(h100, task, count=2):
@@ -183,7 +183,7 @@ def test_every_descriptor_is_released(monkeypatch):
         real = getattr(functions, name)
         monkeypatch.setattr(functions, name, lambda *a, n=name, f=real: calls.update([n]) or f(*a))
     with ExitStack() as owner:
-        h100 = engines.Profile(owner, H100.read_text())
+        h100 = engines.Profile(owner, H100)
         assert_plans(h100, ConvTask(SHAPE, FLOAT16, CONV, FUSED))
         task = ConvTask(SHAPE, FLOAT16, CONV)
         assert CudnnProvider(h100, Settings()).recall(owner, (task,), "eng9999", LIMIT) is None

@@ -12,32 +12,24 @@ from dnnwrap.backends.cuda.cudnn import library
 from dnnwrap.backends.cuda.cudnn.handle import Handle
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.backends.cuda.kernels.probe import Probe
-from dnnwrap.backends.cuda.kernels.provider import KernelProvider, source_digest
+from dnnwrap.backends.cuda.kernels.provider import KernelProvider
 from dnnwrap.backends.cuda.memory import MappedArena
+from dnnwrap.backends.cuda.traits import TRIAL_LIMIT, Versions
 from dnnwrap.dtypes import DType
 from dnnwrap.errors import DeviceError
 from dnnwrap.planning.protocols import Launch, Provider
 from dnnwrap.planning.store import Store
 from dnnwrap.settings import Settings
 
-OLDEST_CAPABILITY = (8, 0)
 _LEGACY_STREAM = 0
 
 
 class CudaBackend:
-    trial_limit = 1 << 62  # engines change rank with size, so only the real size tells
+    trial_limit = TRIAL_LIMIT
     early_rounding_handicap = 2.0
 
     def __init__(self, device: int, settings: Settings, store: Store) -> None:
-        count = driver.device_count()
-        if device >= count:
-            raise DeviceError(f"there is no cuda:{device}; the last GPU is cuda:{count - 1}.")
-        facts = driver.device_facts(device)
-        if facts.capability < OLDEST_CAPABILITY:
-            raise DeviceError(
-                "{} has compute capability {}.{}, but dnnwrap needs {}.{} or newer. Use "
-                "device='cpu'.".format(facts.name, *facts.capability, *OLDEST_CAPABILITY)
-            )
+        facts = driver.checked_facts(device)
         self.device = device
         self.name = f"cuda:{device}"
         self.description = f"{self.name} ({facts.name})"
@@ -52,12 +44,11 @@ class CudaBackend:
                 loader = Loader(owner, "sm_{}{}".format(*facts.capability), store)
                 self._probe = Probe(owner, loader, self.stream)
                 providers: list[Provider] = [KernelProvider(loader, facts)]
-                versions = []
+                cudnn = None
                 if "cudnn" in settings.providers:
                     providers.append(CudnnProvider(Handle(owner), settings, self._probe))
-                    versions.append(f"cuDNN {library.load().version}")
-                versions += [f"NVRTC {nvrtc_version()}", source_digest()]
-                self.identity: tuple[str, ...] = (facts.name, *versions)
+                    cudnn = library.load().version
+                self.identity = Versions(cudnn, nvrtc_version()).identity(facts.name)
                 self.providers: Sequence[Provider] = providers
                 self._owner = owner.pop_all()
             self._retained = retained.pop_all()

@@ -6,21 +6,23 @@ Those of a warm call go through ctypes, which takes a third of cuda.bindings' mi
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_uint, c_void_p
 from typing import Any, NamedTuple
-
-from cuda.bindings import driver as cu
 
 from dnnwrap.errors import DeviceError
 from dnnwrap.planning.protocols import OutOfMemory, Rejected
 
+with suppress(ImportError):  # an audit lists our kernels without the CUDA extra, and calls nothing
+    from cuda.bindings import driver as cu
+
+OLDEST_CAPABILITY = (8, 0)
 _USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 # A launch that fails so would fail again, as of a cluster on a slice of a GPU. No harm is done.
 _REFUSALS = (
-    cu.CUresult.CUDA_ERROR_INVALID_VALUE,
-    cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE,
-    cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+    "CUDA_ERROR_INVALID_VALUE",
+    "CUDA_ERROR_INVALID_CLUSTER_SIZE",
+    "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
 )
 
 
@@ -67,7 +69,7 @@ def _failure(function: Callable[..., object], status: Any) -> DeviceError:
 def launch_failure(function: Callable[..., object], status: Any) -> DeviceError:
     """For a call that prepares or makes a launch."""
     failure = _failure(function, status)
-    return Rejected(str(failure)) if status in _REFUSALS else failure
+    return Rejected(str(failure)) if cu.CUresult(status).name in _REFUSALS else failure
 
 
 def device_count() -> int:
@@ -89,6 +91,25 @@ def device_facts(device: int) -> DeviceFacts:
     name = _call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode()
     memory = _call(cu.cuDeviceTotalMem, handle)
     return DeviceFacts(name, (major, minor), memory, multiprocessors, shared_bytes)
+
+
+def checked_facts(device: int) -> DeviceFacts:
+    """Raises unless it is a GPU that dnnwrap can use."""
+    count = device_count()
+    if device >= count:
+        raise DeviceError(f"there is no cuda:{device}; the last GPU is cuda:{count - 1}.")
+    facts = device_facts(device)
+    if facts.capability < OLDEST_CAPABILITY:
+        raise DeviceError(
+            "{} has compute capability {}.{}, but dnnwrap needs {}.{} or newer. Use "
+            "device='cpu'.".format(facts.name, *facts.capability, *OLDEST_CAPABILITY)
+        )
+    return facts
+
+
+def memory_bus_width(device: int) -> int:
+    attribute = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH
+    return _call(cu.cuDeviceGetAttribute, attribute, _call(cu.cuDeviceGet, device))
 
 
 def primary_context(owner: ExitStack, device: int) -> int:

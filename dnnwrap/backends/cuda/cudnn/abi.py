@@ -62,6 +62,7 @@ class Type(Enum):
     POINTWISE_MODE = 14, c_int
     BACKEND_DESCRIPTOR = 15, pointer
     BEHAVIOR_NOTE = 19, c_int
+    INT32 = 23, c_int
     CHAR = 24, c_char
 
     def __init__(self, code: int, ctype: Any) -> None:
@@ -128,6 +129,7 @@ class Attr(Enum):
     ENGINE_NUMERICAL_NOTE = 1303, Type.NUMERICAL_NOTE
     ENGINE_BEHAVIOR_NOTE = 1305, Type.BEHAVIOR_NOTE
     ENGINE_DEVICEPROP = 1307, Type.BACKEND_DESCRIPTOR
+    DEVICEPROP_DEVICE_ID = 2700, Type.INT32
     DEVICEPROP_JSON_REPRESENTATION = 2702, Type.CHAR
 
     def __init__(self, code: int, type: Type) -> None:

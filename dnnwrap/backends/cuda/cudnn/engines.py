@@ -29,6 +29,15 @@ class Profile:
 Target = Handle | Profile
 
 
+def describe_device(device: int) -> str:
+    """The JSON that a Profile is made from. This makes no context on the device."""
+    with ExitStack() as owner:
+        described = make(owner, Kind.DEVICEPROP, {Attr.DEVICEPROP_DEVICE_ID: device})
+        attr = Attr.DEVICEPROP_JSON_REPRESENTATION
+        text = descriptors.values(described, attr, descriptors.count(described, attr))
+    return text.rstrip(b"\0").decode()
+
+
 class Engine(NamedTuple):
     """An engine with its knobs set."""
 

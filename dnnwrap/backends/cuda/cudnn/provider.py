@@ -36,7 +36,7 @@ _FORBIDDEN_NOTES = frozenset(
 # one, so it competes only where there is none, and small work tries few.
 _LARGE_MULTIPLY_ADDS = 1 << 30
 _COMPILED_FOR_SMALL, _COMPILED_FOR_LARGE = 2, 8
-_GENERIC_ENGINE = 0  # thousands of times slower than the rest, so even timing it takes seconds
+GENERIC_ENGINE = 0  # thousands of times slower than the rest, so even timing it takes seconds
 _VARIANT_PACKS_KEPT = 64
 # These split a sum between blocks, whose order may then vary from run to run. The numerical notes
 # do not follow the knobs and two runs may agree by chance, so a search leaves them as suggested.
@@ -68,7 +68,7 @@ class CudnnProvider:
         # An engine for integers may sum in floats, which only the probe finds out.
         is_doubtful = task.dtype == dtypes.INT8
         if not is_doubtful or "kernels" in self._settings.providers:
-            offers = [offer for offer in offers if offer.engine.number != _GENERIC_ENGINE] or offers
+            offers = [offer for offer in offers if offer.engine.number != GENERIC_ENGINE] or offers
         if not searches:
             has_precompiled = not is_doubtful and any(not offer.compiles for offer in offers)
             most = (
@@ -172,7 +172,7 @@ class CudnnProvider:
 
 def _needs_zero_bias(task: ConvTask, engine: Engine) -> bool:
     """In cuDNN 9.19, the generic engine's int8 sums are right only where it adds a bias."""
-    is_generic = engine.number == _GENERIC_ENGINE
+    is_generic = engine.number == GENERIC_ENGINE
     return is_generic and task.dtype == dtypes.INT8 and not task.epilogue.bias
 
 

@@ -1,0 +1,3 @@
+# The NumPy backend, on the machine that makes the audit.
+format: 1
+device: cpu

@@ -1,0 +1,22 @@
+"""The CPU as a profile, and a profile of one as the target of a forecast."""
+
+from collections.abc import Mapping
+
+from dnnwrap.backends.cpu.backend import CpuBackend
+from dnnwrap.backends.profiles import Profile
+from dnnwrap.planning.forecast.target import Target
+from dnnwrap.planning.lessons import Lesson
+
+
+def describe(lessons: Mapping[str, Lesson]) -> Profile:
+    """With those of the lessons that hold for it."""
+    identity = CpuBackend().identity
+    own = {digest: each for digest, each in lessons.items() if each.identity == identity}
+    return Profile(identity[0], None, identity[1:], own)
+
+
+def target_of(profile: Profile, lessons: Mapping[str, Lesson]) -> Target:
+    backend = CpuBackend()
+    name, *versions = backend.identity
+    identity = (profile.name or name, *(profile.versions or versions))
+    return Target(identity, backend.providers, backend.trial_limit, False, lessons)

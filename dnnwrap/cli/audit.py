@@ -1,0 +1,137 @@
+"""dnnwrap audit"""
+
+from itertools import groupby
+from operator import attrgetter
+from typing import Annotated, Any
+
+import typer
+
+import dnnwrap
+from dnnwrap.cli import options, output
+from dnnwrap.settings import format_size
+from dnnwrap.tools.auditing.plot import check_path
+from dnnwrap.tools.auditing.report import Audit, Excess, Fit, Row, Step
+
+_MOST_ROWS = 48  # past which a table keeps each batch's worst
+
+
+@options.with_settings
+@options.with_model(default_weights=None)
+def audit(
+    settings: dict[str, Any],
+    load: options.Load,
+    batch: Annotated[str, typer.Option(help="Batch sizes, such as 1,32 or 1:64.")] = "1",
+    length: Annotated[str, typer.Option(help="Lengths, such as 200,1000 or 100:3000.")] = "1000",
+    width: options.Width = None,
+    profile: Annotated[
+        str | None, typer.Option(help="h100, cpu or a file. By default the GPU here, or else h100.")
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Exit 1 if any size takes more in all.")
+    ] = None,
+    fit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Find each length's largest unsplit batch.")
+    ] = None,
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Show the memory that a model takes at each size. It needs no weights and no GPU."""
+    if plot is not None:
+        check_path(plot)
+    named = {key: load.keywords[key] for key in ("model", "dtype", "params")}
+    if any(load.keywords[key] is not None for key in ("weights", "prefix", "cmvn")):
+        weights = load.keywords["weights"]
+        named = {"model": load(weights="random" if weights is None else weights)}
+    named |= {"width": width, "profile": profile, "budget": budget, "fit": fit}
+    report = dnnwrap.audit(batch=batch, length=length, **named, **settings)
+    if json:
+        output.as_json(report)
+    else:
+        print(f"{report.model} in {report.dtype} on {report.device}\n")
+        (_show_fits if fit is not None else _show_sizes)(report)
+    for note in report.notes:
+        output.note(note)
+    if plot is not None:
+        report.plot(plot)
+    if report.budget_bytes is not None:
+        output.note(_verdict(report.over, format_size(report.budget_bytes)))
+    if report.over:
+        raise typer.Exit(output.FAILED)
+
+
+def _show_sizes(report: Audit) -> None:
+    rows, worst = report.rows, report.worst
+    if len(rows) > _MOST_ROWS:
+        by_batch = groupby(rows, attrgetter("batch"))
+        rows = [max(group, key=attrgetter("total_bytes")) for _, group in by_batch]
+    sizes = ("weights", "in + out", "arena", "workspace", "tuning", "total")
+    output.table(("batch", "length", *sizes, "split", "figures"), map(_row, rows), numbers=10)
+    if len(rows) < len(report.rows):
+        print(f"\nThese are the worst of each batch. --json has all {len(report.rows)} rows.")
+    print(
+        f"\nThe worst is batch {worst.batch} at length {worst.length}, with "
+        f"{_qualified(worst.total_bytes, worst.exact)} in all. "
+        f"{'Its steps' if worst.exact else 'The steps and engines that could take the most'}:\n"
+    )
+    headers = ("step", "layer", "fused", "provider", "engine", "workspace", "uncapped", "live")
+    steps = (_step(number, step) for number, step in enumerate(report.steps, start=1))
+    output.table(headers, steps, numbers=3)
+    print(
+        f"\nWith arena_size={report.warm_arena_bytes} ({format_size(report.warm_arena_bytes)}), "
+        "the arena never has to grow at these sizes."
+    )
+
+
+def _row(row: Row) -> tuple[object, ...]:
+    sizes = (
+        *(row.weight_bytes, row.input_bytes + row.output_bytes, row.arena_bytes),
+        *(row.workspace_bytes, row.tuning_bytes, row.total_bytes),
+    )
+    return (
+        row.batch,
+        row.length if row.shortest == row.length else f"{row.shortest}:{row.length}",
+        *map(format_size, sizes),
+        row.split or "no",
+        _mark(row.exact),
+    )
+
+
+def _step(number: int, step: Step) -> tuple[object, ...]:
+    engine = step.engine or ("any, up to the limit" if step.workspace_bytes else "any")
+    return (
+        *(number, step.layer, " + ".join(step.fused), step.provider or "any", engine),
+        format_size(step.workspace_bytes),
+        "unknown" if step.uncapped_bytes is None else format_size(step.uncapped_bytes),
+        format_size(step.live_bytes),
+    )
+
+
+def _show_fits(report: Audit) -> None:
+    headers = ("length", "largest batch", "total", "limited by", "figures")
+    output.table(headers, map(_fit, report.fits), numbers=5)
+
+
+def _fit(fit: Fit) -> tuple[object, ...]:
+    limit = "splitting" if fit.limited_by == "split" else "memory"
+    total = format_size(fit.total_bytes) + " for one" * (not fit.batch)
+    return fit.length, fit.batch, total, limit, _mark(fit.exact)
+
+
+def _verdict(over: Excess | None, budget: str) -> str:
+    if over is None:
+        return f"Every size is within the budget of {budget}."
+    return (
+        f"Over the budget of {budget}: batch {over.batch} at length {over.length} takes "
+        f"{_qualified(over.total_bytes, over.exact)}, and passes it "
+        f"{'while tuning' if over.while_tuning else 'at'} step {over.step}, layer {over.layer!r}."
+    )
+
+
+def _mark(is_exact: bool) -> str:
+    return "exact" if is_exact else "upper bound"
+
+
+def _qualified(nbytes: int, is_exact: bool) -> str:
+    return f"{'' if is_exact else 'at most '}{format_size(nbytes)}"

@@ -1,0 +1,82 @@
+"""Profile files, and a GPU's audit where the CUDA extra is missing."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+import dnnwrap as dw
+from dnnwrap import shipped
+from dnnwrap.formats import profile_file
+from dnnwrap.planning.contest import Pick
+from dnnwrap.planning.lessons import Lesson
+from dnnwrap.planning.tuner import Leg, Solution
+
+H100 = shipped.yaml_files("config/profiles")["h100"].read_text()
+SOLUTION = Solution((Leg(0, "alone", (Pick("cudnn", "eng1_k2=3", False),)),))
+
+
+def with_lessons(count):
+    made = (
+        Lesson(f"{n:064}", "it's: #1 é", ("a", "b"), "search", 3, [SOLUTION], {"plan": [256]})
+        for n in range(count)
+    )
+    lessons = {lesson.digest: lesson for lesson in made}
+    return replace(profile_file.read("h100"), versions=("cuDNN 9.19.0",), lessons=lessons)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_profile_is_read_as_it_was_written(tmp_path, encoding):
+    profile = with_lessons(2)
+    (tmp_path / "p.yaml").write_text(profile_file.text_of(profile), encoding, newline="\r\n")
+    assert profile_file.read(tmp_path / "p.yaml") == profile
+
+
+def test_a_store_too_large_for_a_file_keeps_its_latest_choices(tmp_path):
+    profile = with_lessons(4096)
+    with pytest.warns(RuntimeWarning, match="of the store's 4096"):
+        (tmp_path / "p.yaml").write_text(profile_file.text_of(profile))
+    kept = list(profile_file.read(tmp_path / "p.yaml").lessons)
+    assert len(kept) > 1000 and kept == list(profile.lessons)[: len(kept)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format: 1", "format: 2", "line 2: format is 2"),
+        ("format: 1", "", "'format' is missing"),
+        ("device: cuda", "device: tpu", "line 3: unknown device"),
+        ("device: cuda", "device: cpu", "describes no gpu"),
+        ("name: NVIDIA H100 80GB HBM3", "", "'name' is missing"),
+        ("[9, 0]", "9.0", r"line 6: capability must be \[major, minor\]"),
+        ("multiprocessors", "multiprocesors", "Did you mean 'multiprocessors'"),
+        ("cudnn: '{", "cudnn: '", "cudnn is not as"),
+        ("gpu:", "choices: ['{}']\ngpu:", "choices is not as"),
+        ("gpu:", "versions: 9\ngpu:", "versions is not as"),
+    ],
+)
+def test_a_bad_profile_is_refused_by_its_line(tmp_path, old, new, message):
+    (tmp_path / "p.yaml").write_text(H100.replace(old, new))
+    with pytest.raises(dw.InputError, match=message):
+        dw.audit("whisper-tiny", profile=tmp_path / "p.yaml")
+
+
+def test_an_unknown_profile_names_the_shipped_ones():
+    with pytest.raises(dw.InputError, match=r"Did you mean 'h100'.*--save-profile"):
+        dw.audit("whisper-tiny", profile="a100")
+
+
+def test_without_cudnn_the_limit_stands_in_and_the_cure_is_named():
+    script = (
+        "import sys; sys.modules['cuda'] = None; from dnnwrap.cli import main; main()",
+        *("audit", "wenet-conv2d4", "--profile", "h100", "--dtype", "float16", "--json"),
+        *("--config", "low-memory", "--arena-size", "0", "--device", "cuda"),
+    )
+    done = subprocess.run([sys.executable, "-c", *script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (report["worst"]["workspace_bytes"], report["worst"]["exact"]) == (8 << 20, False)
+    assert "pip install 'dnnwrap[cu13]'" in done.stderr
+    assert None in [step["uncapped_bytes"] for step in report["steps"]]

@@ -1,0 +1,142 @@
+"""Audits for an H100 that is not here, with the real cuDNN."""
+
+import json
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+import dnnwrap as dw
+from dnnwrap.backends.cuda.cudnn import distant, engines, library
+from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
+from dnnwrap.backends.cuda.traits import Versions
+from dnnwrap.formats import profile_file
+from dnnwrap.planning import lessons
+from dnnwrap.planning.contest import Pick
+from dnnwrap.planning.forecast.plans import Draft
+from dnnwrap.planning.store import Store
+from dnnwrap.planning.tuner import Leg, Solution
+from dnnwrap.settings import Settings
+
+H100 = profile_file.read("h100")
+LIMIT = Settings().workspace_limit
+
+
+@pytest.fixture(autouse=True)
+def empty_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("DNNWRAP_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def cudnn():
+    with ExitStack() as owner:
+        yield CudnnProvider(engines.Profile(owner, H100.gpu.cudnn_description), Settings())
+
+
+def wenet(batch, length, profile="h100", **others):
+    return dw.audit("wenet-conv2d4", batch, length, "float16", profile, **others)
+
+
+def draft_of(name, bucket):
+    program = dw.load(name, "random", "float16", device="cpu").dense_work().program
+    return Draft(program, program.packed_signature(bucket), Settings())
+
+
+def teach(folder, draft, picks, cudnn_version, workspaces=None):
+    """Fill a store as a runtime on the card would, with these winners."""
+    identity = Versions(cudnn_version, "13.0").identity(H100.name)
+    key = lessons.class_key(draft.entries, draft.size_class, LIMIT)
+    solution = Solution(tuple(Leg(index, "alone", (pick,)) for index, pick in enumerate(picks)))
+    digest = lessons.class_digest(identity, Settings(), key)
+    lesson = lessons.Lesson(digest, "a test", identity, "measure", 0, [solution])
+    lessons.save(Store(folder), lesson)
+    if workspaces:
+        plan = lessons.plan_digest(
+            lesson, [each.task.shape for each in draft.entries], LIMIT, solution
+        )
+        lessons.save_workspaces(Store(folder), lesson, plan, workspaces)
+
+
+def hungriest_picks(cudnn, draft):
+    offers = [cudnn.candidates((entry.task,), LIMIT) for entry in draft.entries[1:-1]]
+    convs = [max(each, key=lambda offer: offer.workspace) for each in offers]
+    ends = Pick("kernels", "pack", False), Pick("kernels", "unpack(steps=1)", False)
+    return [ends[0], *map(Pick.of, convs), ends[1]], [0, *(each.workspace for each in convs), 0]
+
+
+def test_a_smaller_workspace_limit_changes_the_engine(cudnn):
+    problems = [
+        (entry.task,)
+        for size in (8, 256, 8192)
+        for entry in draft_of("wenet-conv2d4", size).entries[1:-1]
+    ]
+    problem = max(problems, key=lambda each: cudnn.candidates(each, LIMIT)[0].workspace)
+    [first, *_] = roomy = cudnn.candidates(problem, LIMIT)
+    assert first.workspace > 0
+    [other, *_] = tight = cudnn.candidates(problem, first.workspace - 1)
+    assert other.engine != first.engine and other.workspace < first.workspace
+    assert first.engine not in [each.engine for each in tight] and len(tight) < len(roomy)
+
+
+def test_the_audit_follows_a_smaller_workspace_limit_and_shows_what_it_refuses():
+    roomy = wenet(1, 1000, providers="cudnn").steps[2]
+    tight = wenet(1, 1000, providers="cudnn", workspace_limit=roomy.workspace_bytes - 1).steps[2]
+    assert roomy.provider == tight.provider == "cudnn" and roomy.engine != tight.engine
+    assert 0 < tight.workspace_bytes < roomy.workspace_bytes <= LIMIT
+    assert tight.uncapped_bytes >= roomy.workspace_bytes
+
+
+def test_every_bucket_is_covered_and_a_smaller_batch_can_want_more(cudnn):
+    rows = wenet((1, 64), (100, 3000)).rows
+    assert sum(row.length - row.shortest + 1 for row in rows) == 64 * 2901
+    at_1000 = [row for row in rows if row.shortest <= 1000 <= row.length]
+    assert any(a.workspace_bytes > 1.5 * b.workspace_bytes for a, b in pairwise(at_1000))
+    for batch, bucket in ((1, 256), (8, 2048), (32, 8192)):
+        _, workspaces = hungriest_picks(cudnn, draft_of("wenet-conv2d4", bucket))
+        assert max(workspaces) <= at_1000[batch - 1].workspace_bytes < LIMIT
+
+
+def test_more_helpers_give_the_same_answers(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    alone = wenet(1, (100, 250))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+    monkeypatch.setattr(distant, "_QUESTIONS_A_HELPER", 1)
+    assert wenet(1, (100, 250)) == alone
+
+
+def test_the_limit_stands_in_for_engines_that_compile_at_run_time():
+    report = dw.audit("whisper-tiny", 1, 100, "float16", "h100", workspace_limit="5MiB")
+    gelus = [step for step in report.steps if "gelu" in step.fused]
+    assert {(step.engine, step.workspace_bytes) for step in gelus} == {(None, 5 << 20)}
+
+
+def test_a_stored_winner_is_asked_for_its_workspace_at_another_size(cudnn, tmp_path):
+    draft = draft_of("wenet-conv2d4", 256)
+    picks, workspaces = hungriest_picks(cudnn, draft)
+    teach(tmp_path, draft_of("wenet-conv2d4", 128), picks, library.load().version)
+    report = wenet(1, 1000)
+    assert report.worst.exact and report.worst.tuning_bytes == 0
+    assert [step.workspace_bytes for step in report.steps] == workspaces
+
+
+def test_a_store_of_another_cudnn_is_exact_only_for_the_plans_that_it_saw(cudnn, tmp_path):
+    draft = draft_of("wenet-conv2d4", 256)
+    teach(tmp_path, draft, hungriest_picks(cudnn, draft)[0], "9.0.1", [0, 256, 512, 0, 0])
+    report = wenet(1, [500, 1000])
+    found = [(row.exact, row.workspace_bytes) for row in report.rows]
+    assert found == [(False, LIMIT), (True, 512)]
+    assert any("is of cuDNN 9.0.1" in note for note in report.notes)
+
+    # A profile says which version runs there, so the store is stale.
+    versions = (f"cuDNN {library.load().version}", "NVRTC 13.0")
+    (tmp_path / "p.yaml").write_text(profile_file.text_of(replace(H100, versions=versions)))
+    assert not wenet(1, 1000, tmp_path / "p.yaml").worst.exact
+
+
+def test_a_description_that_cudnn_refuses_gives_bounds_and_says_so(tmp_path):
+    gpu = H100.gpu._replace(cudnn_description=json.dumps({"deviceVer": 900}))
+    (tmp_path / "p.yaml").write_text(profile_file.text_of(replace(H100, gpu=gpu)))
+    report = wenet(1, 100, tmp_path / "p.yaml")
+    assert report.worst.workspace_bytes == LIMIT and "DEVICEPROP" in report.notes[0]
