@@ -1,5 +1,6 @@
 """The command line. Results go to stdout, and everything else to stderr."""
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -46,6 +47,8 @@ def _global_options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
     warnings.formatwarning = lambda message, *rest, **others: f"warning: {message}\n"
     try:
         app(prog_name="dnnwrap")

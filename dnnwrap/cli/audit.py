@@ -50,13 +50,22 @@ def audit(
         output.as_json(report)
     else:
         print(f"{report.model} in {report.dtype} on {report.device}\n")
-        (_show_fits if fit is not None else _show_sizes)(report)
+        if fit is None or budget is not None:
+            _show_sizes(report)
+        if fit is not None:
+            _show_fits(report)
     for note in report.notes:
         output.note(note)
     if plot is not None:
         report.plot(plot)
     if report.budget_bytes is not None:
         output.note(_verdict(report.over, format_size(report.budget_bytes)))
+        if not report.over and report.peak_bytes > report.budget_bytes:
+            output.note(
+                "warning: with smaller sizes too, as in padded batches and warmup, a process can "
+                f"take up to {format_size(report.peak_bytes)}. Audit from --batch 1 and the "
+                "shortest length to find them."
+            )
     if report.over:
         raise typer.Exit(output.FAILED)
 
@@ -80,7 +89,8 @@ def _show_sizes(report: Audit) -> None:
     output.table(headers, steps, numbers=3)
     print(
         f"\nWith arena_size={report.warm_arena_bytes} ({format_size(report.warm_arena_bytes)}), "
-        "the arena never has to grow at these sizes."
+        "the arena never has to grow. A process that runs any sizes up to these takes at most "
+        f"{format_size(report.peak_bytes)}."
     )
 
 
@@ -99,7 +109,7 @@ def _row(row: Row) -> tuple[object, ...]:
 
 
 def _step(number: int, step: Step) -> tuple[object, ...]:
-    engine = step.engine or ("any, up to the limit" if step.workspace_bytes else "any")
+    engine = step.engine or "any, up to the limit"
     return (
         *(number, step.layer, " + ".join(step.fused), step.provider or "any", engine),
         format_size(step.workspace_bytes),

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 import dnnwrap
 from dnnwrap.cli import options, output
+from dnnwrap.formats.loading import stand_ins
 from dnnwrap.settings import format_size
 
 
@@ -25,8 +26,11 @@ def tune(
     """Fill the tuning store for every size up to a batch and a length."""
     if runtime.settings.tune == "heuristic":
         raise dnnwrap.InputError("tune=heuristic times nothing, so there is nothing to save.")
-    loaded = load(runtime=runtime)
-    output.note(f"{loaded.name} in {loaded.dtype} on {runtime.device_description}")
+    models, given = [load(runtime=runtime)], load.keywords
+    if given["weights"] == "random" and models[0].origin.left_out:
+        # The checkpoint that will run may have the optional layers, and then has other plans.
+        models += stand_ins(given["model"], given["dtype"], given["params"], runtime)[:1]
+    output.note(f"{models[0].name} in {models[0].dtype} on {runtime.device_description}")
     columns = ("planning", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=Console(stderr=True))
     with ExitStack() as shown:
@@ -36,7 +40,8 @@ def tune(
                 shown.enter_context(bar).add_task("")
             bar.update(bar.task_ids[0], completed=done, total=total)
 
-        loaded.warmup(batch, length, progress=show)
+        for model in models:
+            model.warmup(batch, length, progress=show)
     if runtime.store.failure:
         output.note(f"error: cannot save to {runtime.store.folder}: {runtime.store.failure}.")
         raise typer.Exit(output.FAILED)

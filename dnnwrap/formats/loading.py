@@ -69,7 +69,9 @@ def load(
     return loaded
 
 
-def stand_ins(model: PathLike, dtype: object, params: Mapping[str, Any] | None) -> list[Model]:
+def stand_ins(
+    model: PathLike, dtype: object, params: Mapping[str, Any] | None, runtime: Runtime | None = None
+) -> list[Model]:
     """The model with random weights: with its optional layers, and then without if it has any."""
     file, parsed = model_file.read(model, params), dtypes.parse(dtype)
     assembly, made = assemble(file, parsed), []
@@ -78,7 +80,7 @@ def stand_ins(model: PathLike, dtype: object, params: Mapping[str, Any] | None) 
         layer.load_state_dict({key.removeprefix(f"{name}."): v for key, v in state.items()})
     for left_out in dict.fromkeys([(), tuple(sorted(assembly.optional))]):
         layers = {name: layer for name, layer in assembly.layers.items() if name not in left_out}
-        parts = (assembly.interface, layers, assembly.wiring, parsed, runtimes.choose(None))
+        parts = (assembly.interface, layers, assembly.wiring, parsed, runtimes.choose(runtime))
         made.append(Model(file.name, *parts, Origin("random", list(left_out))))
     return made
 

@@ -32,8 +32,9 @@ def read(source: str | os.PathLike[str]) -> Profile:
         )
     top = strict_yaml.read(path)
     if "format" in top and (top["format"] is True or top["format"] != FORMAT):
-        message = f"format is {top['format']!r}, but this dnnwrap reads {FORMAT}. Upgrade it."
-        raise top.error(message, "format")
+        with top.blamed("format"):
+            found = checks.integer("format", top["format"])
+            raise InputError(f"format is {found}, but this dnnwrap reads {FORMAT}. Upgrade it.")
     top.check_keys(("format", "device", "name", "gpu", "versions", "choices"), ["format", "device"])
     with top.blamed("device"):
         is_gpu = checks.choice("device", top["device"], ("cuda", "cpu")) == "cuda"

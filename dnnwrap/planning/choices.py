@@ -92,9 +92,9 @@ class Chooser:
         settings, identity = self._settings, self._backend.identity
         digest = lessons.class_digest(identity, settings, key)
         stored = lessons.read(self._store, digest)
-        if stored and stored.satisfies(settings):
-            return stored
         about = f"{name} on {identity[0]}"
+        if stored and stored.satisfies(settings):
+            return replace(stored, digest=digest, about=about, identity=identity)
         return Lesson(digest, about, identity, settings.tune, lessons.trials_of(settings))
 
     def _would_compile(self, known: Lesson, shapes: object, solution: Solution) -> bool:

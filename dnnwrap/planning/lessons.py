@@ -16,6 +16,13 @@ from dnnwrap.planning.tuner import Leg, Solution
 from dnnwrap.settings import TUNE_MODES, Settings
 
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_OPTIONAL: dict[str, Any] = {
+    "digest": "",
+    "about": "",
+    "identity": (),
+    "trials": 0,
+    "workspaces": {},
+}
 
 
 @dataclass
@@ -43,7 +50,7 @@ class Lesson:
     @classmethod
     def parse(cls, text: str | bytes) -> Self:
         """Raises one of MALFORMED."""
-        entry = json.loads(text)
+        entry = _OPTIONAL | json.loads(text)
         runners_up = entry.get("runners_up") or [()] * len(entry["solutions"])
         solutions = [
             Solution(
@@ -92,7 +99,8 @@ def save_workspaces(store: Store, lesson: Lesson, plan: str, workspaces: list[in
     """In an entry of their own, so that no process writes over another's newer choices."""
     if not store.has("workspaces", plan):
         entry = {"choices": lesson.digest, "plan": plan, "bytes": workspaces}
-        store.write("workspaces", plan, lesson.about, json.dumps(entry).encode())
+        # A call is waiting. A class has few plans, and the next one to be tuned trims the store.
+        store.write("workspaces", plan, lesson.about, json.dumps(entry).encode(), trim=False)
 
 
 def read(store: Store, digest: str) -> Lesson | None:

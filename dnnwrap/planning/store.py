@@ -66,13 +66,13 @@ class Store:
     def has(self, kind: str, key: object) -> bool:
         """Whether `read` is likely to find it. Not public."""
         path = f"{self.folder}/{key_digest((kind, key))}{_SUFFIX}"
-        return os.access(path, os.R_OK) and self._is_private()
+        return os.access(path, os.R_OK) and self._is_trusted()
 
     def read(self, kind: str, key: object) -> bytes | None:
         """Not public."""
         path = self._path(kind, key)
         entry = _parsed(path)
-        if entry is None or entry[0].get("name") != path.stem or not self._is_private():
+        if entry is None or entry[0].get("name") != path.stem or not self._is_trusted():
             return None
         with suppress(OSError):
             os.utime(path)  # the least recently used leave first
@@ -88,8 +88,8 @@ class Store:
             if entry and entry[0].get("name") == path.stem:
                 yield str(entry[0]["kind"]), entry[1]
 
-    def write(self, kind: str, key: object, about: str, content: bytes) -> None:
-        """Not public."""
+    def write(self, kind: str, key: object, about: str, content: bytes, trim: bool = True) -> None:
+        """Trimming lists the whole folder, which takes milliseconds. Not public."""
         path, digest = self._path(kind, key), hashlib.sha256(content).hexdigest()
         header = {
             "format": FORMAT,
@@ -101,7 +101,8 @@ class Store:
         try:
             if self.prepare():
                 files.write_whole(path, json.dumps(header).encode() + b"\n" + content)
-                self._trim()
+                if trim:
+                    self._trim()
             else:
                 self.failure = "it is not private"
         except OSError as error:
@@ -110,7 +111,15 @@ class Store:
     def prepare(self) -> bool:
         """Make the folder, and say whether it may be used. Raises OSError. Not public."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return self._is_private()
+        return self._is_trusted()
+
+    def is_private(self) -> bool:
+        """Entries hold machine code, so they must be as safe as installed code. Not public."""
+        with suppress(OSError):
+            status = self.folder.stat()
+            is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            return status.st_uid in (os.geteuid(), 0) and not is_shared
+        return False
 
     def _logs(self) -> list[tuple[Path, os.stat_result]]:
         return [file for file in self._files(".jsonl") if file[0] in self.logs]
@@ -118,13 +127,10 @@ class Store:
     def _path(self, kind: str, key: object) -> Path:
         return self.folder / (key_digest((kind, key)) + _SUFFIX)
 
-    def _is_private(self) -> bool:
-        """Entries hold machine code, so they must be as safe from others as installed code."""
-        with suppress(OSError):
-            status = self.folder.stat()
-            is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-            if status.st_uid in (os.geteuid(), 0) and not is_shared:
-                return True
+    def _is_trusted(self) -> bool:
+        if self.is_private():
+            return True
+        if os.path.exists(self.folder):  # noqa: PTH110 (Path.exists raises without permission)
             message = f"{self.folder} is not used, since other users can write to it."
             warnings.warn(f"{message} Own it with mode 700, or set cache_dir.", RuntimeWarning, 1)
         return False

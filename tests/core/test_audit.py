@@ -3,14 +3,17 @@
 import shutil
 import sys
 import xml.etree.ElementTree as ET
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
 
 import dnnwrap as dw
+from dnnwrap.planning import lessons
 from dnnwrap.planning.arena_layout import aligned
 from dnnwrap.planning.forecast import bounds
+from dnnwrap.planning.store import Store
 from dnnwrap.tools.auditing import plot
 
 SMALL = {"params": {"width": 16}, "profile": "cpu"}
@@ -173,10 +176,7 @@ def test_fit_over_a_range_reaches_zero():
 
 
 def test_a_store_makes_it_exact_only_for_the_settings_and_the_layers_that_filled_it(tmp_path):
-    with dw.Runtime("cpu", cache_dir=tmp_path / "there") as runtime:
-        dw.load("wenet-conv2d4", "random", None, runtime, params={"width": 16})(
-            np.ones((1, 50, 80))
-        )
+    run_on_cpu(tmp_path / "there")
     copy = shutil.copytree(tmp_path / "there", tmp_path / "copy")
     (copy / "store").chmod(0o777)  # which a runtime would refuse, for the code in it
     report = wenet(1, [50, 60, 5000], cache_dir=copy)
@@ -218,3 +218,31 @@ def test_a_plot_that_cannot_be_made(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(dw.Error, match=r"dnnwrap\[plot\]"):
         report.plot(tmp_path / "a.png")
+
+
+def run_on_cpu(folder, **settings):
+    with dw.Runtime("cpu", cache_dir=folder, **settings) as runtime:
+        model = dw.load("wenet-conv2d4", "random", None, runtime, params={"width": 16})
+        model(np.ones((1, 50, 80)))
+        return runtime.stats().arena_bytes
+
+
+def test_a_profiles_winners_count_before_those_of_the_store_here(tmp_path):
+    here = run_on_cpu(tmp_path / "here")
+    store = Store(shutil.copytree(tmp_path / "here", tmp_path / "there"))
+    [lesson] = lessons.read_all(store).values()
+    text = replace(lesson, workspaces={}).serialized().replace('"gemm"', '"direct"')
+    lessons.save(store, lessons.Lesson.parse(text))
+    there = run_on_cpu(tmp_path / "there")
+    dw.save_profile(tmp_path / "p.yaml", device="cpu", cache_dir=tmp_path / "there")
+    given = SMALL | {"profile": tmp_path / "p.yaml", "cache_dir": tmp_path / "here"}
+    assert dw.audit("wenet-conv2d4", 1, 50, **given).worst.arena_bytes == there != here
+
+
+def test_a_store_that_its_runtime_refuses_is_not_counted(tmp_path):
+    run_on_cpu(tmp_path)
+    runtime = dw.Runtime("cpu", cache_dir=tmp_path)
+    assert wenet(1, 50, runtime=runtime).worst.exact
+    runtime.store.folder.chmod(0o777)
+    report = wenet(1, 50, runtime=runtime)
+    assert not report.worst.exact and "Other users can write" in report.notes[0]

@@ -152,6 +152,15 @@ def test_audit_gates_on_a_budget_and_is_exact_with_a_saved_profile(dnnwrap, tmp_
     assert not (tmp_path / "gpu.yaml").exists()
 
 
+def test_tune_with_random_weights_serves_a_checkpoint_with_or_without_cmvn(dnnwrap, tmp_path):
+    common = "wenet-conv2d4 --param width=8 --length 31 --cache-dir cache --json"
+    dnnwrap(f"tune {common}")
+    statistics = {"mean_stat": [0] * 80, "var_stat": [1] * 80, "frame_num": 1}
+    (tmp_path / "cmvn.json").write_text(json.dumps(statistics))
+    for form in ("", "--weights random", "--cmvn cmvn.json"):
+        assert json.loads(dnnwrap(f"audit {common} --profile cpu {form}").stdout)["worst"]["exact"]
+
+
 def test_tune_searches_and_explain_shows_what_it_found(dnnwrap, tmp_path):
     common = "wenet-conv2d4 --param width=8 --length 31 --cache-dir cache"
     assert "trials.jsonl" in dnnwrap(f"tune {common} --search --trials 2 --log trials.jsonl").stderr

@@ -72,7 +72,8 @@ def test_runners_up_outlive_their_process_and_an_entry_without_them_opens(tmp_pa
         assert engine not in {each.engine for each in others}
     assert explained() == (searched, 0)
 
-    [path] = [each for each in (tmp_path / "store").iterdir() if b'"choices"' in each.read_bytes()]
+    files = (tmp_path / "store").iterdir()
+    [path] = [each for each in files if b'"kind": "choices"' in each.read_bytes()]
     header, entry = map(json.loads, path.read_bytes().splitlines())
     content = json.dumps({key: entry[key] for key in ("tune", "solutions")}).encode()
     header["sha256"] = hashlib.sha256(content).hexdigest()

@@ -98,6 +98,16 @@ def test_every_bucket_is_covered_and_a_smaller_batch_can_want_more(cudnn):
         assert max(workspaces) <= at_1000[batch - 1].workspace_bytes < LIMIT
 
 
+def test_a_process_is_bounded_by_the_smaller_sizes_that_want_more():
+    rows = wenet(32, (100, 260)).rows
+    row = next(b for a, b in pairwise(rows) if a.total_bytes > b.total_bytes)
+    smaller = [each for each in rows if each.length < row.length]
+    report = wenet(32, row.length)
+    assert report.peak_bytes >= max(each.total_bytes for each in smaller) > row.total_bytes
+    assert report.warm_arena_bytes >= max(each.arena_bytes for each in smaller)
+    assert report.versions == [f"cuDNN {library.load().version}"]
+
+
 def test_more_helpers_give_the_same_answers(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     alone = wenet(1, (100, 250))

@@ -19,4 +19,4 @@ def target_of(profile: Profile, lessons: Mapping[str, Lesson]) -> Target:
     backend = CpuBackend()
     name, *versions = backend.identity
     identity = (profile.name or name, *(profile.versions or versions))
-    return Target(identity, backend.providers, backend.trial_limit, False, lessons)
+    return Target(identity, identity[1:], backend.providers, backend.trial_limit, False, lessons)

@@ -67,8 +67,8 @@ def target_of(
     catalogs: list[Catalog] = [KernelProvider(loader, driver.DeviceFacts(name, *gpu[:-1]))]
     cudnn = DistantCudnn(owner, helper)
     catalogs += [cudnn] * uses_cudnn
-    identity = versions.identity(name)
-    return Target(identity, catalogs, TRIAL_LIMIT, True, lessons, cudnn.anticipate), notes
+    identity, named = versions.identity(name), (f"cuDNN {versions.cudnn}",) * bool(versions.cudnn)
+    return Target(identity, named, catalogs, TRIAL_LIMIT, True, lessons, cudnn.anticipate), notes
 
 
 def _learned_with(gpu: str, lessons: Mapping[str, Lesson], uses_cudnn: bool) -> Versions | None:

@@ -53,11 +53,10 @@ class SizeClass:
         alone = [_NO_WORKSPACE] * len(draft.entries)  # however an entry's epilogue is cut
         for name, (start, end, *_) in draft.ways.items():
             for index in range(len(draft.runs[name]) if end == start + 1 else 0):
-                if not convolves(draft.runs[name][0].problem):
-                    alone[start] = self._quote(draft, (name, index), is_open) or _NO_WORKSPACE
-                elif alone[start].workspace < draft.workspace_limit:
+                is_first = alone[start] is _NO_WORKSPACE and not index
+                if is_first or alone[start].workspace < draft.workspace_limit:
                     found = self._quote(draft, (name, index), is_open)
-                    if found and found.workspace > alone[start].workspace:
+                    if found and (is_first or found.workspace > alone[start].workspace):
                         alone[start] = found
         for name, (start, end, *_) in draft.ways.items():
             runs = draft.runs[name]

@@ -63,16 +63,19 @@ class Forecaster(Plans[Draft]):
         )
         self._target.anticipate(list(dict.fromkeys(sizes)))
 
-    def largest_arena(self, drafts: list[Draft], least: int) -> int:
-        """Over these plans, whether calls or a warmup make them."""
+    def most(self, drafts: list[Draft], arena: int, tuning: int) -> tuple[int, int]:
+        """These figures, or the larger ones of any of these plans, made by a call or a warmup."""
         for draft in sorted(drafts, key=lambda each: -each.needs.nbytes):
             if self.lesson(draft):
-                both = (self.forecast(draft), self._forecast(draft, may_compile=True))
-                least = max(least, *(each.arena_bytes for each in both))
-            # Asking cuDNN is slow, and most plans are too small to matter whatever it says.
-            elif self._bound(draft, is_open=True).arena_bytes > least:
-                least = max(least, self.forecast(draft).arena_bytes)
-        return least
+                found = [self.forecast(draft), self._forecast(draft, may_compile=True)]
+            else:
+                # Asking cuDNN is slow, and most plans are too small to matter whatever it says.
+                loose = self._bound(draft, is_open=True)
+                matters = loose.arena_bytes > arena or max(loose.tuning_bytes) > tuning
+                found = [self.forecast(draft)] if matters else []
+            for each in found:
+                arena, tuning = max(arena, each.arena_bytes), max(tuning, *each.tuning_bytes)
+        return arena, tuning
 
     def uncapped(self, draft: Draft, part: Part) -> int | None:
         """The most workspace that an engine would ask for a part's convolutions, with no limit."""

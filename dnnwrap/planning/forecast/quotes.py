@@ -99,7 +99,7 @@ class Quotes:
         key = (catalog.name, size)
         if key not in self._offers:
             try:
-                offers = catalog.candidates(*size)
+                offers = sorted(catalog.candidates(*size), key=attrgetter("prospect"))
                 self._offers[key] = {offer.engine: offer.workspace for offer in offers}
             except Unknown:
                 self._offers[key] = None

@@ -12,6 +12,7 @@ Limited = tuple[Problem, int]  # with its workspace limit
 
 class Target(NamedTuple):
     identity: tuple[str, ...]  # as its backend's would be
+    versions: tuple[str, ...]  # of the libraries that the figures depend on, where known
     catalogs: Sequence[Catalog]
     trial_limit: int
     offers_vary: bool  # a size may inherit a winner that it is not itself offered

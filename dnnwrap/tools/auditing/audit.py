@@ -62,7 +62,9 @@ def audit(
     chosen = profiles.settings_of(base.settings, config, settings)
 
     with ExitStack() as owner:
-        device, target, notes = profiles.open_target(owner, profile, chosen)
+        is_in_use = runtime is not None or isinstance(model, Model)
+        is_in_use &= chosen.cache_folder() == base.settings.cache_folder()
+        device, target, notes = profiles.open_target(owner, profile, chosen, is_in_use)
         plans = Forecaster(target, chosen)
         callers = [caller for each in models for caller in callers_of(plans, each, width)]
         for end in (lengths[0][0], lengths[-1][-1]):
@@ -85,11 +87,12 @@ def audit(
             models[0].name,
             models[0].dtype.name,
             device.name or "cpu",
+            list(target.versions),
             rows,
             worst,
             steps.steps_of(largest, plans),
             steps.blocks_of(largest),
-            survey.warm_arena_bytes(rows),
+            *survey.of_a_process(rows),
             budget_bytes,
             None if budget_bytes is None else survey.first_over(surveyed, budget_bytes),
             fits,
@@ -145,20 +148,18 @@ def _notes(
     profile: Profile, target: Target, settings: Settings, rows: Sequence[Row], worst: Row
 ) -> list[str]:
     notes, name = [], target.identity[0]
+    if target.versions:
+        notes.append(f"The figures are for {' and '.join(target.versions)}. Other versions differ.")
     if any(row.exact for row in rows):
-        versions = target.identity[1 : -1 if profile.gpu else None]
-        notes.append(
-            f"Exact figures hold where {' and '.join(versions)} run with these settings and with "
-            "the store that the choices came from."
-        )
+        notes.append("Exact figures hold with the store that the choices came from.")
     if any(row.tuning_bytes for row in rows):
-        others = {each.identity[0] for each in target.lessons.values()}
+        others = {each.identity[0] for each in target.lessons.values() if each.identity}
         held = f" It holds choices only for {', '.join(sorted(others))}." if others else ""
         notes.append(
             f"Sizes whose choices are not in the store at {settings.cache_folder()} have upper "
             f"bounds, and need memory for tuning.{held * (name not in others)} Run dnnwrap tune on "
             "the device with the same dtype and settings, then audit with its cache_dir or with a "
-            "profile saved there."
+            "profile saved there. If a search filled the store there, audit with tune=search."
         )
     if profile.gpu and worst.total_bytes > profile.gpu.memory:
         notes.append(f"The worst size is over the GPU's {format_size(profile.gpu.memory)}.")

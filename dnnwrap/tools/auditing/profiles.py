@@ -56,9 +56,9 @@ def settings_of(
 
 
 def open_target(
-    owner: ExitStack, source: PathLike | None, settings: Settings
+    owner: ExitStack, source: PathLike | None, settings: Settings, is_in_use: bool
 ) -> tuple[Profile, Target, list[str]]:
-    """With notes for the report."""
+    """With notes for the report. `is_in_use` says that the store is a runtime's, and no copy."""
     profile, notes = _default(settings) if source is None else (profile_file.read(source), [])
     usable = ["cudnn", "kernels"] if profile.gpu else ["numpy"]
     if not set(usable) & set(settings.providers):
@@ -66,10 +66,16 @@ def open_target(
             f"providers={list(settings.providers)} cannot run on {profile.name or 'the CPU'}. "
             f"Allow {' or '.join(usable)}, or choose another profile."
         )
-    known = lessons.read_all(Store(settings.cache_folder()))
-    for digest, saved in profile.lessons.items():
+    store = Store(settings.cache_folder())
+    known = lessons.read_all(store)
+    if known and not store.is_private():
+        known = {} if is_in_use else known
+        notes.append(
+            f"Other users can write to {store.folder}, so a runtime would not use it where it is."
+        )
+    for digest, saved in profile.lessons.items():  # a store here may have other winners
         own = known.get(digest, saved)
-        known[digest] = replace(own, workspaces=saved.workspaces | own.workspaces)
+        known[digest] = replace(saved, workspaces=own.workspaces | saved.workspaces)
     if not profile.gpu:
         return profile, cpu.target_of(profile, known), notes
     from dnnwrap.backends.cuda import target as cuda

@@ -28,7 +28,7 @@ class Step:
     layer: str
     fused: tuple[str, ...]
     provider: str | None  # in a bound, those of the candidate that would take the most;
-    engine: str | None  # None where workspace_limit stands in, or where nothing takes any
+    engine: str | None  # None where workspace_limit stands in
     workspace_bytes: int
     uncapped_bytes: int | None  # the most that an engine asks for; None where it cannot be asked
     live_bytes: int  # of the arena, in the tensors that it must hold and its workspace
@@ -74,11 +74,14 @@ class Audit:
     model: str
     dtype: str
     device: str
+    versions: list[str]
     rows: list[Row]
     worst: Row
     steps: list[Step]  # of the worst row's largest plan
     blocks: list[Block]  # likewise
-    warm_arena_bytes: int  # at most, after any calls and warmups up to these sizes
+    # At most, in one process, with any calls and warmups up to these sizes: its arena, and all.
+    warm_arena_bytes: int
+    peak_bytes: int
     budget_bytes: int | None
     over: Excess | None
     fits: list[Fit]

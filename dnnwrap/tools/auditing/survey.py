@@ -71,13 +71,19 @@ class Survey:
         row = Row(*span, weights, *arrays, arena, workspace, tuning, total, split, rounds, is_exact)
         return Surveyed(row, forecasts)
 
-    def warm_arena_bytes(self, rows: Sequence[Row]) -> int:
-        batch, length = max(row.batch for row in rows), max(row.length for row in rows)
-        most = max(row.arena_bytes for row in rows)
+    def of_a_process(self, rows: Sequence[Row]) -> tuple[int, int]:
+        """The arena and the total at most, where all sizes up to these share one runtime."""
+
+        def most(field: str) -> int:
+            return max(map(attrgetter(field), rows))
+
+        arena, tuning, weights = most("arena_bytes"), most("tuning_bytes"), most("weight_bytes")
         for caller in self._callers:
             if caller.packed:
-                most = self._plans.largest_arena(caller.drafts_up_to(batch, length), most)
-        return most
+                drafts = caller.drafts_up_to(most("batch"), most("length"))
+                arena, tuning = self._plans.most(drafts, arena, tuning)
+                weights = max(weights, _weight_bytes(drafts))
+        return arena, weights + most("input_bytes") + most("output_bytes") + arena + tuning
 
     def first_over(self, surveyed: Sequence[Surveyed], budget: int) -> Excess | None:
         row, forecasts = next((s for s in surveyed if s.row.total_bytes > budget), (None, []))
