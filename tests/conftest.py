@@ -53,6 +53,19 @@ def pytest_configure(config):
     for need in config.getoption("--require"):
         if reason := unmet(need):
             raise pytest.UsageError(f"{need} is required: {reason}")
+    if name := config.getoption("--provider"):
+        force_provider(config, name)
+
+
+def force_provider(config, name):
+    """Before collection, which already makes the shared runtime."""
+    parse, patch = Settings.parse, pytest.MonkeyPatch()
+
+    def pinned(values):
+        return parse({**values, "providers": values.get("providers") or [name, "numpy"]})
+
+    patch.setattr(Settings, "parse", pinned)
+    config.add_cleanup(patch.undo)
 
 
 def pytest_ignore_collect(collection_path):
@@ -78,19 +91,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["DNNWRAP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def forced_provider(pytestconfig):
-    name, parse = pytestconfig.getoption("--provider"), Settings.parse
-
-    def pinned(values):
-        return parse({**values, "providers": values.get("providers") or [name, "numpy"]})
-
-    with pytest.MonkeyPatch.context() as patch:
-        if name:
-            patch.setattr(Settings, "parse", pinned)
-        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
