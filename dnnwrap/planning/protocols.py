@@ -74,6 +74,7 @@ class Candidate:
     prospect: Prospect = Prospect.GOOD
     # Only where each shape needs a compile of its own: build from what was serialized.
     restore: Callable[[ExitStack, bytes], Operation] | None = None
+    workspace_is_a_bound: bool = False  # where only a device that is not here knows the figure
 
 
 class Space(NamedTuple):

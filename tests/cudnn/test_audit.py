@@ -9,14 +9,18 @@ from itertools import pairwise
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.backends.cuda.cudnn import distant, engines, library
+from dnnwrap.backends.cuda.cudnn import distant, distant_helper, engines, library
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.backends.cuda.traits import Versions
+from dnnwrap.dtypes import FLOAT16
 from dnnwrap.formats import profile_file
+from dnnwrap.graph.ops import Conv, Shape
+from dnnwrap.graph.window import Window
 from dnnwrap.planning import lessons
 from dnnwrap.planning.contest import Pick
 from dnnwrap.planning.forecast.plans import Draft
 from dnnwrap.planning.store import Store
+from dnnwrap.planning.tasks import ConvTask, Epilogue
 from dnnwrap.planning.tuner import Leg, Solution
 from dnnwrap.settings import Settings
 
@@ -35,8 +39,8 @@ def cudnn():
         yield CudnnProvider(engines.Profile(owner, H100.gpu.cudnn_description), Settings())
 
 
-def wenet(batch, length, profile="h100", **others):
-    return dw.audit("wenet-conv2d4", batch, length, "float16", profile, **others)
+def wenet(batch, length, profile="h100", dtype="float16", **others):
+    return dw.audit("wenet-conv2d4", batch, length, dtype, profile, **others)
 
 
 def draft_of(name, bucket):
@@ -59,9 +63,13 @@ def teach(folder, draft, picks, cudnn_version, workspaces=None):
         lessons.save_workspaces(Store(folder), lesson, plan, workspaces)
 
 
-def hungriest_picks(cudnn, draft):
+def has_clusters(offer):
+    return "_k27=" in offer.engine
+
+
+def hungriest_picks(cudnn, draft, prefer=lambda offer: True):
     offers = [cudnn.candidates((entry.task,), LIMIT) for entry in draft.entries[1:-1]]
-    convs = [max(each, key=lambda offer: offer.workspace) for each in offers]
+    convs = [max(each, key=lambda offer: (prefer(offer), offer.workspace)) for each in offers]
     ends = Pick("kernels", "pack", False), Pick("kernels", "unpack(steps=1)", False)
     return [ends[0], *map(Pick.of, convs), ends[1]], [0, *(each.workspace for each in convs), 0]
 
@@ -81,8 +89,9 @@ def test_a_smaller_workspace_limit_changes_the_engine(cudnn):
 
 
 def test_the_audit_follows_a_smaller_workspace_limit_and_shows_what_it_refuses():
-    roomy = wenet(1, 1000, providers="cudnn").steps[2]
-    tight = wenet(1, 1000, providers="cudnn", workspace_limit=roomy.workspace_bytes - 1).steps[2]
+    settings = {"dtype": "float32", "providers": "cudnn"}  # with no engine that has clusters
+    roomy = wenet(1, 1000, **settings).steps[2]
+    tight = wenet(1, 1000, **settings, workspace_limit=roomy.workspace_bytes - 1).steps[2]
     assert roomy.provider == tight.provider == "cudnn" and roomy.engine != tight.engine
     assert 0 < tight.workspace_bytes < roomy.workspace_bytes <= LIMIT
     assert tight.uncapped_bytes >= roomy.workspace_bytes
@@ -124,11 +133,49 @@ def test_the_limit_stands_in_for_engines_that_compile_at_run_time():
 
 def test_a_stored_winner_is_asked_for_its_workspace_at_another_size(cudnn, tmp_path):
     draft = draft_of("wenet-conv2d4", 256)
-    picks, workspaces = hungriest_picks(cudnn, draft)
+    picks, workspaces = hungriest_picks(cudnn, draft, lambda offer: not has_clusters(offer))
     teach(tmp_path, draft_of("wenet-conv2d4", 128), picks, library.load().version)
     report = wenet(1, 1000)
     assert report.worst.exact and report.worst.tuning_bytes == 0
     assert [step.workspace_bytes for step in report.steps] == workspaces
+
+
+def test_a_winner_with_clusters_is_exact_only_where_the_card_gave_its_workspace(cudnn, tmp_path):
+    draft = draft_of("wenet-conv2d4", 256)
+    picks, workspaces = hungriest_picks(cudnn, draft, has_clusters)
+    teach(tmp_path, draft_of("wenet-conv2d4", 128), picks, library.load().version)
+    report = wenet(1, 1000)
+    assert not report.worst.exact and report.worst.tuning_bytes == 0
+    assert workspaces[2] < report.steps[2].workspace_bytes < LIMIT
+    teach(tmp_path, draft, picks, library.load().version, workspaces)
+    worst = wenet(1, 1000).worst
+    assert worst.exact and worst.workspace_bytes == max(workspaces)
+
+
+def test_a_workspace_is_not_under_what_the_card_was_seen_to_take(cudnn):
+    """cuDNN 9.19 says 0 from the profile. On the card it shares out 32 tiles of 32 KiB."""
+    conv = Conv(1024, 1024, Window(3, 2, 1, 1, 1))
+    problem = (ConvTask(Shape(1, 96, 1, 1024), FLOAT16, conv, Epilogue(bias=True)),)
+    engine = "eng41_k2=5_k13=1_k18=0_k25=0_k27=2_k28=4"
+    [(_, workspace, is_bound)] = distant_helper._answer(cudnn, 132, problem, engine, LIMIT)
+    assert workspace > 1 << 20 and is_bound
+
+
+@pytest.mark.parametrize("limit", [LIMIT, 1 << 20])
+@pytest.mark.parametrize("groups", [1, 4])
+def test_workspaces_hold_though_cudnn_takes_the_card_for_a_smaller_one(cudnn, groups, limit):
+    described = json.loads(H100.gpu.cudnn_description) | {"multiProcessorCount": 36}
+    with ExitStack() as owner:
+        misled = CudnnProvider(engines.Profile(owner, json.dumps(described)), Settings())
+        for rows in (48, 700, 2100, 8400, 17000):
+            conv = Conv(1024, 1024, Window(3), groups=groups)
+            problem = (ConvTask(Shape(1, rows, 1, 1024), FLOAT16, conv),)
+            for offer in cudnn.candidates(problem, limit):
+                [(_, told, is_bound)] = distant_helper._answer(
+                    misled, 132, problem, offer.engine, limit
+                )
+                assert offer.workspace <= told <= limit
+                assert is_bound or told == offer.workspace
 
 
 def test_a_store_of_another_cudnn_is_exact_only_for_the_plans_that_it_saw(cudnn, tmp_path):

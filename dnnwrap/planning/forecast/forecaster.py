@@ -99,10 +99,10 @@ class Forecaster(Plans[Draft]):
         lesson = self.lesson(draft)
         with suppress(Unknown):
             if lesson and (parts := self._chosen(draft, lesson, may_compile)):
-                nbytes = layout_of(parts).nbytes
+                nbytes, is_exact = layout_of(parts).nbytes, all(part.is_exact for part in parts)
                 self._check_arena(draft.program, nbytes, "the chosen plan")
                 workspace = max(part.quote.workspace for part in parts)
-                return Forecast(draft, parts, nbytes, workspace, [0] * len(draft.entries), True)
+                return Forecast(draft, parts, nbytes, workspace, [0] * len(draft.entries), is_exact)
         return self._bound(draft, self._is_open(draft))
 
     def _is_open(self, draft: Draft) -> bool:
@@ -149,9 +149,14 @@ class Forecaster(Plans[Draft]):
             catalog, size = self._catalogs.get(pick.provider), (run.problem, draft.workspace_limit)
             if catalog is None:
                 return []
-            workspace = saved[index] if saved else self._quotes.recalled(catalog, size, pick.engine)
-            if workspace is None:
+            if saved:
+                workspace, is_exact = saved[index], True
+            elif found := self._quotes.recalled(catalog, size, pick.engine):
+                workspace, is_exact = found.workspace, not found.workspace_is_a_bound
+            else:
                 return []
+            if not is_exact and workspace == draft.workspace_limit:
+                raise Unknown  # whether the device will refuse it
             entries = range(leg.start, draft.ways[leg.start, leg.kind].end)
-            parts.append(Part(run, entries, Quote(pick.provider, pick.engine, workspace)))
+            parts.append(Part(run, entries, Quote(pick.provider, pick.engine, workspace), is_exact))
         return parts

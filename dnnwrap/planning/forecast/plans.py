@@ -44,6 +44,7 @@ class Part(NamedTuple):
     run: Run
     entries: range  # of the draft, that its route covers
     quote: Quote
+    is_exact: bool = False
 
 
 def layout_of(parts: Sequence[Part]) -> Layout:

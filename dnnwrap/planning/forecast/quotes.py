@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from dnnwrap.planning.forecast.target import Limited, Target
-from dnnwrap.planning.protocols import Catalog, Unknown
+from dnnwrap.planning.protocols import Candidate, Catalog, Unknown
 from dnnwrap.planning.tasks import Problem
 from dnnwrap.planning.trial import activation_bytes, bytes_with_links, shrunk_to_fit
 from dnnwrap.planning.tuner import convolves, may_offer
@@ -28,7 +28,7 @@ class Quotes:
         self._target = target
         self._settings = settings
         self._offers: dict[tuple[str, Limited], dict[str, int] | None] = {}
-        self._recalled: dict[tuple[str, Limited, str], int | None] = {}
+        self._recalled: dict[tuple[str, Limited, str], Candidate | None] = {}
 
     def contenders(self, sizes: Sequence[Limited]) -> Contenders:
         """All that are offered for one problem at any of these sizes."""
@@ -42,18 +42,18 @@ class Quotes:
                 return Quote(catalog.name, None, size[1])
             offered = self._offered(catalog, size) or {}
             for name in engines:
-                workspace = offered[name] if name in offered else self.recalled(catalog, size, name)
-                if workspace is not None:
-                    quotes.append(Quote(catalog.name, name, workspace))
+                if name in offered:
+                    quotes.append(Quote(catalog.name, name, offered[name]))
+                elif found := self.recalled(catalog, size, name):
+                    quotes.append(Quote(catalog.name, name, found.workspace))
         return max(quotes, key=attrgetter("workspace"), default=None)
 
-    def recalled(self, catalog: Catalog, size: Limited, engine: str) -> int | None:
-        """An engine's workspace, or None if it refuses this size. Raises Unknown."""
+    def recalled(self, catalog: Catalog, size: Limited, engine: str) -> Candidate | None:
+        """None if the engine refuses this size. Raises Unknown."""
         key = (catalog.name, size, engine)
         if key not in self._recalled:
             with ExitStack() as owner:
-                found = catalog.recall(owner, size[0], engine, size[1])
-            self._recalled[key] = found.workspace if found else None
+                self._recalled[key] = catalog.recall(owner, size[0], engine, size[1])
         return self._recalled[key]
 
     def uncapped(self, problems: Sequence[Problem]) -> int | None:

@@ -11,7 +11,7 @@ def blocks_of(forecast: Forecast) -> list[Block]:
     layout = layout_of(forecast.parts)
     names: dict[Buffer, str] = {}
     workspaces = []
-    for index, (run, _, quote) in enumerate(forecast.parts):
+    for index, (run, _, quote, _) in enumerate(forecast.parts):
         for entry in run.entries:
             for role, buffer in entry.buffers.items():
                 names.setdefault(buffer, entry.layer if role == "y" else role)

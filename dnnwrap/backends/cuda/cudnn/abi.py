@@ -199,6 +199,13 @@ class SplittingKnob(IntEnum):
     SPLIT_P_SLC = 39
 
 
+class ClusterKnob(IntEnum):
+    """CUDNN_KNOB_TYPE_*, of the engines that run in clusters of blocks."""
+
+    WORKSPACE = 25  # at 0, blocks may share a tile's sum through the workspace
+    TILE_CGA_M = 27
+
+
 class Plain(IntEnum):
     """CUDNN_*"""
 

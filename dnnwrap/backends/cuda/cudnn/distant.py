@@ -60,7 +60,7 @@ class Helper:
         return self._version
 
     def ask(self, problem: Problem, engine: str | None, workspace_limit: int) -> Any:
-        """The name and the workspace of that engine, or else of each that is offered."""
+        """For that engine or else each offer: its name, workspace, and whether that is a bound."""
         self.version()
         return self._exchange((problem, engine, workspace_limit))
 
@@ -121,7 +121,10 @@ class DistantCudnn:
             raise Unknown
         ahead = self._ahead.pop(question, None)
         answer = ahead.result() if ahead and not ahead.cancel() else self._helper.ask(*question)
-        return [Candidate(self.name, name, workspace, _unbuildable) for name, workspace in answer]
+        return [
+            Candidate(self.name, name, workspace, _unbuildable, workspace_is_a_bound=is_bound)
+            for name, workspace, is_bound in answer
+        ]
 
 
 def _is_taken(problem: Problem) -> bool:
