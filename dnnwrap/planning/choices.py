@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 from dnnwrap.errors import DeviceError
-from dnnwrap.graph.ops import Shape
 from dnnwrap.planning import lessons
 from dnnwrap.planning.lessons import Lesson
 from dnnwrap.planning.lru import LRU
@@ -54,7 +53,7 @@ class Chooser:
         known = self._classes.get(key) or self._classes.add(key, self._stored(program.title, key))
         ways = {(route.start, route.kind): route for route in routes(entries)}
         shapes = [entry.task.shape for entry in entries]
-        recall = partial(self._recall, owner, known, ways, workspace_limit, shapes)
+        recall = partial(self._recall, owner, known, ways, workspace_limit, entries)
         is_saved = self._settings.tune != "heuristic"
 
         def chosen(
@@ -111,12 +110,12 @@ class Chooser:
         known: Lesson,
         ways: Mapping[tuple[int, str], Route],
         workspace_limit: int,
-        shapes: Sequence[Shape],
+        entries: Sequence[Entry],
         solution: Solution,
     ) -> list[Choice] | None:
         """None if it does not suit this size, or this version's routes and providers."""
         choices = []
-        for leg, run, pick in solution.runs(ways, len(shapes)):
+        for leg, run, pick in solution.runs(ways, entries):
             provider, failures = self._providers.get(pick.provider), self.tuner.failures
             if failures and (run.problem, pick.provider, pick.engine) in failures:
                 return None
@@ -126,6 +125,7 @@ class Chooser:
             if not candidate:
                 return None
             if pick.compiles_each_shape:  # which only a leg's one convolution can
+                shapes = [entry.task.shape for entry in entries]
                 build = partial(self._build, candidate, known.about, (known.digest, shapes, leg))
                 candidate = replace(candidate, build=build)
             choices.append(Choice(run, candidate))

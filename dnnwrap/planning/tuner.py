@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 from dnnwrap.errors import LimitError
 from dnnwrap.planning.contest import Pick, Ranking, Timed, contest
+from dnnwrap.planning.crowding import crowding_join
 from dnnwrap.planning.lru import LRU, Memo
 from dnnwrap.planning.protocols import Backend, Candidate, Prospect
 from dnnwrap.planning.reports import RunnerUp
@@ -42,9 +43,9 @@ class Solution(NamedTuple):
         return any(pick.compiles_each_shape for leg in self.legs for pick in leg.picks)
 
     def runs(
-        self, ways: Mapping[tuple[int, str], Route], entries: int
+        self, ways: Mapping[tuple[int, str], Route], entries: Sequence[Entry]
     ) -> list[tuple[Leg, Run, Pick]]:
-        """Empty unless its legs are among these routes, and lead through so many entries."""
+        """Empty unless its legs are among these routes, and lead through the entries uncrowded."""
         found, reached = [], 0
         for leg in self.legs:
             route = ways.get((leg.start, leg.kind))
@@ -53,7 +54,8 @@ class Solution(NamedTuple):
                 return []
             reached = route.end
             found += [(leg, run, pick) for run, pick in zip(runs, leg.picks, strict=True)]
-        return found if reached == entries else []
+        path = [ways[leg.start, leg.kind] for leg in self.legs]
+        return found if reached == len(entries) and not crowding_join(entries, path) else []
 
 
 class _Outcome(NamedTuple):
@@ -107,9 +109,22 @@ class Tuner:
     def _paths(
         self, entries: Sequence[Entry], workspace_limit: int, may_compile: bool
     ) -> dict[int, tuple[float, Solution]]:
-        """The cheapest way to each entry that can be reached. The edges are routes."""
+        """The cheapest way to each entry that can be reached. That to the end is not crowded."""
+        ways = {(route.start, route.kind): route for route in routes(entries)}
+        while True:
+            best = self._cheapest(ways.values(), workspace_limit, may_compile)
+            if len(entries) not in best:
+                return best
+            path = [ways[leg.start, leg.kind] for leg in best[len(entries)][1].legs]
+            if not (join := crowding_join(entries, path)):
+                return best
+            del ways[join.start, join.kind]
+
+    def _cheapest(
+        self, edges: Iterable[Route], workspace_limit: int, may_compile: bool
+    ) -> dict[int, tuple[float, Solution]]:
         best: dict[int, tuple[float, Solution]] = {0: (0.0, Solution(()))}
-        for start, end, kind, runs, rounds_early in routes(entries):
+        for start, end, kind, runs, rounds_early in edges:
             handicap = self._backend.early_rounding_handicap if rounds_early else 1
             if start not in best or math.isinf(handicap):
                 continue

@@ -1,6 +1,6 @@
 """Arena offsets and length rules, which both backends rest on."""
 
-from itertools import combinations
+from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
@@ -8,6 +8,8 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.graph.window import LengthRule, Window
 from dnnwrap.planning.arena_layout import Lifetime, lay_out
+from dnnwrap.planning.tasks import ConvTask
+from tests.chains import chain
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -31,6 +33,26 @@ def test_a_long_chain_needs_room_for_only_two_tensors():
         block.load_state_dict({f"{i}.weight": 2 * np.eye(64) for i in range(7)})
         assert (block(np.ones((100, 64), np.float32)) == 128).all()
         assert runtime.stats().arena_bytes == 2 * 100 * 64 * 4
+
+
+def test_joined_steps_never_take_more_arena_than_they_would_apart(toy):
+    """Joined, the second and third layers would hold 64 + 64 values a row, and apart 64 + 8."""
+
+    def fused(problem, workspace_limit):
+        return [chain(problem)] if [*map(type, problem)] == [ConvTask] * 2 else []
+
+    def only_through_the_waist(problem, workspace_limit):
+        return fused(problem, workspace_limit) if problem[0].shape.channels == 64 else []
+
+    toy.candidates = only_through_the_waist
+    toy.recall = lambda _, problem, engine, limit: next(iter(fused(problem, limit)), None)
+    widths = [8, 64, 8, 64, 8]
+    with dw.Runtime("cpu", tune="heuristic", workspace_limit=256, arena_limit=20_000) as runtime:
+        layers = (dw.Linear(*pair, bias=False) for pair in pairwise(widths))
+        block = dw.Sequential(*layers, runtime=runtime)
+        weights = [np.ones(pair[::-1]) for pair in pairwise(widths)]
+        block.load_state_dict({f"{i}.weight": each for i, each in enumerate(weights)})
+        assert (block(np.ones((64, 8), np.float32)) == 8 * 64 * 8 * 64).all()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -142,7 +142,7 @@ class Forecaster(Plans[Draft]):
         return []
 
     def _parts(self, draft: Draft, solution: Solution, saved: list[int] | None) -> list[Part]:
-        runs, parts = solution.runs(draft.ways, len(draft.entries)), []
+        runs, parts = solution.runs(draft.ways, draft.entries), []
         if saved is not None and len(saved) != len(runs):
             return []
         for index, (leg, run, pick) in enumerate(runs):
