@@ -67,6 +67,7 @@ def tensor_core_problems():
         yield linear, OpTask(y, dtype, LayerNorm(256, 1e-5), FULL)
         yield dense, StatisticsTask(dense.operands()["y"].shape, dtype)
         yield dense, UnpackTask(dense.operands()["y"].shape, dtype, positions=True)
+        yield depthwise, pointwise
     yield (ConvTask(WIDE._replace(channels=24), BFLOAT16, Conv(24, 40), FULL),)
     yield (ConvTask(WIDE, FLOAT16, Conv(256, 24, Window(3), may_sum_in_float16=True), FULL),)
     yield (ConvTask(WIDE._replace(channels=3), INT8, Conv(3, 5, Window(3)), FULL),)

@@ -12,7 +12,7 @@ from dnnwrap.backends.cuda.kernels import provider
 from dnnwrap.planning.tasks import ConvTask
 from tests import emulator
 
-FOR_SM_90 = {"hopper_gemm", "stem_gemm", "stem_separable"}
+FOR_SM_90 = {"hopper_gemm", "separable", "stem_gemm", "stem_separable"}
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ STEM = conv("stem", 128, [3, 3], [2, 4], BOTH, activation="relu")
         ({"stem_gemm", "hopper_gemm"}, [STEM, conv("b", 32, [2, 1], [2, 2], BOTH)]),
         ({"tensor_gemm"}, [conv("a", 24, [3, 3], [2, 4]), conv("b", 24, [2, 1], [2, 2], BOTH)]),
         (
-            {"stem_separable", "stem_depthwise", "depthwise"},
+            {"stem_separable", "stem_depthwise", "separable", "depthwise"},
             [STEM, conv("b", 128, [3, 3], [2, 2], BOTH, groups=128), conv("c", 32, [1, 1], [1, 1])],
         ),
         (

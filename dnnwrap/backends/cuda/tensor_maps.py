@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda import driver
 
+MOST_BOX = 256  # along one axis
 MOST_STEP, MOST_CORNER, MOST_OFFSET = 8, 127, 255  # of windows over a tensor with four axes
 
 _BYTES, _ALIGNMENT, _ELEMENT_BYTES = 128, 64, 2

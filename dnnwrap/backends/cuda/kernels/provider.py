@@ -22,6 +22,7 @@ from dnnwrap.backends.cuda.kernels import (
     one_channel,
     pack,
     per_vector,
+    separable,
     statistics,
     stem_depthwise,
     stem_gemm,
@@ -52,7 +53,7 @@ FAMILIES = tuple(
     module.FAMILY
     for module in (
         *(stem_gemm, stem_separable, stem_depthwise, stem_norm),
-        *(depthwise, hopper_gemm, tensor_gemm),
+        *(separable, depthwise, hopper_gemm, tensor_gemm),
     )
 )
 _FAMILIES_BY_NAME = {family.name: family for family in FAMILIES}

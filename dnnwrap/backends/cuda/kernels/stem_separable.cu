@@ -7,7 +7,7 @@
 //
 // The depthwise sums are the tensor cores' too, with diagonal matrices. Their zeros turn an
 // infinite stem value into NaN, which reaches only the pixels whose windows hold it.
-// Macros: STEM_CHANNELS (a multiple of DEPTH), DEPTHWISE_BIAS, DEPTHWISE_ACTIVATION, and the
+// Macros: IN_CHANNELS (a multiple of DEPTH), DEPTHWISE_BIAS, DEPTHWISE_ACTIVATION, and the
 // reader's and the pipeline's.
 #include "pipeline.cuh"
 #include "stem_reader.cuh"
@@ -34,14 +34,14 @@ struct alignas(16) Slice {
 };
 
 struct Shared {
-  Slice slices[STEM_CHANNELS / 16];
+  Slice slices[IN_CHANNELS / 16];
   Patches<TILE_PIXELS> patches[READER_TAPS];
   Barrier laid_out, gathered, taken;
 };
 
 // By the consumers, while the first patches are gathered.
 DEVICE void lay_out_weights(const StemSeparable& conv, Shared& shared) {
-  for (int channel = threadIdx.x - 128; channel < STEM_CHANNELS; channel += CONSUMERS) {
+  for (int channel = threadIdx.x - 128; channel < IN_CHANNELS; channel += CONSUMERS) {
     Slice& slice = shared.slices[channel / 16];
     const int octet = channel / 8 % 2, column = channel % 8;
 #pragma unroll
@@ -135,7 +135,7 @@ DEVICE void consume(const StemSeparable& conv, const Round& round, i64 used, Sta
     shared.taken.arrive();
 
 #pragma unroll 1
-    for (int step = 0; step < STEM_CHANNELS / DEPTH; ++step) {
+    for (int step = 0; step < IN_CHANNELS / DEPTH; ++step) {
       unsigned operands[SLICES][4];
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {

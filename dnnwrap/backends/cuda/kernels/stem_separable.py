@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels import pipeline, stem
+from dnnwrap.backends.cuda.kernels import pipeline, separable, stem
 from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
-from dnnwrap.graph.function import Function
-from dnnwrap.graph.window import Window
+from dnnwrap.backends.cuda.kernels.separable import Knobs
 from dnnwrap.planning.protocols import Launch, Places
 from dnnwrap.planning.tasks import ConvTask, Problem
 
@@ -24,20 +23,11 @@ _MOST_TAPS = 9  # whose patches a thread can keep in registers beside its sums
 _BARRIER_BYTES = 32
 
 
-class _Knobs(NamedTuple):
-    channels: int  # of a tile
-    warpgroups: int  # each with 64 pixels of it
-    stages: int = 2
-
-
-_VALUES = {"channels": pipeline.CHANNELS, "warpgroups": (1, 2), "stages": pipeline.STAGES}
-
-
 class _Separable(NamedTuple):
     depthwise: stem.Reading
     pointwise: ConvTask
 
-    def pipeline(self, knobs: _Knobs) -> Pipeline:
+    def pipeline(self, knobs: Knobs) -> Pipeline:
         """With room for the struct `Shared`."""
         conv, pixels = self.depthwise.reader.conv, 64 * knobs.warpgroups
         diagonals = conv.groups // 16 * 9 * (conv.fan_in // 2 + 1) * 16
@@ -48,45 +38,34 @@ class _Separable(NamedTuple):
 
 def _separable(problem: Problem, gpu: DeviceFacts) -> _Separable | None:
     found, last = stem.reading(problem[:-1]), problem[-1]
-    if not found or not isinstance(last, ConvTask) or not pipeline.suits(last, gpu):
+    if not found or not isinstance(last, ConvTask):
         return None
-    conv = found.reader.conv
-    activations = {task.epilogue.activation for task in (found.reader, last)}
     is_fit = (
-        conv.groups == conv.in_channels == conv.out_channels
-        and not conv.groups % pipeline.DEPTH
-        and conv.fan_in <= _MOST_TAPS
-        and not found.reader.epilogue.residual
-        and last.conv.groups == 1
-        and sum(isinstance(each, Function) for each in activations) < 2
+        separable.is_pair(found.reader, last, gpu)
+        and found.reader.conv.fan_in <= _MOST_TAPS
         # The arena was sized for the steps apart, where this lies beside the result and x does not.
         and found.stem.operands()["x"].nbytes <= last.operands()["x"].nbytes
-        and last.conv.rows == last.conv.columns == Window()
     )
     return _Separable(found, last) if is_fit else None
 
 
-def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
+def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[Knobs]:
     if not (found := _separable(problem, gpu)):
         return
     out = Output.of(found.pointwise)
-    knobs = _Knobs(pipeline.widest_tile(out.shape.channels, 256), 2)
+    knobs = Knobs(pipeline.widest_tile(out.shape.channels, 256), 2)
     if 2 * math.prod(found.pipeline(knobs).tiles(out)) < gpu.multiprocessors:
         knobs = knobs._replace(warpgroups=1)
     yield knobs._replace(stages=found.pipeline(knobs).most_stages(gpu))
 
 
-def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
+def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
     found = _separable(problem, gpu)
     if not found or not (frame := found.pipeline(knobs)).fits(gpu):
         return None
     depthwise, pointwise = found
     macros = Output.of(pointwise).macros() | depthwise.macros() | frame.macros(pointwise.dtype)
-    macros |= {
-        "STEM_CHANNELS": pointwise.conv.in_channels,
-        "DEPTHWISE_BIAS": depthwise.reader.epilogue.bias,
-        "DEPTHWISE_ACTIVATION": struct.activation(depthwise.reader.epilogue, for_halves=True),
-    }
+    macros |= separable.depthwise_macros(depthwise.reader)
     kernel = Kernel.of(_SOURCE, "stem_separable", macros, is_specific=True)
     return [Pass(kernel, partial(_bind, found, frame, gpu))], 0
 
@@ -100,4 +79,4 @@ def _bind(
     return frame.launcher(function, gpu, pointwise, out, fields, places, weight)
 
 
-FAMILY = Family("stem_separable", _Knobs, _VALUES, _usual, _build)
+FAMILY = Family("stem_separable", Knobs, separable.VALUES, _usual, _build)

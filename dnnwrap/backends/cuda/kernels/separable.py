@@ -1,0 +1,145 @@
+"""A depthwise convolution of packed halves, inside the pointwise one after it, on sm_90."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dnnwrap.backends.cuda import tensor_maps
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import output, pipeline
+from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.output import Output
+from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
+from dnnwrap.graph.function import Function
+from dnnwrap.graph.window import Window
+from dnnwrap.planning.protocols import Launch, Places
+from dnnwrap.planning.tasks import ConvTask, Problem
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_MOST_TAPS = 32  # that are unrolled
+_SWIZZLED_ROWS = 8
+_TERM_BYTES, _BARRIER_BYTES = 4, 16
+
+
+class Knobs(NamedTuple):
+    channels: int  # of a tile
+    warpgroups: int  # each with 64 pixels of it
+    stages: int = 2
+
+
+VALUES = {"channels": pipeline.CHANNELS, "warpgroups": (1, 2), "stages": pipeline.STAGES}
+
+
+def is_pair(depthwise: ConvTask, pointwise: ConvTask, gpu: DeviceFacts) -> bool:
+    conv = depthwise.conv
+    activations = {task.epilogue.activation for task in (depthwise, pointwise)}
+    return (
+        pipeline.suits(pointwise, gpu)
+        and conv.groups == conv.in_channels == conv.out_channels
+        and not conv.groups % pipeline.DEPTH
+        and not depthwise.epilogue.residual
+        and pointwise.conv.groups == 1
+        and pointwise.conv.rows == pointwise.conv.columns == Window()
+        and sum(isinstance(each, Function) for each in activations) < 2
+    )
+
+
+def depthwise_macros(task: ConvTask) -> struct.Macros:
+    return {
+        "IN_CHANNELS": task.conv.in_channels,
+        "DEPTHWISE_BIAS": task.epilogue.bias,
+        "DEPTHWISE_ACTIVATION": struct.activation(task.epilogue, for_halves=True),
+    }
+
+
+class _Separable(NamedTuple):
+    depthwise: ConvTask
+    pointwise: ConvTask
+    out: Output
+
+    def boxes(self, pixels: int) -> tuple[int, int]:
+        """How many copies take the rows of x under any tile, and the pixels of each."""
+        width, window = self.out.shape.columns, self.depthwise.conv.rows
+        latest_start = width - math.gcd(width, pixels)
+        rows = (latest_start + pixels - 1) // width * window.stride + window.extent
+        total = rows * self.depthwise.shape.columns
+        count = struct.ceil_div(total, tensor_maps.MOST_BOX)
+        return count, struct.ceil_div(total, count * _SWIZZLED_ROWS) * _SWIZZLED_ROWS
+
+    def pipeline(self, knobs: Knobs) -> Pipeline:
+        """With room for the struct `Shared`."""
+        conv, pixels = self.depthwise.conv, 64 * knobs.warpgroups
+        terms = (conv.fan_in + 1) * conv.groups * _TERM_BYTES
+        return Pipeline(
+            pixels,
+            **knobs._asdict(),
+            stage_rows=math.prod(self.boxes(pixels)),
+            spare_bytes=pipeline.ROW_BYTES + terms + _BARRIER_BYTES,
+        )
+
+
+def _separable(problem: Problem, gpu: DeviceFacts) -> _Separable | None:
+    first, last = problem[0], output.dense_conv(problem[1:])
+    if not isinstance(first, ConvTask) or not last or not is_pair(first, last[0], gpu):
+        return None
+    x, rows = first.shape, first.conv.rows
+    between, y = (task.operands()["y"].nbytes for task in (first, last[0]))
+    is_fit = (
+        first.unit > 0  # packed, so that x is one item of a fixed width
+        and first.conv.fan_in <= _MOST_TAPS
+        and (x.rows + rows.before + rows.after) * x.columns < 2**30
+        and output.has_32_bit_positions(first)
+        # Or else x and y, side by side, would need more arena than the steps apart.
+        and min(first.operands()["x"].nbytes, y) <= between
+    )
+    return _Separable(first, last[0], Output.of(*last)) if is_fit else None
+
+
+def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[Knobs]:
+    if not (found := _separable(problem, gpu)):
+        return
+    for warpgroups in VALUES["warpgroups"]:
+        knobs = Knobs(pipeline.widest_tile(found.out.shape.channels, 256), warpgroups)
+        frame = found.pipeline(knobs)
+        if warpgroups == 1 or 2 * math.prod(frame.tiles(found.out)) >= gpu.multiprocessors:
+            yield knobs._replace(stages=frame.most_stages(gpu))
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
+    found = _separable(problem, gpu)
+    if not found or not (frame := found.pipeline(knobs)).fits(gpu):
+        return None
+    depthwise, pointwise, out = found
+    conv, (boxes, box_pixels) = depthwise.conv, found.boxes(frame.pixels)
+    stride = conv.columns.stride if out.shape.columns > 1 else conv.rows.stride
+    macros = out.macros() | frame.macros(pointwise.dtype) | depthwise_macros(depthwise)
+    macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
+    macros |= {"BOXES": boxes, "BOX_PIXELS": box_pixels, "EVEN_STRIDE": stride % 2 == 0}
+    kernel = Kernel.of(_SOURCE, "separable", macros, is_specific=True)
+    return [Pass(kernel, partial(_bind, found, frame, gpu))], 0
+
+
+def _bind(
+    found: _Separable, frame: Pipeline, gpu: DeviceFacts, function: Any, places: Places
+) -> Launch:
+    depthwise, pointwise, out = found
+    x, box_pixels = depthwise.shape, found.boxes(frame.pixels)[1]
+    boxes = tensor_maps.Boxes(
+        (x.channels, 1, 1, 1, x.rows * x.columns),
+        (x.channels,) * 4,
+        (pipeline.DEPTH, 1, 1, 1, box_pixels),
+    )
+    fields = (
+        struct.windows(depthwise.conv, x),
+        [struct.pointer(places[0], role) for role in ("weight", "bias")],
+    )
+    weight, maps = places[1]["weight"], [(boxes, places[0]["x"])]
+    return frame.launcher(function, gpu, pointwise, out, fields, places, weight, maps)
+
+
+FAMILY = Family("separable", Knobs, VALUES, _usual, _build)
