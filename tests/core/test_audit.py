@@ -189,11 +189,12 @@ def test_a_store_makes_it_exact_only_for_the_settings_and_the_layers_that_filled
     assert not wenet(1, 50, cache_dir=copy).worst.exact
 
 
-def test_with_too_many_routes_to_try_the_bound_only_grows(monkeypatch):
+def test_with_too_many_routes_to_try_the_bound_is_the_steps_apart_and_a_workspace(monkeypatch):
+    """WeNet's largest workspace is needed where its tensors take the most, so nothing is lost."""
     usual = wenet(2, 100).worst
     monkeypatch.setattr(bounds, "_MOST_PATHS", 0)
-    report = wenet(2, 100, budget=usual.total_bytes)
-    assert report.worst.arena_bytes > usual.arena_bytes and report.over.layer
+    report = wenet(2, 100, budget=usual.total_bytes - 1)
+    assert report.worst.arena_bytes == usual.arena_bytes and report.over.layer
 
 
 def test_the_plot_has_a_box_for_each_block_and_keeps_names_as_text(tmp_path):

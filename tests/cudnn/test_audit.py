@@ -5,6 +5,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -197,3 +198,16 @@ def test_a_description_that_cudnn_refuses_gives_bounds_and_says_so(tmp_path):
     (tmp_path / "p.yaml").write_text(profile_file.text_of(replace(H100, gpu=gpu)))
     report = wenet(1, 100, tmp_path / "p.yaml")
     assert report.worst.workspace_bytes == LIMIT and "DEVICEPROP" in report.notes[0]
+
+
+@pytest.mark.parametrize("depth", [3, 12])
+def test_blocks_that_may_be_fused_do_not_loosen_the_bound(depth):
+    """A block holds its input, its depthwise result and its own, however many blocks there are."""
+    report = dw.audit(
+        Path(__file__).parents[2] / "examples" / "separable.yaml",
+        *(1, 8192, "float16", "h100"),
+        params={"depth": depth, "width": 256},
+        providers=["kernels"],
+    )
+    tensor = 4096 * 256 * 2
+    assert 3 * tensor <= report.worst.arena_bytes - report.worst.workspace_bytes < 4 * tensor

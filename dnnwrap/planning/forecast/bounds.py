@@ -9,7 +9,7 @@ from dnnwrap.planning.forecast.plans import Draft, Forecast, Part, layout_of
 from dnnwrap.planning.forecast.quotes import Contenders, Quote, Quotes
 from dnnwrap.planning.tuner import convolves
 
-_MOST_PATHS = 512
+_MOST_PATHS = 64
 _NO_WORKSPACE = Quote(None, None, 0)
 
 _RunName = tuple[tuple[int, str], int]  # a route's name, and an index among its runs
@@ -39,13 +39,12 @@ class SizeClass:
         every_part = (part for routes in edges.values() for parts in routes for part in parts)
         workspace = max(part.quote.workspace for part in every_part)
         paths = list(islice(_paths(edges, len(draft.entries)), _MOST_PATHS + 1))
-        if len(paths) > _MOST_PATHS:
-            tensors = {each for entry in draft.entries for each in entry.buffers.values()}
-            unshared = sum(aligned(each.spec.nbytes) for each in tensors if each.in_arena)
-            nbytes, worst = unshared + aligned(workspace), paths[0]
-        else:
+        # The tuner takes no path whose tensors need more than the steps' do apart.
+        nbytes, worst = draft.needs.nbytes + aligned(workspace), paths[0]
+        if len(paths) <= _MOST_PATHS:
             sizes = [layout_of(path).nbytes for path in paths]
-            nbytes, worst = max(sizes), paths[sizes.index(max(sizes))]
+            if max(sizes) <= nbytes:
+                nbytes, worst = max(sizes), paths[sizes.index(max(sizes))]
         return Forecast(draft, worst, min(nbytes, arena_limit), workspace, tuning, is_exact=False)
 
     def _routes(self, draft: Draft, is_open: bool) -> Iterator[list[Part]]:
