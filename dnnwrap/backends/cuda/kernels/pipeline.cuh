@@ -98,6 +98,21 @@ struct Ring {
   DEVICE void release_previous() const {
     if (threadIdx.x % 32 == 0) barriers().emptied[(count - 1) % STAGES].arrive();
   }
+
+  // Adds the product of these operands and the full stage's weights, and then lets the stage go.
+  DEVICE void finish_step(const unsigned (&operands)[SLICES][4], float (&sums)[TILE_CHANNELS / 2]) {
+    const Matrix weights(stage());
+    pin(sums);
+    begin_products();
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      start_product(sums, operands[slice], weights.slice(0, slice));
+    }
+    commit_products();
+    wait_for_products<0>();
+    ++count;
+    release_previous();
+  }
 };
 
 // 0 for the producer's. Read from one lane, it is known to be the same in the whole warp.

@@ -139,21 +139,11 @@ DEVICE void consume(const Separable& conv, const Round& round, i64 used, Stages&
     output.start_tile<SPANS>(job.first_channel, sums);
 #pragma unroll 1
     for (int channel = 0; channel < IN_CHANNELS; channel += DEPTH) {
-      const Matrix weights(ring.stage());
       unsigned operands[SLICES][4];
       ring.wait_until_full();
       convolve(conv, ring.stage() + WEIGHT_BYTES, corner, shared, channel, operands);
       for (auto& slice : operands) pin(slice);
-      pin(sums);
-      begin_products();
-#pragma unroll
-      for (int slice = 0; slice < SLICES; ++slice) {
-        start_product(sums, operands[slice], weights.slice(0, slice));
-      }
-      commit_products();
-      wait_for_products<0>();
-      ++ring.count;
-      ring.release_previous();
+      ring.finish_step(operands, sums);
     }
     pin(sums);
     write_sums(output, round, used, job, row, sums);

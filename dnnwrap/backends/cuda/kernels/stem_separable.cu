@@ -143,18 +143,8 @@ DEVICE void consume(const StemSeparable& conv, const Round& round, i64 used, Sta
         pin(operands[slice]);
       }
       // The two kinds of product share the tensor cores, so nothing is gained by mixing them.
-      const Matrix weights(ring.stage());
       ring.wait_until_full();
-      pin(sums);
-      begin_products();
-#pragma unroll
-      for (int slice = 0; slice < SLICES; ++slice) {
-        start_product(sums, operands[slice], weights.slice(0, slice));
-      }
-      commit_products();
-      wait_for_products<0>();
-      ++ring.count;
-      ring.release_previous();
+      ring.finish_step(operands, sums);
     }
     pin(sums);
     write_sums(output, round, used, job, row, sums);
