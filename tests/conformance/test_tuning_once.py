@@ -109,8 +109,10 @@ def test_a_torn_store_is_only_a_miss(device, load, tmp_path):
 
 
 def test_a_store_of_another_library_version_is_only_a_miss(device, load, tmp_path, monkeypatch):
+    providers = ["cudnn", "kernels", "numpy"]  # a barred library's version does not count
+
     def tunings():
-        with dw.Runtime(device, cache_dir=tmp_path) as runtime:
+        with dw.Runtime(device, providers=providers, cache_dir=tmp_path) as runtime:
             check(load(runtime), normal(np.random.default_rng(0), (3, 100, 16)))
             return runtime.stats().tunings
 
