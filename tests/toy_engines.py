@@ -27,7 +27,7 @@ class Toy:
     def __init__(self):
         self.built, self.threads, self.last_run, self.cost = [], set(), None, None
         self.wrong, self.broken, self.compiling = r"a=1,", r"never", r"never"
-        self.failure = None
+        self.failure, self.screen = None, None
 
     def candidates(self, problem, workspace_limit):
         return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))
@@ -61,7 +61,7 @@ class Toy:
             self.threads.add(threading.current_thread())
             if re.search(self.broken, engine):
                 raise dw.DeviceError("it does not compile")
-            return candidate.build(owner)
+            return replace(candidate.build(owner), screen=self.screen)
 
         candidate = chain(problem, engine, launch)
         restore = build if re.search(self.compiling, engine) else None

@@ -112,7 +112,7 @@ def _running(
     for offer, stand_in in stand_ins.items():
         with _counting(rejections):
             built = started[offer].result() if offer in started else stand_in.build(owners[offer])
-            launch = built.bind(trial.places, trial.workspace_slot)
+            launch = trial.bind(built)
             launch(trial.addresses, backend.stream)
             yield _Contender(offer, built, launch)
 

@@ -34,6 +34,16 @@ def test_without_a_search_a_refused_launch_only_drops_its_candidate(toy, convolv
     assert (toy.built, toy.last_run) == ([FIRST], None)
 
 
+@pytest.mark.parametrize("tune", ["heuristic", "measure", "search"])
+def test_a_candidate_that_is_screened_out_is_never_launched(toy, convolve, tune):
+    def refuse(*_):
+        raise Rejected("it would do harm")
+
+    toy.screen = refuse
+    convolve(4, tune=tune)
+    assert (toy.built[0], toy.last_run) == (FIRST, None)
+
+
 @pytest.mark.parametrize("kind", [dw.DeviceError, Rejected])
 def test_a_failure_that_passes_is_not_remembered(toy, tmp_path, monkeypatch, kind):
     offered = NumPyProvider.candidates

@@ -1,6 +1,7 @@
 """NVRTC compiles every kernel for every supported generation, with no GPU."""
 
 import io
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,7 +12,7 @@ from cuda.core import Program, ProgramOptions
 
 import dnnwrap as dw
 from dnnwrap.backends.cuda.compiler import Kernel, compile_kernel
-from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.driver import USUAL_STACK_BYTES, DeviceFacts
 from dnnwrap.backends.cuda.kernels import probe, provider
 from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.graph.ops import (
@@ -137,16 +138,26 @@ def test_every_kernel_compiles(architecture):
         assert kernel.function.encode() in cubin
 
 
+def assembler_remarks(kernel):
+    log = io.StringIO()
+    options = ProgramOptions(
+        arch="sm_90a", std="c++17", ptxas_options="-v", device_as_default_execution_space=True
+    )
+    Program(kernel.source(), "c++", options).compile("cubin", logs=log)
+    assert "registers" in log.getvalue()
+    return log.getvalue()
+
+
+def test_no_kernel_makes_the_driver_enlarge_its_stacks():
+    for kernel in kernels():
+        frames = re.findall(r"(\d+) bytes stack frame", assembler_remarks(kernel))
+        assert max(map(int, frames)) <= USUAL_STACK_BYTES, kernel
+
+
 def test_the_assembler_lets_warpgroup_products_overlap():
     """Where it doubts that they may, it only remarks on it, and each waits for the last."""
     for kernel in (each for each in kernels() if each.is_specific):
-        log = io.StringIO()
-        options = ProgramOptions(
-            arch="sm_90a", std="c++17", ptxas_options="-v", device_as_default_execution_space=True
-        )
-        Program(kernel.source(), "c++", options).compile("cubin", logs=log)
-        assert "registers" in log.getvalue()
-        assert "Potential Performance Loss" not in log.getvalue()
+        assert "Potential Performance Loss" not in assembler_remarks(kernel)
 
 
 def test_a_compile_error_carries_the_compilers_message(tmp_path):

@@ -18,6 +18,9 @@ with suppress(ImportError):  # an audit lists our kernels without the CUDA extra
 
 OLDEST_CAPABILITY = (8, 0)
 MAKE_ROOM = "Free some GPU memory, such as a framework's cache, or lower arena_limit."
+# Each thread that the GPU can hold has this much. A kernel that needs more makes the driver enlarge
+# them all, for as long as the context lives.
+USUAL_STACK_BYTES = 1024
 _NEARLY_FULL_BYTES = 64 << 20
 _USUAL_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 # A launch that fails so would fail again, as of a cluster on a slice of a GPU. No harm is done.
@@ -285,10 +288,9 @@ def launcher(
     return launch
 
 
-def capture_graph(
-    owner: ExitStack, stream: int, work: Callable[[], None]
-) -> Callable[[object, int], None]:
-    """Record what `work` launches on `stream`, as a launch that ignores its addresses."""
+@contextmanager
+def _captured(stream: int, work: Callable[[], None]) -> Iterator[Any]:
+    """The graph of what `work` launches on `stream`, none of which runs."""
     # Relaxed, so that other threads may go on allocating.
     call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     with ExitStack() as captured:
@@ -300,6 +302,31 @@ def capture_graph(
                 captured.callback(call, cu.cuGraphDestroy, graph)
         if status:
             raise _failure(cu.cuStreamEndCapture, status)
+        yield graph
+
+
+def largest_stack_frame(stream: int, work: Callable[[], None]) -> int:
+    """In bytes, of the kernels that `work` would launch on `stream`."""
+    with _captured(stream, work) as graph:
+        count = cu.cuGraphGetNodes(graph)[2]
+        nodes = call(cu.cuGraphGetNodes, graph, count) if count else []
+        return max(map(_stack_frame, nodes), default=0)
+
+
+def _stack_frame(node: Any) -> int:
+    if call(cu.cuGraphNodeGetType, node) != cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+        return 0
+    launch = call(cu.cuGraphKernelNodeGetParams, node)
+    function = launch.func if int(launch.func) else call(cu.cuKernelGetFunction, launch.kern)
+    local_bytes = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+    return call(cu.cuFuncGetAttribute, local_bytes, function)
+
+
+def capture_graph(
+    owner: ExitStack, stream: int, work: Callable[[], None]
+) -> Callable[[object, int], None]:
+    """Record what `work` launches on `stream`, as a launch that ignores its addresses."""
+    with _captured(stream, work) as graph:
         executable = call(cu.cuGraphInstantiate, graph, 0)
     owner.callback(call, cu.cuGraphExecDestroy, executable)
     call(cu.cuGraphUpload, executable, stream)  # or else its first launch would

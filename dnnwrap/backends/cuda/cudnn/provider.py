@@ -143,7 +143,8 @@ class CudnnProvider:
                     plan = engines.build_plan(owner, target, config)
                 else:
                     plan = engines.restore_plan(owner, target, saved)
-            return self._operation(owner, task, engine, plan, workspace)
+            operation = self._operation(owner, task, engine, plan, workspace)
+            return replace(operation, screen=_require_a_usual_stack) if compiles else operation
 
         restore = build if compiles else None
         return Candidate(self.name, engine.name, workspace, build, compiles, restore=restore)
@@ -166,6 +167,13 @@ class CudnnProvider:
             probe.check(task, launch, places[0], addresses, self._settings.allow_tf32)
 
         return Operation(bind, verify, partial(engines.serialize_plan, plan))
+
+
+def _require_a_usual_stack(launch: Launch, addresses: Sequence[int], stream: int) -> None:
+    """A kernel compiled for its problem can have a stack frame that grows with the channels."""
+    frame = driver.largest_stack_frame(stream, partial(launch, addresses, stream))
+    if frame > driver.USUAL_STACK_BYTES:
+        raise Rejected(f"the driver would keep a stack of {frame} bytes for every GPU thread")
 
 
 def _needs_zero_bias(task: ConvTask, engine: Engine) -> bool:
