@@ -27,7 +27,7 @@ class Toy:
     def __init__(self):
         self.built, self.threads, self.last_run, self.cost = [], set(), None, None
         self.wrong, self.broken, self.compiling = r"a=1,", r"never", r"never"
-        self.failure, self.screen = None, None
+        self.failure, self.screen = None, lambda stream: None
 
     def candidates(self, problem, workspace_limit):
         return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))

@@ -112,7 +112,8 @@ def _running(
     for offer, stand_in in stand_ins.items():
         with _counting(rejections):
             built = started[offer].result() if offer in started else stand_in.build(owners[offer])
-            launch = trial.bind(built)
+            built.screen(backend.stream)
+            launch = built.bind(trial.places, trial.workspace_slot)
             launch(trial.addresses, backend.stream)
             yield _Contender(offer, built, launch)
 

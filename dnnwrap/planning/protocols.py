@@ -58,8 +58,8 @@ class Operation:
     serialize: Callable[[], bytes] | None = None  # for its candidate's `restore`
     # Only where its launches share some state, and so must not overlap: build one that shares none.
     duplicate: Callable[[ExitStack], "Operation"] | None = None
-    # (its launch, addresses, a stream). Raises Rejected where even one trial would do lasting harm.
-    screen: Callable[[Launch, Sequence[int], int], None] | None = None
+    # (a stream). Raises Rejected if even one launch would do lasting harm.
+    screen: Callable[[int], None] = lambda stream: None
 
 
 class Prospect(enum.IntEnum):

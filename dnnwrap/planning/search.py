@@ -195,10 +195,11 @@ class _Search:
 
     def _attempt(self, entrant: _Entrant, build: Callable[[], Operation], is_new: bool) -> None:
         """Check a candidate, and time it if it has no time yet."""
-        name = entrant.pick[:2]
+        trial, name = self._trial, entrant.pick[:2]
         try:
             operation = build()
-            launch = self._trial.bind(operation)
+            operation.screen(self._backend.stream)
+            launch = operation.bind(trial.places, trial.workspace_slot)
             self._check.vet(operation, launch, entrant.stand_in.workspace)
             seconds = self._race([launch])[0] if is_new else None
         except OutOfMemory:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dnnwrap.arrays import dense_strides
 from dnnwrap.graph.window import Window
 from dnnwrap.planning import rounds
-from dnnwrap.planning.protocols import NO_SLOT, Backend, Launch, Operation, Place
+from dnnwrap.planning.protocols import NO_SLOT, Backend, Place
 from dnnwrap.planning.tasks import (
     Access,
     ConvTask,
@@ -35,7 +35,6 @@ class Trial:
         self, backend: Backend, owner: ExitStack, problem: Problem, workspace: int
     ) -> None:
         self.problem = problem
-        self._stream = backend.stream
         self.addresses: list[int] = []
         self.places: list[dict[str, Place]] = [{} for _ in problem]
         tables = []
@@ -67,13 +66,6 @@ class Trial:
                 self.addresses[x.slot] = table.ctypes.data
             if isinstance(problem[-1], UnpackTask):
                 self.addresses[y.slot] = table.ctypes.data
-
-    def bind(self, operation: Operation) -> Launch:
-        """Raises Rejected if it must not be launched."""
-        launch = operation.bind(self.places, self.workspace_slot)
-        if operation.screen:
-            operation.screen(launch, self.addresses, self._stream)
-        return launch
 
 
 def activation_bytes(problem: Problem) -> int:

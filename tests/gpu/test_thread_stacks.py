@@ -1,6 +1,7 @@
 """The driver keeps the largest stack that any kernel has needed, for each thread of the GPU."""
 
 import ctypes
+import json
 from contextlib import ExitStack
 
 import numpy as np
@@ -34,7 +35,7 @@ def stack_bytes():
 @pytest.mark.parametrize("providers", [["cudnn"], ["cudnn", "kernels"]], ids="+".join)
 @pytest.mark.parametrize("tune", ["heuristic", "measure", "search"])
 def test_tuning_does_not_enlarge_them(stack_bytes, tmp_path, tune, providers):
-    """For this, cuDNN 9.19 compiles an engine whose stacks would take 5 GiB of an H100."""
+    """For this, cuDNN 9.19 compiles an engine whose stacks would take 4 GiB of an H100."""
     rng = np.random.default_rng(0)
     x, (weight, bias) = normal(rng, (1, 384, 200, 1)), weight_and_bias(rng, (384, 384, 3, 1))
     settings = {"tune": tune, "providers": providers, "search_trials": 2, "cache_dir": tmp_path}
@@ -42,6 +43,33 @@ def test_tuning_does_not_enlarge_them(stack_bytes, tmp_path, tune, providers):
         y = dw.conv2d(x, weight, bias, activation="gelu", runtime=runtime)
     assert_close(y, reference.conv2d(x, weight, bias, activation="gelu"))
     assert stack_bytes() == 1024
+
+
+def test_nor_does_another_kernel_in_a_tuned_size_class(stack_bytes, tmp_path):
+    """A kernel that spans all 80 columns reaches cuDNN as one of 80 channels."""
+    rng = np.random.default_rng(0)
+    weight = weight_and_bias(rng, (32, 1, 3, 80))[0]
+    with dw.Runtime("cuda", tune="heuristic", providers=["cudnn"], cache_dir=tmp_path) as runtime:
+        for columns in (81, 80):
+            x, graph = normal(rng, (1, 1, 200, columns)), dw.Graph()
+            given = {graph.tensor_like(each): each for each in (x, weight)}
+            [y] = runtime.build(graph, [graph.gelu(graph.conv_fprop(*given))]).execute(given)
+            assert_close(y, reference.conv2d(x, weight, activation="gelu"))
+    assert stack_bytes() == 1024
+
+
+@pytest.mark.parametrize(("dtype", "status"), [("float32", "failed"), ("float16", "ok")])
+def test_a_compiled_engine_is_dropped_for_its_frame_alone(tmp_path, dtype, status):
+    rng = np.random.default_rng(0)
+    given = (normal(rng, (1, 384, 200, 1)), *weight_and_bias(rng, (384, 384, 3, 1)))
+    log = tmp_path / "trials.jsonl"
+    settings = {"tune": "search", "search_trials": 0, "search_log": log, "cache_dir": tmp_path}
+    with dw.Runtime("cuda", providers=["cudnn"], **settings) as runtime:
+        dw.conv2d(*(each.astype(dtype) for each in given), activation="gelu", runtime=runtime)
+    trials = map(json.loads, log.read_text().splitlines())
+    fused = [each for each in trials if each["problem"].endswith("bias gelu")]
+    assert status in {each["status"] for each in fused}
+    assert any("keep a stack" in each.get("reason", "") for each in fused) == (status == "failed")
 
 
 def test_a_frame_is_measured_without_a_launch(stack_bytes, tmp_path):

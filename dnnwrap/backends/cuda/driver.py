@@ -308,7 +308,9 @@ def _captured(stream: int, work: Callable[[], None]) -> Iterator[Any]:
 def largest_stack_frame(stream: int, work: Callable[[], None]) -> int:
     """In bytes, of the kernels that `work` would launch on `stream`."""
     with _captured(stream, work) as graph:
-        count = cu.cuGraphGetNodes(graph)[2]
+        status, _, count = cu.cuGraphGetNodes(graph)
+        if status:
+            raise _failure(cu.cuGraphGetNodes, status)
         nodes = call(cu.cuGraphGetNodes, graph, count) if count else []
         return max(map(_stack_frame, nodes), default=0)
 

@@ -38,6 +38,7 @@ _LARGE_MULTIPLY_ADDS = 1 << 30
 _COMPILED_FOR_SMALL, _COMPILED_FOR_LARGE = 2, 8
 GENERIC_ENGINE = 0  # thousands of times slower than the rest, so even timing it takes seconds
 _VARIANT_PACKS_KEPT = 64
+_ALIGNMENT = 256
 # These split a sum between blocks, whose order may then vary from run to run. The numerical notes
 # do not follow the knobs and two runs may agree by chance, so a search leaves them as suggested.
 _HELD_KNOBS = frozenset(SplittingKnob)
@@ -102,7 +103,7 @@ class CudnnProvider:
             """Configuring is most of what a new shape costs, so it is not done again."""
             plan_owner.enter_context(held.pop_all())
             plan = engines.build_plan(plan_owner, self._target, config)
-            return self._operation(plan_owner, task, named, plan, workspace)
+            return self._operation(plan_owner, task, named, plan, workspace, compiles)
 
         return candidate if compiles else replace(candidate, build=build)
 
@@ -143,14 +144,19 @@ class CudnnProvider:
                     plan = engines.build_plan(owner, target, config)
                 else:
                     plan = engines.restore_plan(owner, target, saved)
-            operation = self._operation(owner, task, engine, plan, workspace)
-            return replace(operation, screen=_require_a_usual_stack) if compiles else operation
+            return self._operation(owner, task, engine, plan, workspace, compiles)
 
         restore = build if compiles else None
         return Candidate(self.name, engine.name, workspace, build, compiles, restore=restore)
 
     def _operation(
-        self, owner: ExitStack, task: ConvTask, engine: Engine, plan: Descriptor, workspace: int
+        self,
+        owner: ExitStack,
+        task: ConvTask,
+        engine: Engine,
+        plan: Descriptor,
+        workspace: int,
+        compiles: bool,
     ) -> Operation:
         handle, probe = self._target, self._probe
         assert isinstance(handle, Handle) and probe is not None
@@ -160,20 +166,20 @@ class CudnnProvider:
         constants = {}
         if _needs_zero_bias(task, engine):
             constants["bias"] = driver.zeros(owner, task.conv.out_channels * dtypes.INT32.itemsize)
-        bind = _Executable(owner, handle, plan, roles, constants).bind
+        executable = _Executable(owner, handle, plan, roles, constants)
 
         def verify(places: Places, workspace_slot: int, addresses: Sequence[int]) -> None:
-            launch = bind(places, workspace_slot)
+            launch = executable.bind(places, workspace_slot)
             probe.check(task, launch, places[0], addresses, self._settings.allow_tf32)
 
-        return Operation(bind, verify, partial(engines.serialize_plan, plan))
+        def screen(stream: int) -> None:
+            # Only a kernel that is compiled for its problem has a frame that can grow with it.
+            frame = executable.stack_frame(workspace, stream) if compiles else 0
+            if frame > driver.USUAL_STACK_BYTES:
+                raise Rejected(f"the driver would keep a stack of {frame} bytes for every thread")
 
-
-def _require_a_usual_stack(launch: Launch, addresses: Sequence[int], stream: int) -> None:
-    """A kernel compiled for its problem can have a stack frame that grows with the channels."""
-    frame = driver.largest_stack_frame(stream, partial(launch, addresses, stream))
-    if frame > driver.USUAL_STACK_BYTES:
-        raise Rejected(f"the driver would keep a stack of {frame} bytes for every GPU thread")
+        serialize = partial(engines.serialize_plan, plan)
+        return Operation(executable.bind, verify, serialize, screen=screen)
 
 
 def _needs_zero_bias(task: ConvTask, engine: Engine) -> bool:
@@ -226,6 +232,16 @@ class _Executable:
             self._handle.execute(self._plan, pack, stream)
 
         return launch
+
+    def stack_frame(self, workspace: int, stream: int) -> int:
+        """Nothing runs, so the tensors need only addresses. A workspace's memset needs room."""
+        offsets = [index * _ALIGNMENT for index in range(len(self._roles) + 1)]
+        with ExitStack() as owner:
+            start = driver.allocate(owner, offsets[-1] + max(workspace, _ALIGNMENT))
+            pack, held = self._variant_pack(tuple(start + offset for offset in offsets))
+            owner.enter_context(held)
+            execute = partial(self._handle.execute, self._plan, pack, stream)
+            return driver.largest_stack_frame(stream, execute)
 
     def _variant_pack(self, addresses: tuple[int, ...]) -> tuple[Descriptor, ExitStack]:
         attributes = {
