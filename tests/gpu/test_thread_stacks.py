@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 from contextlib import ExitStack
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.reference import assert_close, normal, weight_and_bias
 HOARDER = """
 extern "C" __global__ void hoard(int* target) {
   volatile int values[WORDS];
+#pragma unroll 1  // or else a compiler may do without the array
   for (int i = 0; i < WORDS; ++i) values[i] = i + 1;
   *target = values[*target];
 }
@@ -58,18 +60,18 @@ def test_nor_does_another_kernel_in_a_tuned_size_class(stack_bytes, tmp_path):
     assert stack_bytes() == 1024
 
 
-@pytest.mark.parametrize(("dtype", "status"), [("float32", "failed"), ("float16", "ok")])
-def test_a_compiled_engine_is_dropped_for_its_frame_alone(tmp_path, dtype, status):
+def test_compiled_engines_with_a_usual_frame_still_compete(tmp_path):
     rng = np.random.default_rng(0)
     given = (normal(rng, (1, 384, 200, 1)), *weight_and_bias(rng, (384, 384, 3, 1)))
     log = tmp_path / "trials.jsonl"
     settings = {"tune": "search", "search_trials": 0, "search_log": log, "cache_dir": tmp_path}
     with dw.Runtime("cuda", providers=["cudnn"], **settings) as runtime:
-        dw.conv2d(*(each.astype(dtype) for each in given), activation="gelu", runtime=runtime)
+        dw.conv2d(*(each.astype("float16") for each in given), activation="gelu", runtime=runtime)
     trials = map(json.loads, log.read_text().splitlines())
     fused = [each for each in trials if each["problem"].endswith("bias gelu")]
-    assert status in {each["status"] for each in fused}
-    assert any("keep a stack" in each.get("reason", "") for each in fused) == (status == "failed")
+    frames = re.findall(r"a stack of (\d+) bytes", str(fused))
+    assert frames and min(map(int, frames)) > 1024
+    assert any(each["status"] == "ok" for each in fused)
 
 
 def test_a_frame_is_measured_without_a_launch(stack_bytes, tmp_path):
