@@ -28,6 +28,7 @@ class Toy:
         self.built, self.threads, self.last_run, self.cost = [], set(), None, None
         self.wrong, self.broken, self.compiling = r"a=1,", r"never", r"never"
         self.failure, self.screen = None, lambda stream: None
+        self.serialize, self.restored = None, []
 
     def candidates(self, problem, workspace_limit):
         return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))
@@ -57,11 +58,11 @@ class Toy:
             self.last_run, self.cost = engine, 0.1 if is_wrong else 1 + abs(a - 5) + abs(b - 3)
 
         def build(owner, saved=None):
-            self.built.append(engine)
+            (self.restored if saved else self.built).append(engine)
             self.threads.add(threading.current_thread())
             if re.search(self.broken, engine):
                 raise dw.DeviceError("it does not compile")
-            return replace(candidate.build(owner), screen=self.screen)
+            return replace(candidate.build(owner), screen=self.screen, serialize=self.serialize)
 
         candidate = chain(problem, engine, launch)
         restore = build if re.search(self.compiling, engine) else None

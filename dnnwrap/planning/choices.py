@@ -137,7 +137,6 @@ class Chooser:
             with suppress(Rejected):
                 return candidate.restore(owner, saved)
         operation = candidate.build(owner)
-        operation.screen(self._backend.stream)  # this size's kernel is not the one that was tried
         if operation.serialize:
             with suppress(Rejected):
                 self._store.write("plan", key, about, operation.serialize())

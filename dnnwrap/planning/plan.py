@@ -139,9 +139,7 @@ class Plan:
         self._bindings: LRU[Call | None, list[Launch]] = LRU(_BINDINGS_REMEMBERED)
         with ExitStack() as owner:
             self.stages = [
-                _stage(
-                    owner, choice, partial(slot_of, choice.run), workspace_slot=caller_slots + index
-                )
+                _stage(backend, owner, choice, partial(slot_of, choice.run), caller_slots + index)
                 for index, choice in enumerate(choices)
             ]
             self._parts: Sequence[Stage | Launch] = self.stages
@@ -237,10 +235,13 @@ def _failure(part: Stage | Launch, rejection: Rejected) -> DeviceError:
     return part.failed(rejection) if isinstance(part, Stage) else rejection
 
 
-def _stage(owner: ExitStack, choice: Choice, slot_of: _SlotOf, workspace_slot: int) -> Stage:
+def _stage(
+    backend: Backend, owner: ExitStack, choice: Choice, slot_of: _SlotOf, workspace_slot: int
+) -> Stage:
     run, candidate = choice
     try:
         operation = candidate.build(owner)
+        operation.screen(backend.stream)  # this size's kernel may not be the one that was tried
     except Rejected as rejection:
         culprit = (run.problem, candidate.provider, candidate.engine)
         raise Failed(run.layer, *culprit, str(rejection)) from None

@@ -58,7 +58,7 @@ class Operation:
     serialize: Callable[[], bytes] | None = None  # for its candidate's `restore`
     # Only where its launches share some state, and so must not overlap: build one that shares none.
     duplicate: Callable[[ExitStack], "Operation"] | None = None
-    # (a stream). Raises Rejected if even one launch would do lasting harm.
+    # (a stream). Raises Rejected if even one launch would do lasting harm. Not for worker threads.
     screen: Callable[[int], None] = lambda stream: None
 
 

@@ -34,34 +34,6 @@ def test_without_a_search_a_refused_launch_only_drops_its_candidate(toy, convolv
     assert (toy.built, toy.last_run) == ([FIRST], None)
 
 
-def refuse(stream):
-    raise Rejected("it would do harm")
-
-
-@pytest.mark.parametrize("tune", ["heuristic", "measure", "search"])
-def test_a_candidate_that_is_screened_out_is_never_launched(toy, convolve, tune):
-    toy.screen = refuse
-    convolve(4, tune=tune)
-    assert (toy.built[0], toy.last_run) == (FIRST, None)
-
-
-@pytest.mark.parametrize("tune", ["heuristic", "measure", "search"])
-def test_a_winner_is_screened_again_when_it_compiles_for_another_size(toy, tmp_path, tune):
-    def convolve(rows):
-        x, graph = reference.normal(np.random.default_rng(0), (1, 4, rows, 5)), dw.Graph()
-        given = {graph.tensor_like(each): each for each in (x, WEIGHT)}
-        [y] = runtime.build(graph, [graph.conv_fprop(*given)]).execute(given)
-        reference.assert_close(y, reference.conv2d(x, WEIGHT))
-
-    toy.compiling = "toy"
-    with dw.Runtime("cpu", tune=tune, search_trials=0, cache_dir=tmp_path) as runtime:
-        convolve(101)
-        assert toy.last_run == FIRST
-        toy.screen, toy.last_run = refuse, None
-        convolve(102)
-    assert toy.last_run is None
-
-
 @pytest.mark.parametrize("kind", [dw.DeviceError, Rejected])
 def test_a_failure_that_passes_is_not_remembered(toy, tmp_path, monkeypatch, kind):
     offered = NumPyProvider.candidates

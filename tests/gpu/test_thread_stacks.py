@@ -51,13 +51,15 @@ def test_nor_does_another_kernel_in_a_tuned_size_class(stack_bytes, tmp_path):
     """A kernel that spans all 80 columns reaches cuDNN as one of 80 channels."""
     rng = np.random.default_rng(0)
     weight = weight_and_bias(rng, (32, 1, 3, 80))[0]
-    with dw.Runtime("cuda", tune="heuristic", providers=["cudnn"], cache_dir=tmp_path) as runtime:
-        for columns in (81, 80):
-            x, graph = normal(rng, (1, 1, 200, columns)), dw.Graph()
-            given = {graph.tensor_like(each): each for each in (x, weight)}
-            [y] = runtime.build(graph, [graph.gelu(graph.conv_fprop(*given))]).execute(given)
-            assert_close(y, reference.conv2d(x, weight, activation="gelu"))
-    assert stack_bytes() == 1024
+    settings = {"tune": "heuristic", "providers": ["cudnn"], "cache_dir": tmp_path}
+    for _ in range(2):  # the second restores what the first compiled
+        with dw.Runtime("cuda", **settings) as runtime:
+            for columns in (81, 80):
+                x, graph = normal(rng, (1, 1, 200, columns)), dw.Graph()
+                given = {graph.tensor_like(each): each for each in (x, weight)}
+                [y] = runtime.build(graph, [graph.gelu(graph.conv_fprop(*given))]).execute(given)
+                assert_close(y, reference.conv2d(x, weight, activation="gelu"))
+        assert stack_bytes() == 1024
 
 
 def test_compiled_engines_with_a_usual_frame_still_compete(tmp_path):
