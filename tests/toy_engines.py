@@ -17,6 +17,11 @@ X = reference.normal(np.random.default_rng(0), (1, 6, 5, 4))
 WEIGHT = reference.normal(np.random.default_rng(1), (3, 4, 3, 3))
 EXPECTED = reference.conv2d(X.transpose(0, 3, 1, 2), WEIGHT).transpose(0, 2, 3, 1)
 FIRST, BEST = "toy(a=0,b=0)", "toy(a=5,b=3)"
+MODEL = """
+format: 1
+input: {axes: [time, channels], channels: 16}
+layers: [{type: conv1d, name: conv, out_channels: 16, kernel_size: 3, bias: false}]
+"""
 
 
 class Toy:
@@ -28,7 +33,7 @@ class Toy:
         self.built, self.threads, self.last_run, self.cost = [], set(), None, None
         self.wrong, self.broken, self.compiling = r"a=1,", r"never", r"never"
         self.failure, self.screen = None, lambda stream: None
-        self.serialize, self.restored = None, []
+        self.serialize, self.restored, self.workspace = None, [], 16
 
     def candidates(self, problem, workspace_limit):
         return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))
@@ -64,7 +69,7 @@ class Toy:
                 raise dw.DeviceError("it does not compile")
             return replace(candidate.build(owner), screen=self.screen, serialize=self.serialize)
 
-        candidate = chain(problem, engine, launch)
+        candidate = replace(chain(problem, engine, launch), workspace=self.workspace)
         restore = build if re.search(self.compiling, engine) else None
         return replace(candidate, build=build, compiles=True, restore=restore)
 

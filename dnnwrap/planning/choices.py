@@ -1,6 +1,6 @@
 """Tuning once for a size class, and remembering the outcome in memory and in the store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,12 +22,15 @@ from dnnwrap.settings import Settings
 
 _CLASSES_REMEMBERED = 1024
 _MOST_SOLUTIONS = 8  # more than two only where a size or a limit rules the first ones out
+# Tells later audits a plan's workspaces once it is made, or none if it fails. It holds no program.
+Record = Callable[[list[int]], None]
 
 
 class Chosen(NamedTuple):
     choices: list[Choice]
     is_best: bool  # or else a faster way was passed over, because it would have had to compile
     runners_up: Sequence[tuple[RunnerUp, ...]]  # for each choice, or else empty
+    record: Record
 
 
 class Chooser:
@@ -54,22 +57,22 @@ class Chooser:
         ways = {(route.start, route.kind): route for route in routes(entries)}
         shapes = [entry.task.shape for entry in entries]
         recall = partial(self._recall, owner, known, ways, workspace_limit, entries)
-        is_saved = self._settings.tune != "heuristic"
+        digest = partial(lessons.plan_digest, known, shapes, workspace_limit)
 
         def chosen(
             solution: Solution, choices: list[Choice], is_best: bool, is_new: bool
         ) -> Chosen:
+            record: Record = _unrecorded
             # A bare layer's new shape cannot wait for the disk, unless it waits for more anyway.
-            if is_saved and (is_new or program.is_model or solution.compiles_each_shape):
-                plan = lessons.plan_digest(known, shapes, workspace_limit, solution)
-                workspaces = [each.candidate.workspace for each in choices]
+            if known.is_stored and (is_new or program.is_model or solution.compiles_each_shape):
                 # A packed class has few plans, and the next one to be tuned trims the store.
-                lessons.save_workspaces(self._store, known, plan, workspaces, not program.packer)
-            return Chosen(choices, is_best, solution.runners_up)
+                plan, trim = digest(solution), not program.packer
+                record = partial(lessons.save_workspaces, self._store, known, plan, trim=trim)
+            return Chosen(choices, is_best, solution.runners_up, record)
 
         postponed = []
         for solution in known.solutions:
-            if not may_compile and self._would_compile(known, shapes, solution):
+            if not may_compile and self._awaits_warmup(known, shapes, digest, solution):
                 postponed.append(solution)
             elif choices := recall(solution):
                 return chosen(solution, choices, is_best=not postponed, is_new=False)
@@ -79,7 +82,7 @@ class Chooser:
 
         found = self.tuner.solve(entries, workspace_limit)
         known.solutions[_MOST_SOLUTIONS - len(found) :] = found
-        if is_saved:
+        if self._settings.tune != "heuristic":
             lessons.save(self._store, known)
         for solution in found:
             if choices := recall(solution):
@@ -97,7 +100,13 @@ class Chooser:
             return replace(stored, digest=digest, about=about, identity=identity)
         return Lesson(digest, about, identity, settings.tune, lessons.trials_of(settings))
 
-    def _would_compile(self, known: Lesson, shapes: object, solution: Solution) -> bool:
+    def _awaits_warmup(
+        self, known: Lesson, shapes: object, digest: Callable[[Solution], str], solution: Solution
+    ) -> bool:
+        # An interrupted warmup may have compiled it, but an audit knows only of recorded plans.
+        needs_record = known.is_stored and solution.compiles_each_shape
+        if needs_record and not self._store.read("workspaces", digest(solution)):
+            return True
         return any(
             pick.compiles_each_shape and not self._store.has("plan", (known.digest, shapes, leg))
             for leg in solution.legs
@@ -141,3 +150,7 @@ class Chooser:
             with suppress(Rejected):
                 self._store.write("plan", key, about, operation.serialize())
         return operation
+
+
+def _unrecorded(workspaces: list[int]) -> None:
+    pass

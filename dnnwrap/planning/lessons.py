@@ -36,7 +36,12 @@ class Lesson:
     trials: int  # of that search
     solutions: list[Solution] = field(default_factory=list)
     # Each run's, by `plan_digest`. With them, an audit need not ask the libraries that chose.
+    # A plan that failed has none: the arena may have grown for it, and then for another.
     workspaces: dict[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def is_stored(self) -> bool:
+        return self.tune != "heuristic"
 
     def satisfies(self, settings: Settings) -> bool:
         wanted = (TUNE_MODES.index(settings.tune), trials_of(settings))
@@ -101,7 +106,7 @@ def save_workspaces(
     store: Store, lesson: Lesson, plan: str, workspaces: list[int], trim: bool
 ) -> None:
     """In an entry of their own, so that no process writes over another's newer choices."""
-    if not store.has("workspaces", plan):
+    if not (workspaces and store.has("workspaces", plan)):
         entry = {"choices": lesson.digest, "plan": plan, "bytes": workspaces}
         store.write("workspaces", plan, lesson.about, json.dumps(entry).encode(), trim)
 

@@ -3,14 +3,14 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 from dnnwrap.graph.graph import Stored
-from dnnwrap.planning.choices import Chooser, Chosen
+from dnnwrap.planning.choices import Chooser, Chosen, Record
 from dnnwrap.planning.fixed import FixedProgram
 from dnnwrap.planning.histories import Histories, History
 from dnnwrap.planning.holds import Held
@@ -36,6 +36,7 @@ class PlanCache(Plans[Plan]):
         self._backend = backend
         self._plans: LRU[Signature, Plan] = LRU(settings.max_plans, self._release)
         self._pinned: dict[Signature, Plan] = {}
+        self._records: weakref.WeakKeyDictionary[Plan, Record] = weakref.WeakKeyDictionary()
         self._capacities: dict[object, int] = {}  # by a program's token
         # A program or a weight can die in any thread, so what it holds is freed by a later call.
         self._dead: deque[weakref.ref[object]] = deque()
@@ -61,9 +62,10 @@ class PlanCache(Plans[Plan]):
             return plan
         needs = _needs(program, signature)
         while needs.are_within(self.arena_limit):
-            with ExitStack() as owner, self._dropping_failures():
+            with ExitStack() as owner:
                 chosen = self._choose(owner, program, signature, needs, may_compile=False)
-                return self._plans.add(signature, self._make(program, signature, chosen))
+                if plan := self._attempt(program, signature, chosen):
+                    return self._plans.add(signature, plan)
         return None
 
     def known(self, signature: Signature) -> Plan | None:
@@ -84,16 +86,19 @@ class PlanCache(Plans[Plan]):
         def uses_it(plan: Plan) -> bool:
             return any((s.problem, s.provider, s.engine) == failure.culprit for s in plan.stages)
 
-        self._remove({each for each, plan in self._all() if uses_it(plan)}.__contains__)
+        failed = {each: plan for each, plan in self._all() if uses_it(plan)}
+        for plan in failed.values():
+            self._records[plan]([])
+        self._remove(failed.__contains__)
 
     def pin(self, program: Plannable, signatures: Sequence[Signature]) -> None:
         """Make the best plans, however long they compile, and keep them while the program lives."""
         self._free_the_dead()
-        while True:
-            with self._dropping_failures():
-                return self._pin(program, signatures)
+        while not all(signature in self._pinned for signature in signatures):
+            self._pin(program, signatures)
 
     def _pin(self, program: Plannable, signatures: Sequence[Signature]) -> None:
+        """Leaves out each plan whose candidate fails."""
         wanted = []
         for signature in signatures:
             plan = self._plans.get(signature)
@@ -110,8 +115,9 @@ class PlanCache(Plans[Plan]):
                 for choices, *_ in chosen:
                     choices[:] = [Choice(run, _ahead(owner, pool, each)) for run, each in choices]
             for signature, each in zip(wanted, chosen, strict=True):
-                self._pinned[signature] = self._make(program, signature, each)
-                self._plans.clear(signature.__eq__)
+                if plan := self._attempt(program, signature, each):
+                    self._pinned[signature] = plan
+                    self._plans.clear(signature.__eq__)
 
     def movable(
         self, program: FixedProgram, signature: Signature, pin: bool = False
@@ -157,13 +163,6 @@ class PlanCache(Plans[Plan]):
             self._held.popitem()[1].close()
         self._owner.close()
 
-    @contextmanager
-    def _dropping_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except Failed as failure:
-            self.drop(failure)
-
     def _choose(
         self,
         owner: ExitStack,
@@ -174,6 +173,16 @@ class PlanCache(Plans[Plan]):
     ) -> Chosen:
         size, limit = class_of(program, signature), needs.workspace_limit(self._settings)
         return self.chooser.choose(owner, program, needs.entries, size, limit, may_compile)
+
+    def _attempt(self, program: Plannable, signature: Signature, chosen: Chosen) -> Plan | None:
+        try:
+            plan = self._make(program, signature, chosen)
+        except Failed as failure:
+            chosen.record([])
+            self.drop(failure)
+            return None
+        self._records[plan] = chosen.record
+        return plan
 
     def _make(self, program: Plannable, signature: Signature, chosen: Chosen) -> Plan:
         self.misses += 1
@@ -196,12 +205,13 @@ class PlanCache(Plans[Plan]):
             chosen.is_best,
             chosen.runners_up,
         )
-        if program.packer:
-            try:
+        try:
+            if program.packer:
                 plan.bind(None)
-            except BaseException:
-                plan.close()
-                raise
+            chosen.record([each.workspace for _, each in choices])
+        except BaseException:
+            plan.close()
+            raise
         return plan
 
     def _grow(self, nbytes: int) -> None:

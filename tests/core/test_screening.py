@@ -8,14 +8,15 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.planning.protocols import Rejected
 from tests import reference
-from tests.toy_engines import FIRST, WEIGHT
+from tests.toy_engines import FIRST, MODEL, WEIGHT
 
 TUNES = ["heuristic", "measure", "search"]
-MODEL = """
-format: 1
-input: {axes: [time]}
-layers: [{type: conv1d, name: conv, out_channels: 2, kernel_size: 3}]
-"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "model.yaml").write_text(MODEL)
+    return tmp_path / "model.yaml"
 
 
 def refuse(stream):
@@ -59,12 +60,22 @@ def test_a_stored_plan_is_screened_without_compiling_again(toy, tmp_path):
 
 
 @pytest.mark.parametrize("tune", TUNES)
-def test_only_the_calling_thread_screens_what_workers_compile(toy, tmp_path, tune):
+def test_only_the_calling_thread_screens_what_workers_compile(toy, path, tmp_path, tune):
     """On a GPU, screening uses the one stream and the one cuDNN handle."""
     screeners, caller = set(), threading.current_thread()
     toy.compiling, toy.screen = "toy", lambda stream: screeners.add(threading.current_thread())
-    (tmp_path / "model.yaml").write_text(MODEL)
     with dw.Runtime("cpu", tune=tune, search_trials=0, cache_dir=tmp_path) as runtime:
-        dw.load(tmp_path / "model.yaml", "random", runtime=runtime).warmup(batch=4, length=300)
+        dw.load(path, "random", runtime=runtime).warmup(batch=4, length=300)
     assert toy.threads - {caller}
     assert screeners == {caller}
+
+
+def test_a_refusal_does_not_make_a_warmup_build_its_other_plans_again(toy, path, tmp_path):
+    toy.compiling, toy.serialize = "toy", lambda: b"compiled"
+    restored = []
+    for screen in (toy.screen, toy.screen, refuse):  # the first tunes and compiles
+        toy.screen, toy.restored = screen, []
+        with dw.Runtime("cpu", tune="measure", cache_dir=tmp_path) as runtime:
+            dw.load(path, "random", runtime=runtime).warmup(batch=1, length=1000)
+        restored.append(len(toy.restored))
+    assert restored[2] == restored[1] > 2

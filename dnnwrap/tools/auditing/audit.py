@@ -26,7 +26,8 @@ PathLike = str | os.PathLike[str]
 _MOST_BATCHES = _MOST_IMAGE_SIZES = 4096
 _LEFT_OUT = {
     True: "Left out: the CUDA context, the libraries' own memory and loaded kernels, the rounding "
-    "of allocations to pages of 2 MiB, and what a framework's allocator keeps.",
+    "of allocations to pages of 2 MiB, what a framework's allocator keeps, and a workspace held "
+    "for a moment while a plan that cuDNN compiles is checked.",
     False: "Left out: Python and its libraries, NumPy's temporaries, and more copies of weights.",
 }
 
