@@ -58,22 +58,27 @@ class Chooser:
         shapes = [entry.task.shape for entry in entries]
         recall = partial(self._recall, owner, known, ways, workspace_limit, entries)
         digest = partial(lessons.plan_digest, known, shapes, workspace_limit)
+        # A packed class has few plans, and the next one to be tuned trims the store.
+        save = partial(lessons.save_workspaces, self._store, known, trim=not program.packer)
+        is_audited = known.is_stored and program.is_model
 
         def chosen(
             solution: Solution, choices: list[Choice], is_best: bool, is_new: bool
         ) -> Chosen:
+            if is_audited and solution.compiles_each_shape:
+                save(lessons.compiled_digest(known, shapes, solution), [])
             record: Record = _unrecorded
             # A bare layer's new shape cannot wait for the disk, unless it waits for more anyway.
             if known.is_stored and (is_new or program.is_model or solution.compiles_each_shape):
-                # A packed class has few plans, and the next one to be tuned trims the store.
-                plan, trim = digest(solution), not program.packer
-                record = partial(lessons.save_workspaces, self._store, known, plan, trim=trim)
+                record = partial(save, digest(solution))
             return Chosen(choices, is_best, solution.runners_up, record)
 
         postponed = []
         for solution in known.solutions:
-            if not may_compile and self._awaits_warmup(known, shapes, digest, solution):
+            if not may_compile and self._would_compile(known, shapes, solution):
                 postponed.append(solution)
+                if is_audited and self._store.has("workspaces", digest(solution)):
+                    save(digest(solution), [])  # the store has lost its plan, or never took it
             elif choices := recall(solution):
                 return chosen(solution, choices, is_best=not postponed, is_new=False)
         for solution in postponed:
@@ -100,13 +105,7 @@ class Chooser:
             return replace(stored, digest=digest, about=about, identity=identity)
         return Lesson(digest, about, identity, settings.tune, lessons.trials_of(settings))
 
-    def _awaits_warmup(
-        self, known: Lesson, shapes: object, digest: Callable[[Solution], str], solution: Solution
-    ) -> bool:
-        # An interrupted warmup may have compiled it, but an audit knows only of recorded plans.
-        needs_record = known.is_stored and solution.compiles_each_shape
-        if needs_record and not self._store.read("workspaces", digest(solution)):
-            return True
+    def _would_compile(self, known: Lesson, shapes: object, solution: Solution) -> bool:
         return any(
             pick.compiles_each_shape and not self._store.has("plan", (known.digest, shapes, leg))
             for leg in solution.legs

@@ -98,6 +98,11 @@ def plan_digest(
     return key_digest((lesson.digest, shapes, workspace_limit, solution.legs))
 
 
+def compiled_digest(lesson: Lesson, shapes: Sequence[Shape], solution: Solution) -> str:
+    """Recorded before it compiles, since a call under any limit may then find it in the store."""
+    return key_digest((lesson.digest, shapes, solution.legs))
+
+
 def save(store: Store, lesson: Lesson) -> None:
     store.write("choices", lesson.digest, lesson.about, lesson.serialized().encode())
 
@@ -106,9 +111,9 @@ def save_workspaces(
     store: Store, lesson: Lesson, plan: str, workspaces: list[int], trim: bool
 ) -> None:
     """In an entry of their own, so that no process writes over another's newer choices."""
-    if not (workspaces and store.has("workspaces", plan)):
-        entry = {"choices": lesson.digest, "plan": plan, "bytes": workspaces}
-        store.write("workspaces", plan, lesson.about, json.dumps(entry).encode(), trim)
+    entry = json.dumps({"choices": lesson.digest, "plan": plan, "bytes": workspaces}).encode()
+    if store.read("workspaces", plan) != entry:
+        store.write("workspaces", plan, lesson.about, entry, trim)
 
 
 def read(store: Store, digest: str) -> Lesson | None:

@@ -1,5 +1,6 @@
 """An audit covers the real arena where a winner fails, or where its warmup is cut short."""
 
+import json
 from contextlib import suppress
 from dataclasses import replace
 
@@ -43,6 +44,11 @@ class Site:
         with self.runtime(**settings) as runtime:
             return dw.audit(self.path, 1, 1000, runtime=runtime)
 
+    def entries(self, kind):
+        found = (self.folder / "store").glob("*.entry")
+        headers = {each: json.loads(each.read_bytes().partition(b"\n")[0]) for each in found}
+        return [each for each, header in headers.items() if header["kind"] == kind]
+
 
 @pytest.fixture(params=[16, 4 << 20], ids=["smaller winner", "larger winner"])
 def site(request, toy, tmp_path):
@@ -58,6 +64,12 @@ def refuse(*_):
 
 def interrupt(*_):
     raise KeyboardInterrupt
+
+
+def assert_is_exactly_the_winner(site, **settings):
+    report = site.audit(**settings)
+    assert (report.worst.exact, report.worst.arena_bytes) == (True, site.call(**settings))
+    assert FIRST in [step.engine for step in report.steps]
 
 
 @pytest.mark.parametrize("stage", ["screen", "bind", "launch"])
@@ -81,26 +93,53 @@ def test_a_size_whose_winner_fails_gets_a_bound(site, toy, monkeypatch, stage):
     assert report.warm_arena_bytes >= max(warm, real)
 
 
-@pytest.mark.parametrize("stage", ["compiling", "screen"])
-def test_it_is_exact_after_an_interrupted_warmup_and_after_the_next(site, toy, stage):
-    usual = toy.serialize, toy.screen
-    toy.serialize, toy.screen = (
-        (interrupt, toy.screen) if stage == "compiling" else (usual[0], interrupt)
-    )
-    with pytest.raises(KeyboardInterrupt):
-        site.warm_up()
-    toy.serialize, toy.screen = usual
-    worst = site.audit().worst
-    assert (worst.exact, worst.arena_bytes) == (True, site.call())
+@pytest.mark.parametrize("stage", ["serialize", "screen"])
+def test_so_does_one_whose_warmup_was_interrupted(site, toy, monkeypatch, stage):
+    with site.runtime() as runtime:
+        model = dw.load(site.path, "random", runtime=runtime)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(toy, stage, interrupt)
+            model.warmup(batch=1, length=1000)
+        assert not site.audit().worst.exact
+        model(X)
+        assert site.audit().warm_arena_bytes >= runtime.stats().arena_bytes
+    assert site.audit().worst.arena_bytes >= site.call()
 
+
+def test_and_one_that_was_compiled_under_another_limit(site, toy):
     site.warm_up()
-    report = site.audit()
-    assert (report.worst.exact, report.worst.arena_bytes) == (True, site.call())
-    assert FIRST in [step.engine for step in report.steps]
+    worst, toy.last_run = site.audit(arena_limit="40MiB").worst, None
+    assert not worst.exact and worst.arena_bytes >= site.call(arena_limit="40MiB")
+    assert toy.last_run == FIRST
+
+
+def test_and_one_whose_compiled_plan_a_call_finds_gone(site):
+    site.warm_up()
+    for entry in site.entries("plan"):
+        entry.unlink()
+    real, worst = site.call(), site.audit().worst
+    assert not worst.exact and worst.arena_bytes >= real
+
+
+@pytest.mark.parametrize("fault", [refuse, interrupt])
+def test_a_warmup_that_succeeds_makes_it_exact_again(site, toy, monkeypatch, fault):
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(toy, "screen", fault)
+        site.warm_up()
+    site.warm_up()
+    assert_is_exactly_the_winner(site)
+
+
+def test_damaged_records_cost_no_speed_and_are_replaced(site, toy):
+    site.warm_up()
+    for entry in site.entries("workspaces"):
+        entry.write_bytes(entry.read_bytes()[:-5])
+    toy.last_run = None
+    site.call()
+    assert toy.last_run == FIRST
+    assert_is_exactly_the_winner(site)
 
 
 def test_it_knows_what_a_heuristic_warmup_compiles_for_a_stored_winner(site):
     site.warm_up(tune="heuristic")
-    report = site.audit(tune="heuristic")
-    assert (report.worst.exact, report.worst.arena_bytes) == (True, site.call(tune="heuristic"))
-    assert FIRST in [step.engine for step in report.steps]
+    assert_is_exactly_the_winner(site, tune="heuristic")

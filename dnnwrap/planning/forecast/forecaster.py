@@ -133,6 +133,10 @@ class Forecaster(Plans[Draft]):
                 if may_compile and any(s.compiles_each_shape for s in lesson.solutions[:index]):
                     raise Unknown
                 return self._parts(draft, solution, lesson.workspaces[plan])
+            if solution.compiles_each_shape and (
+                lessons.compiled_digest(lesson, shapes, solution) in lesson.workspaces
+            ):
+                raise Unknown  # whether a call will find it compiled
         for solution in lesson.solutions:
             if solution.compiles_each_shape:
                 if may_compile:
