@@ -1,23 +1,25 @@
 """Tuning once for a size class, and remembering the outcome in memory and in the store."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from dnnwrap.errors import DeviceError
+from dnnwrap.graph.ops import Shape
 from dnnwrap.planning import lessons
+from dnnwrap.planning.contest import Pick
 from dnnwrap.planning.lessons import Lesson
 from dnnwrap.planning.lru import LRU
 from dnnwrap.planning.program import Plannable
 from dnnwrap.planning.protocols import Backend, Candidate, Operation, Rejected
 from dnnwrap.planning.reports import RunnerUp
-from dnnwrap.planning.routes import Choice, Route, routes
+from dnnwrap.planning.routes import Choice, Run, routes
 from dnnwrap.planning.schedule import Entry
 from dnnwrap.planning.search_log import SearchLog
 from dnnwrap.planning.store import Store
-from dnnwrap.planning.tuner import Solution, Tuner
+from dnnwrap.planning.tuner import Leg, Solution, Tuner
 from dnnwrap.settings import Settings
 
 _CLASSES_REMEMBERED = 1024
@@ -56,17 +58,25 @@ class Chooser:
         known = self._classes.get(key) or self._classes.add(key, self._stored(program.title, key))
         ways = {(route.start, route.kind): route for route in routes(entries)}
         shapes = [entry.task.shape for entry in entries]
-        recall = partial(self._recall, owner, known, ways, workspace_limit, entries)
         digest = partial(lessons.plan_digest, known, shapes, workspace_limit)
         # A packed class has few plans, and the next one to be tuned trims the store.
         save = partial(lessons.save_workspaces, self._store, known, trim=not program.packer)
         is_audited = known.is_stored and program.is_model
 
+        def recall(solution: Solution) -> list[Choice] | None:
+            runs = solution.runs(ways, entries)
+            if not self._has_failed(runs):
+                return self._recall(owner, known, shapes, workspace_limit, runs)
+            if is_audited:
+                save(digest(solution), [])  # it may have failed in another model's plan
+            return None
+
         def chosen(
             solution: Solution, choices: list[Choice], is_best: bool, is_new: bool
         ) -> Chosen:
-            if is_audited and solution.compiles_each_shape:
-                save(lessons.compiled_digest(known, shapes, solution), [])
+            if program.is_model:  # even in a class that is not stored, since its plans are
+                for compiled in lessons.compiled_digests(known, shapes, solution):
+                    save(compiled, [])
             record: Record = _unrecorded
             # A bare layer's new shape cannot wait for the disk, unless it waits for more anyway.
             if known.is_stored and (is_new or program.is_model or solution.compiles_each_shape):
@@ -105,36 +115,36 @@ class Chooser:
             return replace(stored, digest=digest, about=about, identity=identity)
         return Lesson(digest, about, identity, settings.tune, lessons.trials_of(settings))
 
-    def _would_compile(self, known: Lesson, shapes: object, solution: Solution) -> bool:
-        return any(
-            pick.compiles_each_shape and not self._store.has("plan", (known.digest, shapes, leg))
-            for leg in solution.legs
-            for pick in leg.picks
+    def _would_compile(self, known: Lesson, shapes: Sequence[Shape], solution: Solution) -> bool:
+        keys = (lessons.compiled_key(known, shapes, leg) for leg in solution.compiled_legs)
+        return not all(self._store.has("plan", key) for key in keys)
+
+    def _has_failed(self, runs: Sequence[tuple[Leg, Run, Pick]]) -> bool:
+        failures = self.tuner.failures
+        return bool(failures) and any(
+            (run.problem, pick.provider, pick.engine) in failures for _, run, pick in runs
         )
 
     def _recall(
         self,
         owner: ExitStack,
         known: Lesson,
-        ways: Mapping[tuple[int, str], Route],
+        shapes: Sequence[Shape],
         workspace_limit: int,
-        entries: Sequence[Entry],
-        solution: Solution,
+        runs: Sequence[tuple[Leg, Run, Pick]],
     ) -> list[Choice] | None:
         """None if it does not suit this size, or this version's routes and providers."""
         choices = []
-        for leg, run, pick in solution.runs(ways, entries):
-            provider, failures = self._providers.get(pick.provider), self.tuner.failures
-            if failures and (run.problem, pick.provider, pick.engine) in failures:
-                return None
+        for leg, run, pick in runs:
+            provider = self._providers.get(pick.provider)
             candidate = provider and provider.recall(
                 owner, run.problem, pick.engine, workspace_limit
             )
             if not candidate:
                 return None
             if pick.compiles_each_shape:  # which only a leg's one convolution can
-                shapes = [entry.task.shape for entry in entries]
-                build = partial(self._build, candidate, known.about, (known.digest, shapes, leg))
+                key = lessons.compiled_key(known, shapes, leg)
+                build = partial(self._build, candidate, known.about, key)
                 candidate = replace(candidate, build=build)
             choices.append(Choice(run, candidate))
         return choices or None

@@ -98,9 +98,14 @@ def plan_digest(
     return key_digest((lesson.digest, shapes, workspace_limit, solution.legs))
 
 
-def compiled_digest(lesson: Lesson, shapes: Sequence[Shape], solution: Solution) -> str:
-    """Recorded before it compiles, since a call under any limit may then find it in the store."""
-    return key_digest((lesson.digest, shapes, solution.legs))
+def compiled_key(lesson: Lesson, shapes: Sequence[Shape], leg: Leg) -> object:
+    """A call finds a leg's compiled plan by this, whatever its limit and its other legs."""
+    return (lesson.digest, shapes, leg)
+
+
+def compiled_digests(lesson: Lesson, shapes: Sequence[Shape], solution: Solution) -> list[str]:
+    """Recorded before the legs compile, so that an audit knows that a call may find them."""
+    return [key_digest(compiled_key(lesson, shapes, leg)) for leg in solution.compiled_legs]
 
 
 def save(store: Store, lesson: Lesson) -> None:

@@ -39,8 +39,12 @@ class Solution(NamedTuple):
     runners_up: tuple[tuple[RunnerUp, ...], ...] = ()  # for each run of each leg, where known
 
     @property
+    def compiled_legs(self) -> list[Leg]:
+        return [leg for leg in self.legs if any(pick.compiles_each_shape for pick in leg.picks)]
+
+    @property
     def compiles_each_shape(self) -> bool:
-        return any(pick.compiles_each_shape for leg in self.legs for pick in leg.picks)
+        return bool(self.compiled_legs)
 
     def runs(
         self, ways: Mapping[tuple[int, str], Route], entries: Sequence[Entry]

@@ -1,4 +1,4 @@
-"""An audit covers the real arena where a winner fails, or where its warmup is cut short."""
+"""An audit covers the real arena where a winner fails, or is compiled and has no record."""
 
 import json
 from contextlib import suppress
@@ -13,15 +13,18 @@ from tests import toy_engines
 from tests.toy_engines import FIRST, MODEL
 
 X = np.zeros((1, 1000, 16), "f4")
+LONGER = MODEL.replace("}]", "}, {type: conv1d, name: last, out_channels: 8, kernel_size: 1}]")
 
 
 class Site:
-    """One store, whose winner compiles for each size and has so far run only at another."""
+    """One model and the store that it runs with."""
 
-    def __init__(self, folder):
-        self.folder, self.path = folder, folder / "model.yaml"
-        self.path.write_text(MODEL)
-        with self.runtime() as runtime:
+    def __init__(self, folder, model=MODEL, name="model.yaml"):
+        self.folder, self.path = folder, folder / name
+        self.path.write_text(model)
+
+    def tune_at_another_size(self, **settings):
+        with self.runtime(**settings) as runtime:
             dw.load(self.path, "random", runtime=runtime)(X[:, :400])
 
     def runtime(self, tune="measure", **settings):
@@ -51,9 +54,15 @@ class Site:
 
 
 @pytest.fixture(params=[16, 4 << 20], ids=["smaller winner", "larger winner"])
-def site(request, toy, tmp_path):
+def compiling(request, toy):
     toy.compiling, toy.serialize, toy.workspace = "toy", lambda: b"compiled", request.param
+
+
+@pytest.fixture
+def site(compiling, toy, tmp_path):
+    """Its winner compiles for each size, and has so far run only at another."""
     made = Site(tmp_path)
+    made.tune_at_another_size()
     assert toy.last_run == FIRST
     return made
 
@@ -111,6 +120,59 @@ def test_and_one_that_was_compiled_under_another_limit(site, toy):
     worst, toy.last_run = site.audit(arena_limit="40MiB").worst, None
     assert not worst.exact and worst.arena_bytes >= site.call(arena_limit="40MiB")
     assert toy.last_run == FIRST
+
+
+def test_and_one_that_was_compiled_before_its_class_was_tuned(compiling, toy, tmp_path):
+    site = Site(tmp_path)
+    site.warm_up(tune="heuristic")
+    site.tune_at_another_size()
+    worst, toy.last_run = site.audit().worst, None
+    assert not worst.exact and worst.arena_bytes >= site.call()
+    assert toy.last_run == FIRST
+    assert_is_exactly_the_winner(site)
+
+
+def test_and_one_that_a_search_kept_beside_a_new_winner(compiling, toy, tmp_path):
+    recall = toy.recall
+
+    def only_the_last_layer_has_knobs(owner, problem, engine, limit):
+        offer = recall(owner, problem, engine, limit)
+        if offer and problem[0].conv.out_channels == 8:
+            return replace(offer, workspace=16, restore=None)
+        return offer if engine == FIRST else None
+
+    toy.recall, site = only_the_last_layer_has_knobs, Site(tmp_path, LONGER)
+    site.warm_up()
+    site.tune_at_another_size(tune="search", search_trials=20)
+    worst = site.audit().worst
+    assert not worst.exact and worst.arena_bytes >= site.call()
+    assert toy.last_run != FIRST
+    assert_is_exactly_the_winner(site)
+
+
+@pytest.mark.parametrize("workspace", [16, 4 << 20])
+@pytest.mark.parametrize("has_run", [False, True])
+def test_and_one_whose_winner_failed_in_another_model(toy, tmp_path, workspace, has_run):
+    toy.workspace, recall = workspace, toy.recall
+
+    def only_the_shared_layer(owner, problem, engine, limit):
+        offer = recall(owner, problem, engine, limit)
+        return offer if offer and problem[0].conv.out_channels == 16 else None
+
+    toy.recall = only_the_shared_layer
+    first, second = Site(tmp_path), Site(tmp_path, LONGER, "longer.yaml")
+    for site in (first, second):
+        site.tune_at_another_size()
+        if has_run:
+            site.call()
+    assert second.audit().worst.exact
+    toy.failure = Rejected("it will not do")
+    with first.runtime() as runtime:
+        with pytest.raises(dw.DeviceError):
+            dw.load(first.path, "random", runtime=runtime)(X)
+        dw.load(second.path, "random", runtime=runtime)(X)
+    worst = second.audit().worst
+    assert not worst.exact and worst.arena_bytes >= second.call()
 
 
 def test_and_one_whose_compiled_plan_a_call_finds_gone(site):

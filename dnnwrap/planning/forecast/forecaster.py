@@ -133,9 +133,8 @@ class Forecaster(Plans[Draft]):
                 if may_compile and any(s.compiles_each_shape for s in lesson.solutions[:index]):
                     raise Unknown
                 return self._parts(draft, solution, lesson.workspaces[plan])
-            if solution.compiles_each_shape and (
-                lessons.compiled_digest(lesson, shapes, solution) in lesson.workspaces
-            ):
+            compiled = lessons.compiled_digests(lesson, shapes, solution)
+            if compiled and all(each in lesson.workspaces for each in compiled):
                 raise Unknown  # whether a call will find it compiled
         for solution in lesson.solutions:
             if solution.compiles_each_shape:
