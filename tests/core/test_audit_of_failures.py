@@ -122,8 +122,9 @@ def test_and_one_that_was_compiled_under_another_limit(site, toy):
     assert toy.last_run == FIRST
 
 
-def test_and_one_that_was_compiled_before_its_class_was_tuned(compiling, toy, tmp_path):
-    site = Site(tmp_path)
+@pytest.mark.parametrize("model", [MODEL, LONGER], ids=["one step", "two steps"])
+def test_and_one_that_was_compiled_before_its_class_was_tuned(compiling, toy, tmp_path, model):
+    site = Site(tmp_path, model)
     site.warm_up(tune="heuristic")
     site.tune_at_another_size()
     worst, toy.last_run = site.audit().worst, None
@@ -200,6 +201,22 @@ def test_damaged_records_cost_no_speed_and_are_replaced(site, toy):
     site.call()
     assert toy.last_run == FIRST
     assert_is_exactly_the_winner(site)
+
+
+def test_a_winner_that_is_only_partly_compiled_leaves_the_fallback_exact(compiling, toy, tmp_path):
+    recall = toy.recall
+
+    def only_the_last_layer_has_knobs(owner, problem, engine, limit):
+        offer = recall(owner, problem, engine, limit)
+        return offer if offer and (engine == FIRST or problem[0].conv.out_channels == 8) else None
+
+    toy.recall, site = only_the_last_layer_has_knobs, Site(tmp_path, LONGER)
+    site.warm_up()
+    site.tune_at_another_size(tune="search", search_trials=20)
+    assert toy.last_run != FIRST
+    worst, toy.last_run = site.audit().worst, None
+    assert (worst.exact, worst.arena_bytes) == (True, site.call())
+    assert toy.last_run is None
 
 
 def test_it_knows_what_a_heuristic_warmup_compiles_for_a_stored_winner(site):
