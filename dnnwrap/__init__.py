@@ -3,22 +3,22 @@
 import importlib
 
 from dnnwrap import pickling as _pickling  # noqa: F401 (it registers our classes with pickle)
-from dnnwrap.errors import DeviceError, Error, InputError, LimitError
-from dnnwrap.formats.inputs import read_input, run
-from dnnwrap.formats.loading import list_models, load
-from dnnwrap.nn.conv import Conv1d, Conv2d
+from dnnwrap.base.errors import DeviceError, Error, InputError, LimitError
+from dnnwrap.importers.loading import list_models, load
+from dnnwrap.io.inputs import read_input, run
 from dnnwrap.nn.elementwise import elementwise
 from dnnwrap.nn.functional import conv1d, conv2d
-from dnnwrap.nn.linear import Linear
+from dnnwrap.nn.graph_builder import Graph
+from dnnwrap.nn.layers.containers import Residual, Sequential
+from dnnwrap.nn.layers.conv import Conv1d, Conv2d
+from dnnwrap.nn.layers.linear import Linear
+from dnnwrap.nn.layers.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
+from dnnwrap.nn.layers.pooling import GLU, MaxPool1d, MaxPool2d, ZeroPad1d, ZeroPad2d
 from dnnwrap.nn.model import Model
-from dnnwrap.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
-from dnnwrap.nn.sequential import Residual, Sequential
 from dnnwrap.nn.stream import Stream
-from dnnwrap.nn.user_graph import Graph
-from dnnwrap.nn.weightless import GLU, MaxPool1d, MaxPool2d, ZeroPad1d, ZeroPad2d
 from dnnwrap.runtime import Runtime
-from dnnwrap.tools.auditing.audit import audit
-from dnnwrap.tools.auditing.profiles import save_profile
+from dnnwrap.tools.audit.audit import audit
+from dnnwrap.tools.audit.profiles import save_profile
 from dnnwrap.tools.corpus.run import run_corpus
 from dnnwrap.tools.diagnosis import doctor
 from dnnwrap.tools.measuring import bench, explain

@@ -17,22 +17,22 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap import dtypes, settings
 from dnnwrap import runtime as runtimes
-from dnnwrap.errors import InputError
-from dnnwrap.formats import features
-from dnnwrap.graph import declaration
-from dnnwrap.graph.graph import Constant
-from dnnwrap.nn import conv, frames, linear, norms, sequential, weightless
-from dnnwrap.nn.block import Block
+from dnnwrap.backends.user_code import declaration
+from dnnwrap.base import dtypes, settings
+from dnnwrap.base.errors import InputError
+from dnnwrap.base.settings import Settings
+from dnnwrap.io import features
+from dnnwrap.ir.graph import Constant
+from dnnwrap.lowering.program import IOSpec
 from dnnwrap.nn.elementwise import Elementwise
 from dnnwrap.nn.layer import Layer, Weight
+from dnnwrap.nn.layers import containers, conv, frames, linear, norms, pooling
 from dnnwrap.nn.model import Interface, Model, Origin
+from dnnwrap.nn.module import Module
 from dnnwrap.nn.stream import Stream
-from dnnwrap.nn.wiring import Fork, Wiring
-from dnnwrap.planning.program import Port
+from dnnwrap.nn.topology import ResidualNode, Topology
 from dnnwrap.runtime import Runtime
-from dnnwrap.settings import Settings
 
 FORMAT = 1
 
@@ -41,10 +41,10 @@ Fields = dict[str, Any]
 _LAYERS: dict[str, type[Layer]] = {
     each.__name__: each
     for each in (
-        *(conv.Conv1d, conv.Conv2d, linear.Linear, sequential.Sequential, sequential.Residual),
+        *(conv.Conv1d, conv.Conv2d, linear.Linear, containers.Sequential, containers.Residual),
         *(norms.BatchNorm1d, norms.BatchNorm2d, norms.GroupNorm, norms.LayerNorm),
-        *(weightless.GLU, weightless.MaxPool1d, weightless.MaxPool2d),
-        *(weightless.ZeroPad1d, weightless.ZeroPad2d),
+        *(pooling.GLU, pooling.MaxPool1d, pooling.MaxPool2d),
+        *(pooling.ZeroPad1d, pooling.ZeroPad2d),
         *(frames.Activation, frames.Flatten, frames.Normalize, frames.Positions),
     )
 }
@@ -91,7 +91,7 @@ def _layer_fields(layer: Layer) -> Fields:
             arguments[name] = layer.dtype.name if name == "dtype" else dtypes.name_of(given[name])
     weights = {key: _tensors(each) for key, each in layer._weights.items() if each.constant}
     fields = {"arguments": arguments, "weights": weights}
-    return fields | {"runtime": layer.runtime} if isinstance(layer, Block) else fields
+    return fields | {"runtime": layer.runtime} if isinstance(layer, Module) else fields
 
 
 def _plain(value: Any) -> Any:
@@ -146,7 +146,7 @@ def _model_fields(model: Model) -> Fields:
 
 def _model(fields: Fields) -> Model:
     recipe = fields["features"] and features.from_description(**fields["features"])
-    source, result = (Port(name, *fields[name]) for name in ("input", "result"))
+    source, result = (IOSpec(name, *fields[name]) for name in ("input", "result"))
     return Model(
         fields["name"],
         Interface(source, result, recipe),
@@ -158,22 +158,24 @@ def _model(fields: Fields) -> Model:
     )
 
 
-def _port_fields(port: Port) -> tuple[Any, ...]:
+def _port_fields(port: IOSpec) -> tuple[Any, ...]:
     return port.axes, port.axis_names, port.channels, port.columns
 
 
-def _order_fields(order: Wiring) -> list[Any]:
+def _order_fields(order: Topology) -> list[Any]:
     return [
         (part.name, _order_fields(part.body), _order_fields(part.shortcut), part.activation)
-        if isinstance(part, Fork)
+        if isinstance(part, ResidualNode)
         else part
         for part in order
     ]
 
 
-def _order(parts: list[Any]) -> Wiring:
+def _order(parts: list[Any]) -> Topology:
     return [
-        part if isinstance(part, str) else Fork(part[0], _order(part[1]), _order(part[2]), part[3])
+        part
+        if isinstance(part, str)
+        else ResidualNode(part[0], _order(part[1]), _order(part[2]), part[3])
         for part in parts
     ]
 

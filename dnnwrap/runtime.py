@@ -8,22 +8,23 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
-from dnnwrap import arrays, settings
-from dnnwrap.arrays import HOST, View
 from dnnwrap.backends import devices, libraries
-from dnnwrap.errors import DeviceError, InputError, MemoryLimitError
-from dnnwrap.planning.executor import Executor, closed_error
-from dnnwrap.planning.program import Program
-from dnnwrap.planning.protocols import OutOfMemory
-from dnnwrap.planning.reports import Stats
-from dnnwrap.planning.search_log import SearchLog
-from dnnwrap.planning.store import Store
-from dnnwrap.planning.work import Work
-from dnnwrap.settings import Settings
+from dnnwrap.base import arrays, settings
+from dnnwrap.base.arrays import HOST, ArrayView
+from dnnwrap.base.errors import DeviceError, InputError, MemoryLimitError
+from dnnwrap.base.settings import Settings
+from dnnwrap.execution.calls.invocation import Invocation
+from dnnwrap.execution.calls.placing import gradient_error
+from dnnwrap.execution.executor import Executor, closed_error
+from dnnwrap.lowering.program import Program
+from dnnwrap.lowering.protocols import OutOfMemory
+from dnnwrap.tuning.reports import Stats
+from dnnwrap.tuning.search_log import SearchLog
+from dnnwrap.tuning.store import Store
 
 Size = int | str
 
-arrays.finders.append(libraries.find_kind)
+arrays.finders.append(libraries.find_adapter)
 
 
 class Runtime:
@@ -112,13 +113,15 @@ class Runtime:
             raise InputError(f"build: expected a dnnwrap.Graph, not {graph!r:.80}.")
         return graph.planned(self, outputs)
 
-    def execute(self, work: Work, inputs: list[View], out: Any = None) -> list[Any]:
+    def execute(self, work: Invocation, inputs: list[ArrayView], out: Any = None) -> list[Any]:
         """Run a layer or a model. Not public."""
-        kind, _, device, _, _, _ = inputs[0]
+        adapter, _, device, _, _, _ = inputs[0]
         executor = self._executors.get(device) or self.executor(device)
         try:
             for view in inputs:
-                is_usual = view.kind is kind and view.is_plain and view.device == executor.device
+                is_usual = (
+                    view.adapter is adapter and view.is_plain and view.device == executor.device
+                )
                 if not is_usual or out is not None:
                     return _execute_with_care(executor, work, inputs, out)
             return executor.run(work, inputs, None)
@@ -190,10 +193,12 @@ def _close_all(executors: dict[int, Executor]) -> None:
         executor.close()
 
 
-def _execute_with_care(executor: Executor, work: Work, inputs: list[View], out: Any) -> list[Any]:
+def _execute_with_care(
+    executor: Executor, work: Invocation, inputs: list[ArrayView], out: Any
+) -> list[Any]:
     program, run = work.program, executor.run
     for index, view in enumerate(inputs):
-        if view.kind.needs_gradient(view.array):
+        if view.adapter.needs_gradient(view.array):
             raise gradient_error(program.name, f"the {_role(program, index)}")
         if view.device not in (HOST, executor.device):
             raise InputError(
@@ -204,15 +209,15 @@ def _execute_with_care(executor: Executor, work: Work, inputs: list[View], out: 
             run = executor.run_with_copies
     x = inputs[0]
     target = None if out is None else _out_view(program, x, out)
-    stream = x.kind.stream(x.device) if x.device != HOST else executor.backend.stream
+    stream = x.adapter.stream(x.device) if x.device != HOST else executor.backend.stream
     with executor.in_order([*inputs, target] if target else inputs, stream):
         results = run(work, inputs, target)
     if target is None:
         return arrays.concluded(
-            inputs, [(v.kind, y) for v, y in zip(inputs, results, strict=False)]
+            inputs, [(v.adapter, y) for v, y in zip(inputs, results, strict=False)]
         )
     arrays.concluded(inputs, [])
-    target.kind.mark_written(out)
+    target.adapter.mark_written(out)
     return [out]
 
 
@@ -220,25 +225,18 @@ def _role(program: Program, index: int) -> str:
     return program.ports[index].name if index < len(program.ports) else f"item at index {index}"
 
 
-def _out_view(program: Program, x: View, out: Any) -> View:
+def _out_view(program: Program, x: ArrayView, out: Any) -> ArrayView:
     view = arrays.view(out)
     if view.device != x.device:
         raise InputError(f"{program.name}: out must be on the same device as the input.")
-    if not view.kind.is_writable(out):
+    if not view.adapter.is_writable(out):
         raise InputError(
             f"{program.name}: out is read-only, or cannot be written in place. Pass a plain, "
             "writable NumPy, PyTorch or CuPy array."
         )
-    if view.kind.needs_gradient(out):
+    if view.adapter.needs_gradient(out):
         raise gradient_error(program.name, "out")
     return view
-
-
-def gradient_error(layer: str, what: str) -> InputError:
-    return InputError(
-        f"{layer}: {what} requires a gradient, which dnnwrap does not compute. Call under "
-        "torch.no_grad(), or detach it."
-    )
 
 
 _shared: dict[str, Runtime] = {}

@@ -4,11 +4,11 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from dnnwrap import arrays
 from dnnwrap.backends.cpu.provider import NumPyProvider
-from dnnwrap.planning import rounds
-from dnnwrap.planning.protocols import NO_SLOT, Candidate, Operation
-from dnnwrap.planning.tasks import PackTask, UnpackTask
+from dnnwrap.base import arrays
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.protocols import NO_SLOT, Candidate, Executable
+from dnnwrap.lowering.tasks import PackTask, UnpackTask
 
 _candidates = NumPyProvider().candidates  # as they are before any test patches them
 
@@ -24,7 +24,7 @@ class Tensors:
         task, (slot, shape, strides, _) = self.problem[index], self.places[index][role]
         address = self.addresses[slot]
         if (type(task), role) in ((PackTask, "x"), (UnpackTask, "y")):
-            piece = rounds.read(address)[1][0].piece
+            piece = segment_table.read(address)[1][0].piece
             address = piece.source if role == "x" else piece.target
         return arrays.at_address(address, shape, strides, task.operands()[role].dtype)
 
@@ -43,7 +43,7 @@ def chain(problem, engine="chain", fault=None, skip=None, verify=None):
 
         return launch
 
-    return Candidate("kernels", engine, 16, lambda owner: Operation(bind, verify))
+    return Candidate("kernels", engine, 16, lambda owner: Executable(bind, verify))
 
 
 def _run(tensors, skip):

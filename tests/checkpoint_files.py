@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from dnnwrap.formats.checkpoints import open_checkpoint
+from dnnwrap.io.checkpoints import open_checkpoint
 
 
 def read_all(source):

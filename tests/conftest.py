@@ -10,7 +10,7 @@ import pytest
 
 import dnnwrap as dw
 from dnnwrap.backends import devices, extras
-from dnnwrap.settings import Settings
+from dnnwrap.base.settings import Settings
 
 NEEDS = ("cudnn", "upstream", "gpu")  # each is also a folder and a marker
 

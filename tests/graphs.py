@@ -3,7 +3,7 @@
 import numpy as np
 
 import dnnwrap as dw
-from dnnwrap.arrays import to_numpy
+from dnnwrap.base.arrays import to_numpy
 from tests import reference
 from tests.reference import ACTIVATIONS, TOLERANCES, f64, normal
 

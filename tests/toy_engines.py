@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 import dnnwrap as dw
-from dnnwrap.planning.protocols import Space
-from dnnwrap.planning.tasks import ConvTask
+from dnnwrap.lowering.protocols import Space
+from dnnwrap.lowering.tasks import ConvTask
 from tests import reference
 from tests.chains import chain
 
@@ -32,13 +32,13 @@ class Toy:
     def __init__(self):
         self.built, self.threads, self.last_run, self.cost = [], set(), None, None
         self.wrong, self.broken, self.compiling = r"a=1,", r"never", r"never"
-        self.failure, self.screen = None, lambda stream: None
+        self.failure, self.validate = None, lambda stream: None
         self.serialize, self.restored, self.workspace = None, [], 16
 
     def candidates(self, problem, workspace_limit):
-        return list(filter(None, [self.recall(None, problem, FIRST, workspace_limit)]))
+        return list(filter(None, [self.lookup(None, problem, FIRST, workspace_limit)]))
 
-    def anticipate(self, problems, workspace_limit):
+    def precompile(self, problems, workspace_limit):
         pass
 
     def space(self, problem, engine):
@@ -49,7 +49,7 @@ class Toy:
             {"a": range(8), "b": range(8)}, setting, (named[1] + "(a={a},b={b})").format_map
         )
 
-    def recall(self, owner, problem, engine, workspace_limit):
+    def lookup(self, owner, problem, engine, workspace_limit):
         space = self.space(problem, engine)
         if not space or space.setting["b"] == 7 or [*map(type, problem)] != [ConvTask]:
             return None
@@ -67,7 +67,7 @@ class Toy:
             self.threads.add(threading.current_thread())
             if re.search(self.broken, engine):
                 raise dw.DeviceError("it does not compile")
-            return replace(candidate.build(owner), screen=self.screen, serialize=self.serialize)
+            return replace(candidate.build(owner), validate=self.validate, serialize=self.serialize)
 
         candidate = replace(chain(problem, engine, launch), workspace=self.workspace)
         restore = build if re.search(self.compiling, engine) else None

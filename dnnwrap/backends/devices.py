@@ -5,13 +5,13 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from dnnwrap import arrays
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.backends.extras import check_cuda_extra
-from dnnwrap.errors import DeviceError
-from dnnwrap.planning.protocols import Backend
-from dnnwrap.planning.store import Store
-from dnnwrap.settings import Settings
+from dnnwrap.base import arrays
+from dnnwrap.base.errors import DeviceError
+from dnnwrap.base.settings import Settings
+from dnnwrap.lowering.protocols import Backend
+from dnnwrap.tuning.store import Store
 
 _NO_DEVICE_STATUSES = (34, 100)  # CUDA_ERROR_STUB_LIBRARY, CUDA_ERROR_NO_DEVICE
 _NOT_INITIALIZED = 3

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 from dnnwrap.backends import wheels
 from dnnwrap.backends.wheels import CudnnWheel, Torch
-from dnnwrap.errors import DeviceError
+from dnnwrap.base.errors import DeviceError
 
 OLDEST_CUDNN = (9, 10, 2)
 _OLDEST = {"nvidia-cudnn-cu12": OLDEST_CUDNN, "nvidia-cuda-nvrtc-cu12": (12, 8)}

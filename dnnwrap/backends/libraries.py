@@ -12,11 +12,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap import dtypes
-from dnnwrap.arrays import ALIGNMENT, HOST, Dims, Kind, Made, Recognizer, View, permuted_empty
 from dnnwrap.backends import devices, extras
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import Error, InputError
+from dnnwrap.base import dtypes
+from dnnwrap.base.arrays import (
+    ALIGNMENT,
+    HOST,
+    ArrayAdapter,
+    ArrayView,
+    Dims,
+    Made,
+    Recognizer,
+    permuted_empty,
+)
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import Error, InputError
 
 _UNREADABLE = (
     "an array on the GPU cannot be read while a CUDA graph is captured. Give lengths on the host, "
@@ -24,7 +33,7 @@ _UNREADABLE = (
 )
 
 
-class _Torch(Kind):
+class _Torch(ArrayAdapter):
     def __init__(self) -> None:
         torch = self._torch = sys.modules["torch"]
         names = ("bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128")
@@ -42,11 +51,11 @@ class _Torch(Kind):
         self._empty_cuda = self._current_device and getattr(guards, "_empty_strided_cuda", None)
         self._guards = getattr(guards, "TensorGuards", None)  # and what it checks tensors with
 
-    def view(self, array: Any) -> View:
+    def view(self, array: Any) -> ArrayView:
         try:
             address = array.data_ptr()
             aligned = address % ALIGNMENT == 0
-            form = (array.shape, array.stride(), self._to_numpy[array.dtype], aligned)
+            meta = (array.shape, array.stride(), self._to_numpy[array.dtype], aligned)
         except KeyError:
             raise InputError(f"a tensor of {array.dtype} is not supported.") from None
         except RuntimeError as error:
@@ -56,11 +65,11 @@ class _Torch(Kind):
         if not array.is_cuda and not array.is_cpu:
             raise InputError(f"a tensor is on {array.device}. Move it to the CPU or a CUDA device.")
         # The device number of a CPU tensor is HOST too. View() itself takes three times as long.
-        fields = (self, array, array.get_device(), address, form, not array.requires_grad)
-        return tuple.__new__(View, fields)
+        fields = (self, array, array.get_device(), address, meta, not array.requires_grad)
+        return tuple.__new__(ArrayView, fields)
 
-    def recognizer(self, views: Sequence[View]) -> Recognizer:
-        if self._guards is None or not all(each.form[3] for each in views):
+    def recognizer(self, views: Sequence[ArrayView]) -> Recognizer:
+        if self._guards is None or not all(each.meta[3] for each in views):
             return super().recognizer(views)
         tensors, address_of = [each.array for each in views], self._torch.Tensor.data_ptr
         are_alike = self._guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -101,12 +110,12 @@ class _Torch(Kind):
         return array.requires_grad and self._torch.is_grad_enabled()
 
 
-class _CuPy(Kind):
+class _CuPy(ArrayAdapter):
     def __init__(self) -> None:
         cupy = self._cupy = sys.modules["cupy"]
         self.stream = lambda device: cupy.cuda.get_current_stream(device).ptr
 
-    def view(self, array: Any) -> View:
+    def view(self, array: Any) -> ArrayView:
         return self._strided(array, array.device.id, array.data.ptr)
 
     def empty(self, like: Any, device: int, shape: Dims, strides: Dims, dtype: DType) -> Made:
@@ -140,19 +149,19 @@ class _Guest(np.ndarray[Any, Any]):
         return guest
 
 
-class _DLPack(Kind):
+class _DLPack(ArrayAdapter):
     """Any other array. A result in host memory comes from its own namespace if it has one."""
 
     _CPU, _CUDA = 1, 2  # DLPack's device types
 
     def __init__(self, example: Any) -> None:
         self._namespace = getattr(example, "__array_namespace__", lambda: np)()
-        self._on_gpu: Kind | None = None
+        self._on_gpu: ArrayAdapter | None = None
 
-    def view(self, array: Any) -> View:
+    def view(self, array: Any) -> ArrayView:
         try:
-            if kind := self._gpu_kind(array):
-                return kind.view(array)
+            if adapter := self._gpu_adapter(array):
+                return adapter.view(array)
             # NumPy's DLPack import lacks bfloat16, which `__array__` can give.
             convert = np.asarray if hasattr(array, "__array__") else np.from_dlpack
             view = super().view(convert(array))
@@ -167,16 +176,16 @@ class _DLPack(Kind):
         array, address = super().empty(like, device, shape, strides, dtype)
         return _Guest.of(array, like.home), address
 
-    def conclude(self, inputs: Sequence[View], results: Sequence[Any]) -> list[Any]:
+    def conclude(self, inputs: Sequence[ArrayView], results: Sequence[Any]) -> list[Any]:
         return [self._sent(each, each.home) for each in results]
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         view = self.view(array)
-        return np.asarray(view.array) if view.kind is self else view.kind.to_numpy(array)
+        return np.asarray(view.array) if view.adapter is self else view.adapter.to_numpy(array)
 
     def from_numpy(self, like: Any, values: NDArray[Any]) -> Any:
-        if kind := self._gpu_kind(like):
-            return kind.from_numpy(like, values)
+        if adapter := self._gpu_adapter(like):
+            return adapter.from_numpy(like, values)
         return self._sent(values, getattr(like, "device", None))
 
     def is_writable(self, array: Any) -> bool:
@@ -186,7 +195,7 @@ class _DLPack(Kind):
         place = {} if home is None or self._namespace is np else {"device": home}
         return self._namespace.asarray(np.asarray(values), **place)
 
-    def _gpu_kind(self, array: Any) -> Kind | None:
+    def _gpu_adapter(self, array: Any) -> ArrayAdapter | None:
         device_type = array.__dlpack_device__()[0]
         if device_type == self._CPU:
             return None
@@ -199,19 +208,19 @@ class _DLPack(Kind):
             extras.check_cuda_extra(devices.driver_version())
             from dnnwrap.backends.cuda import foreign
 
-            self._on_gpu = foreign.kind_for(array)
+            self._on_gpu = foreign.adapter_for(array)
         return self._on_gpu
 
 
 @functools.cache
-def _only(kind: type[Kind]) -> Kind:
-    return kind()
+def _only(adapter: type[ArrayAdapter]) -> ArrayAdapter:
+    return adapter()
 
 
-def find_kind(array: Any) -> Kind | None:
-    for module, name, kind in (("torch", "Tensor", _Torch), ("cupy", "ndarray", _CuPy)):
+def find_adapter(array: Any) -> ArrayAdapter | None:
+    for module, name, adapter in (("torch", "Tensor", _Torch), ("cupy", "ndarray", _CuPy)):
         if isinstance(array, getattr(sys.modules.get(module), name, ())):
-            return _only(kind)
+            return _only(adapter)
     if isinstance(array, getattr(sys.modules.get("jax.core"), "Tracer", ())):
         raise InputError("dnnwrap cannot be traced by JAX. Call it outside jit, vmap and grad.")
     return _DLPack(array) if hasattr(array, "__dlpack_device__") else None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dnnwrap.planning.lessons import Lesson
+from dnnwrap.tuning.records import TuningRecord
 
 
 class Gpu(NamedTuple):
@@ -21,4 +21,4 @@ class Profile:
     name: str | None  # of the hardware; None for whichever CPU is here
     gpu: Gpu | None = None
     versions: tuple[str, ...] = ()  # of the libraries there, such as "cuDNN 9.19.0"; or else any
-    lessons: Mapping[str, Lesson] = field(default_factory=dict)  # by digest
+    lessons: Mapping[str, TuningRecord] = field(default_factory=dict)  # by digest

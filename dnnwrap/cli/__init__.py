@@ -10,7 +10,7 @@ import typer
 
 import dnnwrap
 from dnnwrap.cli import audit, bench, doctor, explain, models, output, run, store, tune
-from dnnwrap.formats.faults import within_memory
+from dnnwrap.io.faults import within_memory
 
 app = typer.Typer(
     help="Fast convolutional front-ends for encoders.",

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 import dnnwrap
+from dnnwrap.base.settings import format_size
 from dnnwrap.cli import options, output
-from dnnwrap.settings import format_size
-from dnnwrap.tools.auditing.plot import check_path
-from dnnwrap.tools.auditing.report import Audit, Excess, Fit, Row, Step
+from dnnwrap.tools.audit.plot import check_path
+from dnnwrap.tools.audit.report import Audit, Excess, Fit, Row, Step
 
 _MOST_ROWS = 48  # past which a table keeps each batch's worst
 

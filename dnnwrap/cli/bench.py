@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 import dnnwrap
+from dnnwrap.base.settings import format_size
 from dnnwrap.cli import options, output
-from dnnwrap.settings import format_size
 
 
 @options.with_runtime

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 import dnnwrap
+from dnnwrap.base.settings import format_size
 from dnnwrap.cli import options, output
-from dnnwrap.planning.reports import Ceilings, StepReport
-from dnnwrap.settings import format_size
+from dnnwrap.tuning.reports import Ceilings, StepReport
 
 
 @options.with_runtime

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import dnnwrap
-from dnnwrap import strict_yaml
+from dnnwrap.base import strict_yaml
 
 Command = Callable[..., None]
 Load = functools.partial[dnnwrap.Model]  # takes runtime=

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from dnnwrap.errors import InputError
+from dnnwrap.base.errors import InputError
 
 FAILED, BAD_INPUT = 1, 2  # exit statuses
 

@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 import dnnwrap
-from dnnwrap import files, strict_yaml
 from dnnwrap import runtime as runtimes
+from dnnwrap.base import files, strict_yaml
+from dnnwrap.base.settings import Settings, merged
 from dnnwrap.cli import options, output
-from dnnwrap.formats import manifests
-from dnnwrap.formats.audio import channels
-from dnnwrap.formats.inputs import as_npy
-from dnnwrap.settings import Settings, merged
+from dnnwrap.io import manifests
+from dnnwrap.io.audio import channels
+from dnnwrap.io.inputs import as_npy
 from dnnwrap.tools.corpus.jobs import Outcome
 from dnnwrap.tools.corpus.listing import by_suffix
 from dnnwrap.tools.corpus.run import BATCH

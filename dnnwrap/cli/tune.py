@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import dnnwrap
+from dnnwrap.base.settings import format_size
 from dnnwrap.cli import options, output
-from dnnwrap.formats.loading import stand_ins
-from dnnwrap.settings import format_size
+from dnnwrap.importers.loading import stand_ins
 
 
 @options.with_search

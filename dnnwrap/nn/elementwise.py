@@ -5,23 +5,23 @@ from itertools import combinations
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from dnnwrap import arrays, checks, promotion
 from dnnwrap import runtime as runtimes
-from dnnwrap.arrays import HOST, Dims, View
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import InputError
-from dnnwrap.graph import declaration
-from dnnwrap.graph.function import Function, words_of
-from dnnwrap.nn import placing
-from dnnwrap.nn.repeats import Repeats
+from dnnwrap.backends.user_code import declaration
+from dnnwrap.base import arrays, checks, promotion
+from dnnwrap.base.arrays import HOST, ArrayView, Dims
+from dnnwrap.base.caches import Memo
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.execution.calls import placing
+from dnnwrap.execution.calls.dispatch_cache import DispatchCache
+from dnnwrap.execution.executor import Executor
+from dnnwrap.ir.function import Function, words_of
+from dnnwrap.lowering import maps
+from dnnwrap.lowering.protocols import Launch
 from dnnwrap.nn.tensor import Tensor
-from dnnwrap.planning import maps
-from dnnwrap.planning.executor import Executor
-from dnnwrap.planning.lru import Memo
-from dnnwrap.planning.protocols import Launch
 from dnnwrap.runtime import Runtime
 
-_FORM = attrgetter("form")
+_META = attrgetter("meta")
 _CALLS_REMEMBERED = 1024
 
 
@@ -53,7 +53,7 @@ class Elementwise:
         self._positions = {each.name: 2 * index for index, each in enumerate(function.scalars)}
         self._results: Memo[object, _Result] = Memo(_CALLS_REMEMBERED)
         self._launches: Memo[object, Launch] = Memo(_CALLS_REMEMBERED)
-        self._repeats = Repeats()
+        self._repeats = DispatchCache()
         self._longer: dict[int, Elementwise] = {}  # by the number of inputs
 
     def __repr__(self) -> str:
@@ -111,13 +111,13 @@ class Elementwise:
             return promotion.parse(dtype)
 
     def _checked(self, key: tuple[Any, ...]) -> _Result:
-        *forms, wanted = key
+        *metas, wanted = key
         with checks.blamed(self.function.name):
-            dtype = promotion.result_type(((form[2], len(form[0])) for form in forms), wanted)
-            dims = maps.broadcast([form[0] for form in forms])
-        return _Result(dims, maps.result_strides(dims, forms), dtype)
+            dtype = promotion.result_type(((meta[2], len(meta[0])) for meta in metas), wanted)
+            dims = maps.broadcast([meta[0] for meta in metas])
+        return _Result(dims, maps.result_strides(dims, metas), dtype)
 
-    def _views(self, inputs: Sequence[Any]) -> list[View]:
+    def _views(self, inputs: Sequence[Any]) -> list[ArrayView]:
         try:
             return [*map(arrays.view, inputs)]
         except InputError as error:
@@ -138,7 +138,7 @@ class Elementwise:
         like = placing.leading(views)
         chosen = runtimes.choose(self._runtime if runtime is None else runtime)
         executor = chosen.executor_for(like.device)
-        key = (*map(_FORM, views), None if dtype is None else self._parsed(dtype))
+        key = (*map(_META, views), None if dtype is None else self._parsed(dtype))
         result = self._results.get(key) or self._results.remember(key, self._checked(key))
         for index, view in enumerate(views):
             placing.check_readable(name, f"the input at index {index}", view, executor)
@@ -150,33 +150,35 @@ class Elementwise:
 
         built: list[Launch] = []
 
-        def launch_for(moved: list[View]) -> Launch:
+        def launch_for(moved: list[ArrayView]) -> Launch:
             built.append(self._launch(executor, moved))
             return lambda addresses, stream: built[0]([*addresses, *words], stream)
 
         tensors = views + targets
-        stream = like.kind.stream(like.device) if like.device != HOST else executor.backend.stream
+        stream = (
+            like.adapter.stream(like.device) if like.device != HOST else executor.backend.stream
+        )
         if 0 not in result.dims:
             executor.launch_anywhere(launch_for, tensors, len(views), stream)
             if tag:
                 self._repeats.remember(tag, inputs, tensors, executor, built[0])
         if out is None:
-            return arrays.concluded(views, [(each.kind, each.array) for each in targets])
+            return arrays.concluded(views, [(each.adapter, each.array) for each in targets])
         arrays.concluded(views, [])
         for target in targets:
-            target.kind.mark_written(target.array)
+            target.adapter.mark_written(target.array)
         return given
 
-    def _launch(self, executor: Executor, tensors: list[View]) -> Launch:
-        forms = tuple(map(_FORM, tensors))
-        key, known = (executor, forms), self._launches
+    def _launch(self, executor: Executor, tensors: list[ArrayView]) -> Launch:
+        metas = tuple(map(_META, tensors))
+        key, known = (executor, metas), self._launches
         return known.get(key) or known.remember(
-            key, maps.launch_of(executor.backend, maps.task_of(self.function, forms))
+            key, maps.launch_of(executor.backend, maps.task_of(self.function, metas))
         )
 
     def _targets(
-        self, executor: Executor, result: _Result, inputs: list[View], given: list[Any]
-    ) -> list[View]:
+        self, executor: Executor, result: _Result, inputs: list[ArrayView], given: list[Any]
+    ) -> list[ArrayView]:
         name, count = self.function.name, self.function.outputs
         if len(given) != count:
             raise InputError(f"{name}: out must hold {count} arrays, not {len(given)}.")
@@ -197,8 +199,8 @@ class Elementwise:
         return targets
 
 
-def _is_same(source: View, target: View) -> bool:
+def _is_same(source: ArrayView, target: ArrayView) -> bool:
     """Whether each element is read from where its result goes."""
-    dims, _, dtype, _ = target.form
-    is_alike = (source.address, source.form[2]) == (target.address, dtype)
-    return is_alike and maps.stretched(source.form, dims) == maps.stretched(target.form, dims)
+    dims, _, dtype, _ = target.meta
+    is_alike = (source.address, source.meta[2]) == (target.address, dtype)
+    return is_alike and maps.stretched(source.meta, dims) == maps.stretched(target.meta, dims)

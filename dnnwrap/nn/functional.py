@@ -5,16 +5,16 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from dnnwrap import arrays, checks, dtypes
 from dnnwrap import runtime as runtimes
-from dnnwrap.arrays import Dims
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import InputError
-from dnnwrap.graph.graph import Graph, Value
+from dnnwrap.base import arrays, checks, dtypes
+from dnnwrap.base.arrays import Dims
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.execution.calls.static import StaticShapeCall
+from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.lowering.program import IOSpec, Program
 from dnnwrap.nn import geometry
 from dnnwrap.nn.geometry import Ints, Padding
-from dnnwrap.planning.bare import Bare
-from dnnwrap.planning.program import Port, Program
 from dnnwrap.runtime import Runtime
 
 _SPACES = {"conv1d": geometry.LINE, "conv2d": geometry.PLANE}
@@ -87,16 +87,16 @@ def _convolve(
         raise InputError(f"{name}: the weight is None, but must be an array.")
     inputs = [arrays.view(x), arrays.view(weight)]
     inputs += [arrays.view(each) for each in (bias, residual) if each is not None]
-    dtype, given = inputs[0].form[2], (bias is not None, residual is not None)
+    dtype, given = inputs[0].meta[2], (bias is not None, residual is not None)
     try:
-        work = _work(name, dtype, inputs[1].form[0], given, *options)
+        work = _work(name, dtype, inputs[1].meta[0], given, *options)
     except TypeError:  # a list cannot be a key
-        work = _work(name, dtype, inputs[1].form[0], given, *map(_hashable, options))
+        work = _work(name, dtype, inputs[1].meta[0], given, *map(_hashable, options))
     for port, view in zip(work.program.ports, inputs, strict=True):
-        if view.form[2] != dtype and not (port.integers and view.form[2] == port.integers):
+        if view.meta[2] != dtype and not (port.integers and view.meta[2] == port.integers):
             cure = f"Convert it to {port.integers}." if port.integers else "Convert one of them."
             raise InputError(
-                f"{name}: the {port.name} has dtype {view.form[2]}, but the input has {dtype}. "
+                f"{name}: the {port.name} has dtype {view.meta[2]}, but the input has {dtype}. "
                 f"{cure}"
             )
     return runtimes.choose(runtime).execute(work, inputs, out)[0]
@@ -111,7 +111,7 @@ def _hashable(value: object) -> object:
 @functools.lru_cache(_PROGRAMS_REMEMBERED, typed=True)
 def _work(
     name: str, dtype: DType, weight_dims: Dims, given: tuple[bool, bool], *options: Any
-) -> Bare:
+) -> StaticShapeCall:
     stride, padding, dilation, groups, activation, accumulate, *layouts = options
     space, (layout, out_layout, weight_layout) = _SPACES[name], layouts
     with checks.blamed(name):
@@ -121,7 +121,7 @@ def _work(
                 "Convert it, and the weight too."
             )
         axes = space.weight_axes(weight_layout)
-        weight_port = Port("weight", axes, tuple(_WEIGHT_AXIS_NAMES[axis] for axis in axes))
+        weight_port = IOSpec("weight", axes, tuple(_WEIGHT_AXIS_NAMES[axis] for axis in axes))
         if len(weight_dims) != len(axes) or 0 in weight_dims:
             raise InputError(
                 f"the weight has shape {tuple(weight_dims)}, but it must have {len(axes)} axes, "
@@ -143,7 +143,7 @@ def _work(
     geometry.add_conv(graph, name, conv, (graph.x, weight, bias, residual), activation)
     ports = {graph.x: source, weight: weight_port}
     if bias:
-        ports[bias] = Port("bias", "C", ("out_channels",), outputs)
+        ports[bias] = IOSpec("bias", "C", ("out_channels",), outputs)
     if residual:
         ports[residual] = result.as_residual()
     if dtype == dtypes.INT8:
@@ -151,4 +151,4 @@ def _work(
             value: replace(port, integers=dtype if value in (graph.x, weight) else dtypes.INT32)
             for value, port in ports.items()
         }
-    return Bare(Program(name, graph, ports, result, dtypes.of_sums(dtype)))
+    return StaticShapeCall(Program(name, graph, ports, result, dtypes.of_sums(dtype)))

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dnnwrap import checks, dtypes
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import InputError
-from dnnwrap.graph.graph import Graph, Value
-from dnnwrap.graph.ops import ACTIVATIONS, Activation, Add, Bias, Conv
-from dnnwrap.graph.window import Window
+from dnnwrap.base import checks, dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.ir.ops import ACTIVATIONS, Activation, Add, Bias, Conv
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.program import IOSpec
 from dnnwrap.nn.elementwise import Elementwise
-from dnnwrap.planning.program import Port
 
 Ints = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -30,14 +30,16 @@ class Space:
     weight_layouts: Mapping[str, str]
     axis_names: Mapping[str, str]
 
-    def ports(self, layout: object, out_layout: object, channels: int | None) -> tuple[Port, Port]:
+    def ports(
+        self, layout: object, out_layout: object, channels: int | None
+    ) -> tuple[IOSpec, IOSpec]:
         source = self._axes("layout", layout, self.layouts)
         result = (
             source if out_layout is None else self._axes("out_layout", out_layout, self.layouts)
         )
         return (
-            Port("input", source, self._names(source), channels),
-            Port("result", result, self._names(result), channels_last=out_layout is None),
+            IOSpec("input", source, self._names(source), channels),
+            IOSpec("result", result, self._names(result), channels_last=out_layout is None),
         )
 
     def weight_axes(self, weight_layout: object) -> str:
@@ -77,7 +79,7 @@ def is_channels_last(layout: object) -> bool:
 
 def ports_of_any_rank(
     layer: str, rank: int, channels_last: bool, channels: int | None
-) -> tuple[Port, Port]:
+) -> tuple[IOSpec, IOSpec]:
     by_rank = _CHANNELS_LAST if channels_last else _CHANNELS_FIRST
     if rank not in by_rank:
         raise InputError(
@@ -85,7 +87,7 @@ def ports_of_any_rank(
         )
     axes = by_rank[rank]
     names = tuple("channels" if axis == "C" else "*" for axis in axes)
-    return Port("input", axes, names, channels), Port("result", axes, names)
+    return IOSpec("input", axes, names, channels), IOSpec("result", axes, names)
 
 
 def parse_conv(

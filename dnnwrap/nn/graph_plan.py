@@ -7,21 +7,21 @@ from functools import partial
 from itertools import combinations
 from typing import Any
 
-from dnnwrap import arrays, checks
-from dnnwrap.arrays import HOST, Form, View, concluded
-from dnnwrap.errors import InputError
-from dnnwrap.graph.function import COPY
-from dnnwrap.graph.graph import Node, Value
-from dnnwrap.graph.ops import Map
-from dnnwrap.nn import placing
-from dnnwrap.nn.repeats import Repeats
+from dnnwrap.base import arrays, checks
+from dnnwrap.base.arrays import HOST, ArrayMeta, ArrayView, concluded
+from dnnwrap.base.caches import Memo
+from dnnwrap.base.errors import InputError
+from dnnwrap.execution.calls import placing
+from dnnwrap.execution.calls.dispatch_cache import DispatchCache
+from dnnwrap.execution.executor import Executor
+from dnnwrap.ir.function import COPY
+from dnnwrap.ir.graph import Node, Value
+from dnnwrap.ir.ops import Map
+from dnnwrap.lowering import memory_plan
+from dnnwrap.lowering.fixed import Fact, FixedProgram
+from dnnwrap.lowering.program import Call
+from dnnwrap.lowering.protocols import Launch
 from dnnwrap.nn.tensor import Tensor
-from dnnwrap.planning import arena_layout
-from dnnwrap.planning.executor import Executor
-from dnnwrap.planning.fixed import Fact, FixedProgram
-from dnnwrap.planning.lru import Memo
-from dnnwrap.planning.program import Call
-from dnnwrap.planning.protocols import Launch
 from dnnwrap.runtime import Runtime
 
 _NAME = "execute"
@@ -36,7 +36,7 @@ class PlanStep:
     workspace_bytes: int
 
 
-class _Pointer(arrays.Kind):
+class _Pointer(arrays.ArrayAdapter):
     """An address that the caller vouches for."""
 
     has_streams = False
@@ -75,12 +75,12 @@ class GraphPlan:
         ends = ([each.value for each in group] for group in (self.inputs, self._results.values()))
         self._program = FixedProgram(nodes, facts, *ends)
         self._calls: Memo[object, Call] = Memo()
-        self._repeats = Repeats()
+        self._repeats = DispatchCache()
         self._order = [[*self._results].index(each) for each in outputs]
 
-        forms = [_form(each) for each in (*self.inputs, *self._results.values())]
+        metas = [_form(each) for each in (*self.inputs, *self._results.values())]
         with runtime.executor(device).planning() as plans:
-            plan = plans.movable(self._program, self._program.call(forms, False).signature, True)
+            plan = plans.movable(self._program, self._program.call(metas, False).signature, True)
         self.workspace_size = _workspace_size(plan.arena_bytes)
         self.steps = [
             PlanStep(each.layer, each.labels, each.provider, each.engine, each.workspace)
@@ -101,12 +101,12 @@ class GraphPlan:
         if given and (found := self._repeats.run(None, given)):
             return tuple([found[index] for index in self._order])
         views = self._views(arrays)
-        known = [view for view in views.values() if view.kind is not _POINTER]
+        known = [view for view in views.values() if view.adapter is not _POINTER]
         like = placing.leading(known) if known else None
         on_gpu = like is not None and like.device != HOST
         executor = self._runtime.executor_for(like.device if like and on_gpu else self._device)
         for tensor, view in views.items():
-            if view.kind is _POINTER:
+            if view.adapter is _POINTER:
                 views[tensor] = view._replace(device=executor.device)
             else:
                 placing.check_readable(_NAME, tensor.name, view, executor)
@@ -115,7 +115,7 @@ class GraphPlan:
         scratch = None if workspace is None else self._workspace(workspace, executor)
         is_aliased = bool(mapped or scratch) and self._check_overlaps(inputs, mapped, scratch)
         if stream is None:
-            stream = like.kind.stream(like.device) if like and on_gpu else 0
+            stream = like.adapter.stream(like.device) if like and on_gpu else 0
         elif type(stream) is not int or not 0 <= stream < 2**64:
             raise InputError(f"{_NAME}: stream must be a CUDA stream's handle, not {stream!r}.")
 
@@ -123,17 +123,17 @@ class GraphPlan:
         tensors = [*inputs, *targets.values()]
         launch_for = partial(self._launch, executor, is_aliased, scratch)
         executor.launch_anywhere(launch_for, tensors, len(inputs), stream)
-        if given and not any(view.kind is _POINTER for view in inputs):
+        if given and not any(view.adapter is _POINTER for view in inputs):
             self._repeats.remember(None, given, tensors, executor, launch_for(tensors))
         for view in mapped.values():
-            view.kind.mark_written(view.array)
+            view.adapter.mark_written(view.array)
         fresh = {tensor: view for tensor, view in targets.items() if tensor not in mapped}
-        made = concluded(known, [(view.kind, view.array) for view in fresh.values()])
+        made = concluded(known, [(view.adapter, view.array) for view in fresh.values()])
         results = {tensor: view.array for tensor, view in mapped.items()}
         results.update(zip(fresh, made, strict=True))
         return tuple([results[each] for each in self.outputs])
 
-    def _new_result(self, tensor: Tensor, like: View | None) -> View:
+    def _new_result(self, tensor: Tensor, like: ArrayView | None) -> ArrayView:
         if like is None:
             raise InputError(
                 f"{_NAME}: with only addresses, no result can be allocated. Map {tensor.name} too."
@@ -141,7 +141,7 @@ class GraphPlan:
         own = self._results[tensor]
         return placing.new_result(_NAME, like, own.shape, own.strides, own.dtype)
 
-    def _views(self, given: Mapping[Tensor, Any]) -> dict[Tensor, View]:
+    def _views(self, given: Mapping[Tensor, Any]) -> dict[Tensor, ArrayView]:
         if not isinstance(given, Mapping):
             raise InputError(
                 f"{_NAME}: expected a mapping of tensors to arrays, not {given!r:.80}."
@@ -154,7 +154,7 @@ class GraphPlan:
                 raise InputError(f"{_NAME}: {tensor.name} is a tensor of another graph.")
             if tensor in self.inputs:
                 view = views[tensor] = _view(tensor, array)
-                if view.form[1] != tensor.strides:
+                if view.meta[1] != tensor.strides:
                     _check_strides(tensor, view)
             elif tensor in self._results:
                 views[tensor] = _view(tensor, array)
@@ -168,7 +168,7 @@ class GraphPlan:
             raise InputError(f"{_NAME}: there is no array for {checks.listing(missing)}.")
         return {each: views[each] for each in self.inputs} | views  # whatever the mapping's order
 
-    def _workspace(self, given: Any, executor: Executor) -> View:
+    def _workspace(self, given: Any, executor: Executor) -> ArrayView:
         """As a row of bytes."""
         if isinstance(given, tuple) and len(given) == 2 and all(type(n) is int for n in given):
             (address, nbytes), device = given, executor.device
@@ -176,7 +176,7 @@ class GraphPlan:
             if type(given) is int:
                 raise InputError(f"{_NAME}: give a raw workspace as (address, bytes).")
             view = arrays.view(given)
-            (dims, strides, dtype, _), address, device = view.form, view.address, view.device
+            (dims, strides, dtype, _), address, device = view.meta, view.address, view.device
             nbytes, (low, high) = math.prod(dims) * dtype.itemsize, view.byte_range()
             placing.check_writable(_NAME, "the workspace", given, view)
             if nbytes and (low, high) != (address, address + nbytes):
@@ -187,10 +187,10 @@ class GraphPlan:
             raise InputError(f"{_NAME}: the workspace must be on {executor.backend.name}.")
         if nbytes < self.workspace_size or (nbytes and not 0 < address < 2**64):
             raise _too_small(nbytes * (0 < address < 2**64), self.workspace_size)
-        return View(_POINTER, given, device, address, ((nbytes,), (1,), arrays.BYTE, True))
+        return ArrayView(_POINTER, given, device, address, ((nbytes,), (1,), arrays.BYTE, True))
 
     def _check_overlaps(
-        self, inputs: list[View], mapped: Mapping[Tensor, View], scratch: View | None
+        self, inputs: list[ArrayView], mapped: Mapping[Tensor, ArrayView], scratch: ArrayView | None
     ) -> bool:
         """Whether an output overlaps an input, which costs a copy. Other overlaps are refused."""
         for (first, one), (second, other) in combinations(mapped.items(), 2):
@@ -203,17 +203,21 @@ class GraphPlan:
         return any(target.overlaps(view) for target in mapped.values() for view in inputs)
 
     def _launch(
-        self, executor: Executor, is_aliased: bool, scratch: View | None, tensors: list[View]
+        self,
+        executor: Executor,
+        is_aliased: bool,
+        scratch: ArrayView | None,
+        tensors: list[ArrayView],
     ) -> Launch:
-        program, key = self._program, (tuple([view.form for view in tensors]), is_aliased)
+        program, key = self._program, (tuple([view.meta for view in tensors]), is_aliased)
         call = self._calls.get(key) or self._calls.remember(key, program.call(*key))
 
         def workspace_for(arena_bytes: int) -> int:
             assert scratch is not None
-            if (nbytes := scratch.form[0][0]) < (needed := _workspace_size(arena_bytes)):
+            if (nbytes := scratch.meta[0][0]) < (needed := _workspace_size(arena_bytes)):
                 why = " These arrays need copies, by their strides, alignment or overlap."
                 raise _too_small(nbytes, needed, why)
-            return arena_layout.aligned(scratch.address)
+            return memory_plan.aligned(scratch.address)
 
         where = workspace_for if scratch else None
         return lambda addresses, stream: executor.plans.run_fixed(
@@ -231,15 +235,15 @@ def _leading_to(nodes: Sequence[Node], outputs: set[Value]) -> tuple[list[Node],
     return kept[::-1], needed
 
 
-def _form(tensor: Tensor, address: int = 0) -> Form:
+def _form(tensor: Tensor, address: int = 0) -> ArrayMeta:
     return tensor.shape, tensor.strides, tensor.dtype, address % arrays.ALIGNMENT == 0
 
 
-def _view(tensor: Tensor, array: Any) -> View:
+def _view(tensor: Tensor, array: Any) -> ArrayView:
     if type(array) is int:
         if not 0 < array < 2**64 or array % tensor.dtype.alignment:
             raise InputError(f"{_NAME}: {array:#x} cannot be the address of {tensor!r}.")
-        return View(_POINTER, array, HOST, array, _form(tensor, array))
+        return ArrayView(_POINTER, array, HOST, array, _form(tensor, array))
     try:
         view = arrays.view(array)
     except InputError as error:
@@ -248,18 +252,18 @@ def _view(tensor: Tensor, array: Any) -> View:
     return view
 
 
-def _check_strides(tensor: Tensor, view: View) -> None:
-    axes = zip(tensor.shape, tensor.strides, view.form[1], strict=True)
+def _check_strides(tensor: Tensor, view: ArrayView) -> None:
+    axes = zip(tensor.shape, tensor.strides, view.meta[1], strict=True)
     if any(size > 1 and declared != given for size, declared, given in axes):
         raise InputError(
-            f"{_NAME}: the array for {tensor.name} has strides {tuple(view.form[1])}, but it must "
+            f"{_NAME}: the array for {tensor.name} has strides {tuple(view.meta[1])}, but it must "
             f"have {tensor.strides}. Copy it into that layout, or build a graph for this one."
         )
 
 
 def _workspace_size(arena_bytes: int) -> int:
     """With room to align any start."""
-    return arena_bytes and arena_bytes + arena_layout.ALIGNMENT
+    return arena_bytes and arena_bytes + memory_plan.ALIGNMENT
 
 
 def _too_small(nbytes: int, needed: int, why: str = "") -> InputError:

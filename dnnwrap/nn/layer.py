@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap import arrays, checks, dtypes
-from dnnwrap.arrays import Dims
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import InputError
-from dnnwrap.graph.graph import Constant, Graph, Value
+from dnnwrap.base import arrays, checks, dtypes
+from dnnwrap.base.arrays import Dims
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.ir.graph import Constant, Graph, Value
 
 
 @dataclass(eq=False)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dnnwrap import arrays
-from dnnwrap.errors import InputError
+from dnnwrap.base import arrays
+from dnnwrap.base.errors import InputError
 
 _SEQUENCES = (list, tuple, range)
 
@@ -37,7 +37,7 @@ class Lengths:
             array = np.array(values, self._dtype)
         except OverflowError:  # padding can make an output longer than its input
             array = np.array(values)
-        return arrays.kind_of(self._given).from_numpy(self._given, array)
+        return arrays.adapter_of(self._given).from_numpy(self._given, array)
 
 
 def _integer(model: str, value: Any) -> int:

@@ -6,24 +6,24 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from numpy.typing import NDArray
 
-from dnnwrap import arrays, checks
-from dnnwrap.arrays import View
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import InputError
-from dnnwrap.graph.graph import Graph, Value
-from dnnwrap.nn import wiring
+from dnnwrap.base import arrays, checks
+from dnnwrap.base.arrays import ArrayView
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.execution.calls.ragged import DenseCall, ListCall, PaddedCall, RaggedProgram
+from dnnwrap.execution.calls.static import StaticShapeCall
+from dnnwrap.execution.calls.streaming import StepCache
+from dnnwrap.execution.warmup import Progress, warm_up
+from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.lowering.program import IOSpec, Program
+from dnnwrap.nn import topology
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.lengths import Lengths
 from dnnwrap.nn.stream import Stream
-from dnnwrap.planning.bare import Bare
-from dnnwrap.planning.batches import Dense, Listed, Packed, Padded
-from dnnwrap.planning.program import Port, Program
-from dnnwrap.planning.streaming import Pushes
-from dnnwrap.planning.warmup import Progress, warm_up
 from dnnwrap.runtime import Runtime
 
 _LISTS = (list, tuple)
-_Ways = tuple[Bare | Dense, Pushes | None]
+_Ways = tuple[StaticShapeCall | DenseCall, StepCache | None]
 
 
 class Features(Protocol):
@@ -44,8 +44,8 @@ class Features(Protocol):
 class Interface:
     """What a model takes and gives."""
 
-    source: Port
-    result: Port
+    source: IOSpec
+    result: IOSpec
     features: Features | None
 
     @property
@@ -69,7 +69,7 @@ class Model(Layer):
         name: str,
         interface: Interface,
         layers: Mapping[str, Layer],
-        order: wiring.Wiring,
+        order: topology.Topology,
         dtype: DType,
         runtime: Runtime,
         origin: Origin,
@@ -95,7 +95,7 @@ class Model(Layer):
         if lengths is None:
             return self.runtime.execute((self._ways or self._made())[0], inputs, out)[0]
         given = Lengths(self.name, lengths)
-        work = Padded(self._in_time("take lengths").packed, given.values)
+        work = PaddedCall(self._in_time("take lengths").packed, given.values)
         out_lengths = given.like(work.out_lengths)  # first, since a copy to a GPU waits for it
         return self.runtime.execute(work, inputs, out)[0], out_lengths
 
@@ -125,7 +125,7 @@ class Model(Layer):
             )
         return Stream(self.runtime, pushes)
 
-    def dense_work(self) -> Bare | Dense:
+    def dense_work(self) -> StaticShapeCall | DenseCall:
         """Not public."""
         return self._made()[0]
 
@@ -136,11 +136,15 @@ class Model(Layer):
             self.add_to(graph, self.name, graph.x)
             ends = ({graph.x: interface.source}, interface.result, self.dtype)
             program = Program(self.name, graph, *ends, packed=interface.has_time, is_model=True)
-            packed = Packed(program) if interface.has_time else None
-            ways = self._ways = (Dense(packed), Pushes(packed)) if packed else (Bare(program), None)
+            packed = RaggedProgram(program) if interface.has_time else None
+            ways = self._ways = (
+                (DenseCall(packed), StepCache(packed))
+                if packed
+                else (StaticShapeCall(program), None)
+            )
         return ways
 
-    def _in_time(self, purpose: str) -> Pushes:
+    def _in_time(self, purpose: str) -> StepCache:
         pushes = self._made()[1]
         if pushes is None:
             raise InputError(f"{self.name} has no time axis, so it cannot {purpose}.")
@@ -149,8 +153,8 @@ class Model(Layer):
     def _call_on_items(self, items: Sequence[Any], lengths: Any, out: Any) -> list[Any]:
         if lengths is not None or out is not None:
             raise InputError(f"{self.name}: a list of items takes neither lengths nor out.")
-        work = Listed(self._in_time("take a list of items; stack them").packed)
-        inputs: list[View] = []
+        work = ListCall(self._in_time("take a list of items; stack them").packed)
+        inputs: list[ArrayView] = []
         try:
             inputs.extend(map(arrays.view, items))
         except InputError as error:
@@ -158,7 +162,7 @@ class Model(Layer):
         return self.runtime.execute(work, inputs) if inputs else []
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
-        return wiring.add_to(graph, self._order, self._children, x)
+        return topology.add_to(graph, self._order, self._children, x)
 
     def __repr__(self) -> str:
         layers = checks.listing(list(self._children))

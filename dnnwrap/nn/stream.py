@@ -4,21 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from dnnwrap import arrays
-from dnnwrap.arrays import View
-from dnnwrap.errors import InputError
-from dnnwrap.planning.streaming import Pushes, Streamed
+from dnnwrap.base import arrays
+from dnnwrap.base.arrays import ArrayView
+from dnnwrap.base.errors import InputError
+from dnnwrap.execution.calls.streaming import StepCache, StreamCall
 from dnnwrap.runtime import Runtime
 
 
 class Stream:
     """Made by `Model.stream`. Its results, joined along time, are those of the whole input."""
 
-    def __init__(self, runtime: Runtime, pushes: Pushes) -> None:
+    def __init__(self, runtime: Runtime, pushes: StepCache) -> None:
         packed = pushes.packed
         self._runtime = runtime
         self._name = packed.program.name
-        self._work: Streamed | None = Streamed(pushes)
+        self._work: StreamCall | None = StreamCall(pushes)
         dims = packed.program.ports[0].dims_of(packed.frame._replace(rows=0))[1:]
         self._no_frames = arrays.view(np.empty(dims, np.float32))  # of the last chunk's kind
         self._has_begun = False
@@ -28,8 +28,8 @@ class Stream:
         view = arrays.view(chunk)
         [result] = self._runtime.execute(self._work or self._open_work(), [view])
         last = self._no_frames
-        is_other = view.kind is not last.kind or view.device != last.device
-        if is_other and (0 not in view.form[0] or not self._has_begun):
+        is_other = view.adapter is not last.adapter or view.device != last.device
+        if is_other and (0 not in view.meta[0] or not self._has_begun):
             self._no_frames = _like(view, last)
         self._has_begun = True
         return result
@@ -45,12 +45,12 @@ class Stream:
         self._work = None
         return result
 
-    def _open_work(self) -> Streamed:
+    def _open_work(self) -> StreamCall:
         if self._work is None:
             raise InputError(f"{self._name}: the stream was flushed. Open another with stream().")
         return self._work
 
 
-def _like(chunk: View, no_frames: View) -> View:
-    array, address = chunk.kind.empty(chunk.array, chunk.device, *no_frames.form[:3])
-    return chunk._replace(array=array, address=address, form=no_frames.form)
+def _like(chunk: ArrayView, no_frames: ArrayView) -> ArrayView:
+    array, address = chunk.adapter.empty(chunk.array, chunk.device, *no_frames.meta[:3])
+    return chunk._replace(array=array, address=address, meta=no_frames.meta)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dnnwrap.arrays import Dims
-from dnnwrap.dtypes import DType
-from dnnwrap.graph.graph import Value
+from dnnwrap.base.arrays import Dims
+from dnnwrap.base.dtypes import DType
+from dnnwrap.ir.graph import Value
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,7 +8,7 @@ from importlib import metadata
 import numpy as np
 
 from dnnwrap.backends import devices, extras
-from dnnwrap.errors import DeviceError, Error
+from dnnwrap.base.errors import DeviceError, Error
 from dnnwrap.nn.functional import conv2d
 from dnnwrap.runtime import Runtime
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dnnwrap import arrays, checks
-from dnnwrap.errors import InputError, LimitError
-from dnnwrap.graph.ops import Shape
+from dnnwrap.base import arrays, checks
+from dnnwrap.base.errors import InputError, LimitError
+from dnnwrap.ir.ops import Shape
 from dnnwrap.nn.model import Model, checked
-from dnnwrap.planning.reports import Explanation
+from dnnwrap.tuning.reports import Explanation
 
 _EXPLAIN_REPEATS = 10
 

@@ -1,6 +1,6 @@
 """dnnwrap inside an existing PyTorch model. The names in `__all__` are public."""
 
-from dnnwrap.errors import Error
+from dnnwrap.base.errors import Error
 
 try:
     from dnnwrap.torch.survey import accelerate, report, restore

@@ -10,7 +10,7 @@ from dnnwrap.runtime import Runtime
 from dnnwrap.torch import stages
 from dnnwrap.torch.replacement import Replacement
 from dnnwrap.torch.runners import Chain
-from dnnwrap.torch.stages import Module, Stage, Unsuited
+from dnnwrap.torch.stages import Module, Stage, Unsupported
 
 _NORMS = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d}
 _IDLE = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d)  # outside training
@@ -50,7 +50,7 @@ def recognize(module: Module, runtime: Runtime | None) -> Replacement | None:
     if not any(chain for _, chain in steps):
         return None
     if type(module).forward is not nn.Sequential.forward:
-        raise Unsuited(f"{type(module).__name__} has a forward of its own")
+        raise Unsupported(f"{type(module).__name__} has a forward of its own")
     return Chains(module, steps)
 
 
@@ -58,7 +58,7 @@ def _steps(modules: list[Module], name: str, runtime: Runtime | None) -> Iterato
     while modules:
         run: list[Stage] = []
         count = 0
-        with suppress(Unsuited):
+        with suppress(Unsupported):
             for module in modules:
                 _extend(run, module)
                 count += 1

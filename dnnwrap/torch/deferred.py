@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from dnnwrap.errors import InputError
+from dnnwrap.base.errors import InputError
 from dnnwrap.torch.replacement import Replacement
 from dnnwrap.torch.runners import FrontEnd
-from dnnwrap.torch.stages import Module, Tensor, Unsuited
+from dnnwrap.torch.stages import Module, Tensor, Unsupported
 
 Op = tuple[Any, ...]  # a name, and the arguments that matter
 
@@ -48,7 +48,7 @@ class _Call:
                 raise _Strayed
             self._weights += 1
         if op[0] not in _LAST_OPS:
-            return _StandIn(self, is_input=False)
+            return _Proxy(self, is_input=False)
         self.is_done = True
         return self.replacement.result(self.x, self.dtype)
 
@@ -70,10 +70,10 @@ class _Rehearsal(_Call):
         self.ops.append(op)
         if op[0] in _LAST_OPS:
             raise _Ended
-        return _StandIn(self, is_input=False)
+        return _Proxy(self, is_input=False)
 
 
-class _StandIn:
+class _Proxy:
     """Its size is the input's, or else that of the last convolution's result."""
 
     def __init__(self, call: _Call, is_input: bool) -> None:
@@ -99,7 +99,7 @@ class _StandIn:
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
-    def contiguous(self) -> "_StandIn":
+    def contiguous(self) -> "_Proxy":
         return self
 
     def unsqueeze(self, dim: int) -> Any:
@@ -141,7 +141,7 @@ class Inlined(Replacement):
         if dtype is None:
             return self.original(*args, **kwargs)
         call = _Call(self, x, dtype)
-        stand_in = _StandIn(call, is_input=True)
+        stand_in = _Proxy(call, is_input=True)
         try:
             if args:
                 return self.original(stand_in, *args[1:], **kwargs)
@@ -153,7 +153,7 @@ class Inlined(Replacement):
         self.warn("with these arguments its forward applies its layers in another way")
         return result
 
-    def rehearse(self, size: Sequence[int]) -> list[Op]:
+    def trace(self, size: Sequence[int]) -> list[Op]:
         """The ops that the forward applies to an input of this size. Other arguments are None."""
         weight = self.front_end.stages[0].module.weight
         rehearsal = _Rehearsal(self, torch.zeros((), device=weight.device).expand(size))
@@ -163,7 +163,7 @@ class Inlined(Replacement):
             if each.default is each.empty and each.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
         ]
         try:
-            self.original(_StandIn(rehearsal, is_input=True), *[None] * (len(required) - 1))
+            self.original(_Proxy(rehearsal, is_input=True), *[None] * (len(required) - 1))
         except _Ended:
             self.script = [_outline(op) for op in rehearsal.ops if op != ("size",)]
             return rehearsal.ops
@@ -185,5 +185,5 @@ def check_ops(found: Sequence[Op], expected: Sequence[Op]) -> None:
         raise unknown_forward()
 
 
-def unknown_forward() -> Unsuited:
-    return Unsuited("its forward does not apply its layers in the way that dnnwrap knows")
+def unknown_forward() -> Unsupported:
+    return Unsupported("its forward does not apply its layers in the way that dnnwrap knows")

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from dnnwrap.errors import InputError
+from dnnwrap.base.errors import InputError
 from dnnwrap.runtime import Runtime
 from dnnwrap.torch import stages
 from dnnwrap.torch.replacement import Replacement
 from dnnwrap.torch.runners import FrontEnd
-from dnnwrap.torch.stages import Module, Stage, Tensor, Unsuited
+from dnnwrap.torch.stages import Module, Stage, Tensor, Unsupported
 
 
 class _Masked(FrontEnd):
@@ -68,10 +68,10 @@ def recognize(module: Module, runtime: Runtime | None) -> Replacement | None:
         if not run or run[-1].activation or isinstance(layer, nn.Conv2d):
             run.append(Stage(stages.check(layer, nn.Conv2d)))
         elif (activation := stages.checked_activation(layer)) == "sigmoid":
-            raise Unsuited("a sigmoid would undo its masks")
+            raise Unsupported("a sigmoid would undo its masks")
         else:
             run[-1] = run[-1]._replace(activation=activation)
     if run[0].module.padding[0] >= run[0].module.stride[0]:
-        raise Unsuited("its first layer reads further into the padding than dnnwrap can follow")
+        raise Unsupported("its first layer reads further into the padding than dnnwrap can follow")
     run.append(Stage(stages.check(module.linear, nn.Linear)))
     return Parakeet(module, [_Masked(module, run, runtime)], [*module.layers, module.linear])

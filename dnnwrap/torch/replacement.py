@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dnnwrap.errors import InputError
+from dnnwrap.base.errors import InputError
 from dnnwrap.torch.runners import Runner
 from dnnwrap.torch.stages import Equivalent, Module, is_hooked, settings_of
 

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from dnnwrap import dtypes
 from dnnwrap import runtime as runtimes
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import InputError
-from dnnwrap.nn.frames import Flatten
+from dnnwrap.base import dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.lowering.program import IOSpec
 from dnnwrap.nn.layer import Layer
+from dnnwrap.nn.layers.containers import Sequential
+from dnnwrap.nn.layers.frames import Flatten
 from dnnwrap.nn.model import Interface, Model, Origin
-from dnnwrap.nn.sequential import Sequential
-from dnnwrap.planning.program import Port
 from dnnwrap.runtime import Runtime
 from dnnwrap.torch.stages import Stage, Tensor, size_after
 
@@ -120,7 +120,7 @@ class Runner(ABC):
 
 
 class ContiguousSequential(Sequential):
-    def ports(self, rank: int) -> tuple[Port, Port]:
+    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
         source, result = super().ports(rank)
         return source, replace(result, channels_last=False)
 
@@ -180,10 +180,10 @@ class FrontEnd(Runner):
             layers[f"{type(stage.module).__name__} {index}"] = stage.layer(dtype)
         first = self.stages[0].module
         channels = first.weight.shape[1] * first.groups if "C" in self._axes else None
-        source = Port(
+        source = IOSpec(
             "input", self._axes, tuple(map(_AXIS_NAMES.__getitem__, self._axes)), channels, bins
         )
-        interface = Interface(source, Port("result", "NHC", ("batch", "time", "features")), None)
+        interface = Interface(source, IOSpec("result", "NHC", ("batch", "time", "features")), None)
         origin = Origin("a PyTorch module", [])
         return Model(self.name, interface, layers, list(layers), dtype, runtime, origin)
 

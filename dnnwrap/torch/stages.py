@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dnnwrap.dtypes import DType
-from dnnwrap.nn.conv import Conv1d, Conv2d
-from dnnwrap.nn.frames import Positions
+from dnnwrap.base.dtypes import DType
 from dnnwrap.nn.layer import Layer
-from dnnwrap.nn.linear import Linear
-from dnnwrap.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
+from dnnwrap.nn.layers.conv import Conv1d, Conv2d
+from dnnwrap.nn.layers.frames import Positions
+from dnnwrap.nn.layers.linear import Linear
+from dnnwrap.nn.layers.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
 
 Module = Any  # mypy is not shown PyTorch
 Tensor = Any
@@ -33,7 +33,7 @@ _OF_TRANSFORMERS = {
 }
 
 
-class Unsuited(Exception):
+class Unsupported(Exception):
     """Why a module is left to PyTorch. It never reaches a user as an error."""
 
 
@@ -105,21 +105,21 @@ def check(module: Module, *kinds: type) -> Module:
     name = type(module).__name__
     if kinds and type(module) not in kinds:
         wanted = " or ".join(f"nn.{each.__name__}" for each in kinds)
-        raise Unsuited(f"{name} is not a plain {wanted}")
+        raise Unsupported(f"{name} is not a plain {wanted}")
     if is_hooked(module):
-        raise Unsuited(f"{name} has a hook, or a forward of its own")
+        raise Unsupported(f"{name} has a hook, or a forward of its own")
     if getattr(module, "padding_mode", "zeros") != "zeros":
-        raise Unsuited(f"{name} has padding_mode={module.padding_mode!r}")
+        raise Unsupported(f"{name} has padding_mode={module.padding_mode!r}")
     if type(module) in BATCH_NORMS and module.running_mean is None:
-        raise Unsuited(f"{name} has no running statistics")
+        raise Unsupported(f"{name} has no running statistics")
     if any(type(each) not in (nn.Parameter, torch.Tensor) for each in module.parameters(False)):
-        raise Unsuited(f"{name} has a weight that is no plain tensor")
+        raise Unsupported(f"{name} has a weight that is no plain tensor")
     return module
 
 
 def checked_activation(module: Module) -> str:
     if (activation := activation_of(check(module))) is None:
-        raise Unsuited(f"dnnwrap lacks the activation {type(module).__name__}")
+        raise Unsupported(f"dnnwrap lacks the activation {type(module).__name__}")
     return activation
 
 

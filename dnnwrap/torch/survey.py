@@ -7,11 +7,11 @@ from typing import TypeVar
 from torch import nn
 
 from dnnwrap import runtime as runtimes
-from dnnwrap.errors import InputError
+from dnnwrap.base.errors import InputError
 from dnnwrap.runtime import Runtime
 from dnnwrap.torch import chains, parakeet, stages, wav2vec2, wenet, whisper
 from dnnwrap.torch.replacement import CHANGED, Replacement
-from dnnwrap.torch.stages import Module, Unsuited
+from dnnwrap.torch.stages import Module, Unsupported
 
 M = TypeVar("M")
 
@@ -57,7 +57,7 @@ def report(module: Module) -> Report:
     """What dnnwrap runs of a model, and why it runs none of its other convolutions."""
     replaced, left, covered = {}, {}, set()
     for name, found in _survey(module, None):
-        if isinstance(found, Unsuited):
+        if isinstance(found, Unsupported):
             left[name] = str(found)
             continue
         covered.update(found.covered)
@@ -76,12 +76,14 @@ def report(module: Module) -> Report:
 def _why_left(conv: Module) -> str:
     try:
         stages.check(conv, *stages.CONVS)
-    except Unsuited as reason:
+    except Unsupported as reason:
         return str(reason)
     return "it is in no plain nn.Sequential, and in no known front-end"
 
 
-def _survey(model: Module, runtime: Runtime | None) -> Iterator[tuple[str, Replacement | Unsuited]]:
+def _survey(
+    model: Module, runtime: Runtime | None
+) -> Iterator[tuple[str, Replacement | Unsupported]]:
     covered: set[Module] = set()
     for name, module in _named_modules(model):
         if module not in covered and (found := _installed(module) or _recognized(module, runtime)):
@@ -89,15 +91,15 @@ def _survey(model: Module, runtime: Runtime | None) -> Iterator[tuple[str, Repla
             yield name, found
 
 
-def _recognized(module: Module, runtime: Runtime | None) -> Replacement | Unsuited | None:
+def _recognized(module: Module, runtime: Runtime | None) -> Replacement | Unsupported | None:
     for each in _RECOGNIZERS:
         try:
             found = each.recognize(module, runtime)
-        except Unsuited as reason:
+        except Unsupported as reason:
             return reason
         if found:
             is_taken = "forward" in vars(module)
-            return Unsuited("something else has replaced its forward") if is_taken else found
+            return Unsupported("something else has replaced its forward") if is_taken else found
     return None
 
 

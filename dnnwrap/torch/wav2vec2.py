@@ -9,7 +9,7 @@ from dnnwrap.runtime import Runtime
 from dnnwrap.torch import stages
 from dnnwrap.torch.replacement import Replacement
 from dnnwrap.torch.runners import FrontEnd
-from dnnwrap.torch.stages import Module, Stage, Tensor, Unsuited
+from dnnwrap.torch.stages import Module, Stage, Tensor, Unsupported
 
 _LAYERS = ("LayerNormConvLayer", "GroupNormConvLayer")
 
@@ -45,7 +45,7 @@ def recognize(module: Module, runtime: Runtime | None) -> Replacement | None:
     run = []
     for layer in module.conv_layers:
         if not stages.is_of_transformers(stages.check(layer), _LAYERS):
-            raise Unsuited(f"dnnwrap does not know {type(layer).__name__}")
+            raise Unsupported(f"dnnwrap does not know {type(layer).__name__}")
         run.append(Stage(stages.check(layer.conv, nn.Conv1d)))
         if hasattr(layer, "layer_norm"):
             is_grouped = stages.is_of_transformers(layer, "GroupNormConvLayer")

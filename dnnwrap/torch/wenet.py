@@ -49,7 +49,7 @@ def recognize(module: Module, runtime: Runtime | None) -> Replacement | None:
     expected: list[Op] = [("unsqueeze", 1)]
     for conv in convs:
         expected += [("conv2d", conv.weight), ("relu",)]
-    ops, size = wenet.rehearse(_REHEARSED), ("size",)
+    ops, size = wenet.trace(_REHEARSED), ("size",)
     if len(ops) > len(expected) and ops[len(expected)][0] == "size":
         expected.append(size)
     batch, channels, time, bins = front_end.convolved_size(_REHEARSED)

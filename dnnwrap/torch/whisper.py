@@ -36,7 +36,7 @@ def recognize(module: Module, runtime: Runtime | None) -> Replacement | None:
     whisper = Whisper(module, FrontEnd(type(module).__name__, run, runtime, "NCH"), parts)
 
     frames = table.num_embeddings * first.stride[0] * second.stride[0]
-    *ops, (name, added) = whisper.rehearse((1, first.in_channels, frames))
+    *ops, (name, added) = whisper.trace((1, first.in_channels, frames))
     gelu, weight = ("gelu", "none"), table.weight
     convolving = [("conv1d", first.weight), gelu, ("conv1d", second.weight), gelu]
     deferred.check_ops([*ops, (name,)], [*convolving, ("transpose", 1, 2), ("add",)])

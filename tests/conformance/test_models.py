@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 import dnnwrap as dw
-from dnnwrap.planning import tuner
-from dnnwrap.planning.routes import routes
+from dnnwrap.lowering.fusion_options import fusion_options
+from dnnwrap.tuning import tuner
 from tests import reference
 from tests.reference import ACTIVATIONS, DTYPES, WENET, WHISPER, assert_close, f64, normal
 
@@ -150,7 +150,7 @@ def test_layers_that_work_on_single_frames_run_anywhere_in_a_model(tmp_path, run
 )
 def test_every_route_is_right_whether_or_not_it_would_win(tmp_path, device, monkeypatch, kind):
     def only_this_kind(entries):
-        offered = list(routes(entries))
+        offered = list(fusion_options(entries))
         forced = [route for route in offered if route.kind == kind]
         covered = {index for route in forced for index in range(route.start, route.end)}
         assert forced

@@ -163,7 +163,7 @@ def test_torchaudios_filter_by_its_formula_in_any_blocks(tmp_path, monkeypatch, 
     expected = cutoff / rate * (np.sinc(crossings) * np.cos(crossings * np.pi / 12) ** 2) @ x
     model = waveform_with(tmp_path, "resampler: torchaudio")
     for block in (3, 1 << 16):
-        monkeypatch.setattr("dnnwrap.formats.audio.samples.BLOCK_FRAMES", block)
+        monkeypatch.setattr("dnnwrap.io.audio.samples.BLOCK_FRAMES", block)
         assert_allclose(features(model, x, rate), expected, atol=1e-6)
 
 

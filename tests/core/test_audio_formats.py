@@ -13,7 +13,7 @@ import soxr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnwrap as dw
-from dnnwrap.formats.audio import decoders
+from dnnwrap.io.audio import decoders
 from tests.recordings import SPEECH, assert_holds, by_libsndfile, encoded, samples_of, speech, video
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.planning import lessons
-from dnnwrap.planning.arena_layout import aligned
-from dnnwrap.planning.forecast import bounds
-from dnnwrap.planning.store import Store
-from dnnwrap.tools.auditing import plot
+from dnnwrap.base.settings import parse_size
+from dnnwrap.lowering.memory_plan import aligned
+from dnnwrap.tools.audit import bounds, plot
+from dnnwrap.tuning import records
+from dnnwrap.tuning.store import Store
 
 SMALL = {"params": {"width": 16}, "profile": "cpu"}
 
@@ -163,7 +163,7 @@ def test_fit_is_the_reverse_of_a_budget(name, settings, cause):
         *fitting, beyond = dw.audit(
             name, (1, fit.batch + 1), fit.length, profile="cpu", **settings | {"fit": None}
         ).rows
-        budget = dw.settings.parse_size("fit", settings["fit"])
+        budget = parse_size("fit", settings["fit"])
         assert fit.batch > 1 and fit.limited_by == cause
         assert all(row.total_bytes <= budget and not row.split for row in fitting)
         assert beyond.split if cause == "split" else beyond.total_bytes > budget
@@ -231,9 +231,9 @@ def run_on_cpu(folder, **settings):
 def test_a_profiles_winners_count_before_those_of_the_store_here(tmp_path):
     here = run_on_cpu(tmp_path / "here")
     store = Store(shutil.copytree(tmp_path / "here", tmp_path / "there"))
-    [lesson] = lessons.read_all(store).values()
+    [lesson] = records.read_all(store).values()
     text = replace(lesson, workspaces={}).serialized().replace('"gemm"', '"direct"')
-    lessons.save(store, lessons.Lesson.parse(text))
+    records.save(store, records.TuningRecord.parse(text))
     there = run_on_cpu(tmp_path / "there")
     dw.save_profile(tmp_path / "p.yaml", device="cpu", cache_dir=tmp_path / "there")
     given = SMALL | {"profile": tmp_path / "p.yaml", "cache_dir": tmp_path / "here"}
@@ -254,5 +254,5 @@ def test_every_shape_of_an_image_model_leaves_its_workspaces_in_the_store():
         model = dw.load("resnet18", "random", runtime=runtime)
         for side in (33, 34):
             model(np.zeros((1, 3, side, side), np.float32))
-        [lesson] = lessons.read_all(runtime.store).values()
+        [lesson] = records.read_all(runtime.store).values()
         assert (runtime.stats().tunings, len(lesson.workspaces)) == (1, 2)

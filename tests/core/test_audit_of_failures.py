@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.planning.protocols import Rejected
+from dnnwrap.lowering.protocols import Rejected
 from tests import toy_engines
 from tests.toy_engines import FIRST, MODEL
 
@@ -81,7 +81,7 @@ def assert_is_exactly_the_winner(site, **settings):
     assert FIRST in [step.engine for step in report.steps]
 
 
-@pytest.mark.parametrize("stage", ["screen", "bind", "launch"])
+@pytest.mark.parametrize("stage", ["validate", "bind", "launch"])
 def test_a_size_whose_winner_fails_gets_a_bound(site, toy, monkeypatch, stage):
     chain = toy_engines.chain
 
@@ -89,8 +89,8 @@ def test_a_size_whose_winner_fails_gets_a_bound(site, toy, monkeypatch, stage):
         offer = chain(*given)
         return replace(offer, build=lambda owner: replace(offer.build(owner), bind=refuse))
 
-    if stage == "screen":
-        toy.screen = refuse
+    if stage == "validate":
+        toy.validate = refuse
     elif stage == "bind":
         monkeypatch.setattr(toy_engines, "chain", unbindable)
     warm = site.warm_up()
@@ -102,7 +102,7 @@ def test_a_size_whose_winner_fails_gets_a_bound(site, toy, monkeypatch, stage):
     assert report.warm_arena_bytes >= max(warm, real)
 
 
-@pytest.mark.parametrize("stage", ["serialize", "screen"])
+@pytest.mark.parametrize("stage", ["serialize", "validate"])
 def test_so_does_one_whose_warmup_was_interrupted(site, toy, monkeypatch, stage):
     with site.runtime() as runtime:
         model = dw.load(site.path, "random", runtime=runtime)
@@ -134,15 +134,15 @@ def test_and_one_that_was_compiled_before_its_class_was_tuned(compiling, toy, tm
 
 
 def test_and_one_that_a_search_kept_beside_a_new_winner(compiling, toy, tmp_path):
-    recall = toy.recall
+    lookup = toy.lookup
 
     def only_the_last_layer_has_knobs(owner, problem, engine, limit):
-        offer = recall(owner, problem, engine, limit)
+        offer = lookup(owner, problem, engine, limit)
         if offer and problem[0].conv.out_channels == 8:
             return replace(offer, workspace=16, restore=None)
         return offer if engine == FIRST else None
 
-    toy.recall, site = only_the_last_layer_has_knobs, Site(tmp_path, LONGER)
+    toy.lookup, site = only_the_last_layer_has_knobs, Site(tmp_path, LONGER)
     site.warm_up()
     site.tune_at_another_size(tune="search", search_trials=20)
     worst = site.audit().worst
@@ -154,13 +154,13 @@ def test_and_one_that_a_search_kept_beside_a_new_winner(compiling, toy, tmp_path
 @pytest.mark.parametrize("workspace", [16, 4 << 20])
 @pytest.mark.parametrize("has_run", [False, True])
 def test_and_one_whose_winner_failed_in_another_model(toy, tmp_path, workspace, has_run):
-    toy.workspace, recall = workspace, toy.recall
+    toy.workspace, lookup = workspace, toy.lookup
 
     def only_the_shared_layer(owner, problem, engine, limit):
-        offer = recall(owner, problem, engine, limit)
+        offer = lookup(owner, problem, engine, limit)
         return offer if offer and problem[0].conv.out_channels == 16 else None
 
-    toy.recall = only_the_shared_layer
+    toy.lookup = only_the_shared_layer
     first, second = Site(tmp_path), Site(tmp_path, LONGER, "longer.yaml")
     for site in (first, second):
         site.tune_at_another_size()
@@ -187,7 +187,7 @@ def test_and_one_whose_compiled_plan_a_call_finds_gone(site):
 @pytest.mark.parametrize("fault", [refuse, interrupt])
 def test_a_warmup_that_succeeds_makes_it_exact_again(site, toy, monkeypatch, fault):
     with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
-        patch.setattr(toy, "screen", fault)
+        patch.setattr(toy, "validate", fault)
         site.warm_up()
     site.warm_up()
     assert_is_exactly_the_winner(site)
@@ -204,13 +204,13 @@ def test_damaged_records_cost_no_speed_and_are_replaced(site, toy):
 
 
 def test_a_winner_that_is_only_partly_compiled_leaves_the_fallback_exact(compiling, toy, tmp_path):
-    recall = toy.recall
+    lookup = toy.lookup
 
     def only_the_last_layer_has_knobs(owner, problem, engine, limit):
-        offer = recall(owner, problem, engine, limit)
+        offer = lookup(owner, problem, engine, limit)
         return offer if offer and (engine == FIRST or problem[0].conv.out_channels == 8) else None
 
-    toy.recall, site = only_the_last_layer_has_knobs, Site(tmp_path, LONGER)
+    toy.lookup, site = only_the_last_layer_has_knobs, Site(tmp_path, LONGER)
     site.warm_up()
     site.tune_at_another_size(tune="search", search_trials=20)
     assert toy.last_run != FIRST

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
 
-GOOD = """\
+NORMAL = """\
 format: 1
 params: {width: 4, depth: 2}
 input: {axes: [time, channels], channels: $width}
@@ -43,19 +43,19 @@ def shapes(model):
 
 
 def test_blocks_are_written_out_under_their_names(load):
-    assert shapes(load(GOOD)) == {
+    assert shapes(load(NORMAL)) == {
         "units.1.conv.weight": (8, 4, 3),
         "units.2.conv.weight": (8, 4, 5),
         "last.conv.weight": (6, 4, 3),
         "last.skip.weight": (3, 4),
     }
-    assert shapes(load(GOOD, width=np.int64(2), depth=0)) == {"last.conv.weight": (4, 2, 3)}
-    always = GOOD.replace("projection", "shortcut")
+    assert shapes(load(NORMAL, width=np.int64(2), depth=0)) == {"last.conv.weight": (4, 2, 3)}
+    always = NORMAL.replace("projection", "shortcut")
     assert "last.skip.weight" in shapes(load(always, width=2, depth=0))
 
 
 def test_a_variant_replaces_one_block_and_keeps_the_layers(load, tmp_path):
-    (tmp_path / "base.yaml").write_text(GOOD.replace(", size: 2 * $index + 1", ""))
+    (tmp_path / "base.yaml").write_text(NORMAL.replace(", size: 2 * $index + 1", ""))
     unit = "{params: {outputs: 1}, layers: [{type: layer_norm, name: n, bias: false}]}"
     model = load(f"format: 1\nextends: base.yaml\nblocks: {{unit: {unit}}}", depth=1)
     assert shapes(model) == {"units.1.n.weight": (4,), "last.n.weight": (4,)}
@@ -63,8 +63,8 @@ def test_a_variant_replaces_one_block_and_keeps_the_layers(load, tmp_path):
 
 def test_a_block_may_take_the_name_of_a_type_that_a_release_could_add(load):
     assert shapes(
-        load(GOOD.replace("unit:", "flatten:").replace("e: unit,", "e: flatten,"))
-    ) == shapes(load(GOOD))
+        load(NORMAL.replace("unit:", "flatten:").replace("e: unit,", "e: flatten,"))
+    ) == shapes(load(NORMAL))
 
 
 def test_kernels_stored_with_frequency_first(load):
@@ -108,18 +108,18 @@ def test_kernels_stored_with_frequency_first(load):
     ],
 )
 def test_a_mistake_is_named(load, old, new, words):
-    assert old in GOOD
+    assert old in NORMAL
     with pytest.raises(dw.InputError, match=re.escape(words)):
-        load(GOOD.replace(old, new))
+        load(NORMAL.replace(old, new))
 
 
 def test_a_given_parameter_must_exist_and_stays_a_value(load):
     with pytest.raises(dw.InputError, match=r"parameter 'widht'\. Did you mean 'width'"):
-        load(GOOD, widht=3)
+        load(NORMAL, widht=3)
     with pytest.raises(dw.InputError, match=r"not the text '\$width'"):
-        load(GOOD, depth="$width")
+        load(NORMAL, depth="$width")
     with pytest.raises(dw.InputError, match="'width' must be an integer, not '1 \\+ 1'"):
-        load(GOOD.replace("channels: $width", "channels: 2 * $width"), width="1 + 1")
+        load(NORMAL.replace("channels: $width", "channels: 2 * $width"), width="1 + 1")
 
 
 def test_nested_blocks_cannot_multiply_a_value(load):

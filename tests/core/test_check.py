@@ -7,23 +7,23 @@ import numpy as np
 import pytest
 
 from dnnwrap.backends.cpu.backend import CpuBackend
-from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
-from dnnwrap.graph.ops import Conv, GroupNorm, LayerNorm, Shape
-from dnnwrap.graph.window import LengthRule, Window
-from dnnwrap.planning.check import Check
-from dnnwrap.planning.protocols import Rejected
-from dnnwrap.planning.tasks import (
-    Access,
+from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
+from dnnwrap.ir.ops import Conv, GroupNorm, LayerNorm, Shape
+from dnnwrap.ir.window import LengthRule, Window
+from dnnwrap.lowering.protocols import Rejected
+from dnnwrap.lowering.tasks import (
     ConvTask,
     Epilogue,
     GapTask,
     GroupNormTask,
+    MemoryFormat,
     MoveTask,
     OpTask,
     PackTask,
     UnpackTask,
 )
-from dnnwrap.planning.trial import Trial, specified_rows
+from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs, specified_rows
+from dnnwrap.tuning.check import Check
 from tests.chains import chain
 
 RELU = Epilogue(bias=True, activation="relu")
@@ -41,8 +41,8 @@ def forms(dtype):
         "conv": (replace(bare, shape=X._replace(batch=2), epilogue=Epilogue(True, True, "relu")),),
         "conv unpack": (replace(packed, unit=1), UnpackTask(MIDDLE, dtype, positions=True)),
         "pack conv": (PackTask(X, dtype, 4, normalize=True), packed),
-        "move conv": (MoveTask(X, dtype, FLOAT32, source=Access.PLANAR), bare),
-        "conv move": (bare, MoveTask(MIDDLE, dtype, dtype, target=Access.PLANAR)),
+        "move conv": (MoveTask(X, dtype, FLOAT32, source=MemoryFormat.PLANAR), bare),
+        "conv move": (bare, MoveTask(MIDDLE, dtype, dtype, target=MemoryFormat.PLANAR)),
         "conv conv": (packed, second),
         "conv gap conv": (packed, GapTask(MIDDLE, dtype, RULE, 2), second),
         "conv group norm": (bare, norm),
@@ -58,7 +58,7 @@ def verdicts(problem, *candidates, allow_tf32=False):
     """Why each is rejected, or None. They share a check, as in a search."""
     backend, found = CpuBackend(), []
     with ExitStack() as owner:
-        trial = Trial(backend, owner, problem, 16)
+        trial = BenchmarkInputs(backend, owner, problem, 16)
         check = Check(backend, trial, 16, allow_tf32)
         for candidate in candidates:
             operation = candidate.build(owner)

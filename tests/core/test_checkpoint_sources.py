@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import save
 
 import dnnwrap as dw
-from dnnwrap.formats.checkpoints import open_checkpoint
+from dnnwrap.io.checkpoints import open_checkpoint
 from tests.checkpoint_files import read_all
 
 INDEX = "model.safetensors.index.json"
@@ -110,7 +110,7 @@ def test_a_folder_of_links(snapshot):
 
 def test_a_warm_cache_works_offline(snapshot, tmp_path):
     code = (
-        "import contextlib; from dnnwrap.formats.checkpoints import open_checkpoint;"
+        "import contextlib; from dnnwrap.io.checkpoints import open_checkpoint;"
         "print(open_checkpoint(contextlib.ExitStack(), 'hf:org/repo')['b'])"
     )
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}

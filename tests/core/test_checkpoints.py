@@ -16,7 +16,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
-from dnnwrap.formats.checkpoints import nesting, open_checkpoint, pickles
+from dnnwrap.io.checkpoints import nesting, open_checkpoint, pickles
 from tests.checkpoint_files import call, legacy, named, opcodes, read_all, tarred, tensor, zipped
 
 FLOATS = struct.pack("<6f", 0, 1, 2, 3, 4, 5)

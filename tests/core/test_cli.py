@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dnnwrap import settings
+from dnnwrap.base import settings
 from tests import reference
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
-from dnnwrap.formats import cmvn
+from dnnwrap.io import cmvn
 
 # Over 4 frames: means 2 and -3; variances 20 / 4 - 4 = 1 and 100 / 4 - 9 = 16.
 FIELDS = {"mean_stat": [8, -12.0], "var_stat": [20, 1e2], "frame_num": 4}

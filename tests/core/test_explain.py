@@ -7,12 +7,12 @@ import pytest
 
 import dnnwrap as dw
 from dnnwrap.backends.cpu.backend import CpuBackend
-from dnnwrap.dtypes import FLOAT16
-from dnnwrap.graph.ops import Conv, Shape
-from dnnwrap.graph.window import LengthRule, Window
-from dnnwrap.planning.floors import floor_seconds, least_bytes, multiply_adds
-from dnnwrap.planning.reports import Ceilings
-from dnnwrap.planning.tasks import ConvTask, Epilogue, GapTask
+from dnnwrap.base.dtypes import FLOAT16
+from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.ir.window import LengthRule, Window
+from dnnwrap.lowering.tasks import ConvTask, Epilogue, GapTask
+from dnnwrap.tuning.reports import Ceilings
+from dnnwrap.tuning.roofline import floor_seconds, least_bytes, multiply_adds
 
 FIRST = ConvTask(Shape(1, 10, 1, 2), FLOAT16, Conv(2, 8, Window(3)), Epilogue(bias=True), unit=1)
 GAP = GapTask(Shape(1, 8, 1, 8), FLOAT16, LengthRule(), 1)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.planning.protocols import OutOfMemory, Rejected
+from dnnwrap.lowering.protocols import OutOfMemory, Rejected
 from tests.reference import assert_close
 from tests.toy_engines import EXPECTED, FIRST, WEIGHT, X
 
@@ -26,13 +26,13 @@ def layer(toy, tmp_path):
 
 
 def fail_to_build(toy, error):
-    recall, attempts = toy.recall, []
+    lookup, attempts = toy.lookup, []
 
     def build(owner):
         attempts.append(error)
         raise error
 
-    toy.recall = lambda *given: (found := recall(*given)) and replace(found, build=build)
+    toy.lookup = lambda *given: (found := lookup(*given)) and replace(found, build=build)
     return attempts
 
 
@@ -57,7 +57,7 @@ def test_a_lack_of_memory_is_held_against_no_candidate(toy, layer):
     fail_to_build(toy, OutOfMemory("full"))
     with pytest.raises(dw.DeviceError, match="full"):
         layer(X[:, :5])
-    del toy.recall
+    del toy.lookup
     assert_close(layer(X[:, :5]), EXPECTED[:, :3])
     assert toy.last_run == FIRST
 

@@ -8,7 +8,7 @@ import pytest
 import dnnwrap as dw
 from tests.reference import WENET, WHISPER
 
-GOOD = """\
+NORMAL = """\
 format: 1
 params: {width: 4}
 input: {axes: [time, freq], freq: 9}
@@ -47,11 +47,11 @@ def test_the_shipped_models():
 
 
 def test_input_channels_are_inferred(load):
-    assert shapes(load(GOOD)) == {"conv.weight": (4, 1, 3, 3), "out.weight": (2, 28)}
+    assert shapes(load(NORMAL)) == {"conv.weight": (4, 1, 3, 3), "out.weight": (2, 28)}
 
 
 def test_a_variant_overrides_parameters_and_finds_files_beside_itself(load, tmp_path):
-    (tmp_path / "base.yaml").write_text(GOOD)
+    (tmp_path / "base.yaml").write_text(NORMAL)
     variant = "format: 1\nextends: base.yaml\nparams: {width: 6}\nweights: my weights.npz\n"
     state = load(variant).state_dict()
     np.savez(tmp_path / "my weights.npz", **state)
@@ -105,7 +105,7 @@ def test_a_variant_overrides_parameters_and_finds_files_beside_itself(load, tmp_
 )
 def test_a_mistake_is_named_with_its_line(load, old, new, words):
     with pytest.raises(dw.InputError, match=re.escape(words)) as raised:
-        load(GOOD.replace(old, new))
+        load(NORMAL.replace(old, new))
     assert "model.yaml" in str(raised.value)
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.graph.window import LengthRule, Window
-from dnnwrap.planning.arena_layout import Lifetime, lay_out
-from dnnwrap.planning.tasks import ConvTask
+from dnnwrap.ir.window import LengthRule, Window
+from dnnwrap.lowering.memory_plan import Lifetime, lay_out
+from dnnwrap.lowering.tasks import ConvTask
 from tests.chains import chain
 
 
@@ -45,7 +45,7 @@ def test_joined_steps_never_take_more_arena_than_they_would_apart(toy):
         return fused(problem, workspace_limit) if problem[0].shape.channels == 64 else []
 
     toy.candidates = only_through_the_waist
-    toy.recall = lambda _, problem, engine, limit: next(iter(fused(problem, limit)), None)
+    toy.lookup = lambda _, problem, engine, limit: next(iter(fused(problem, limit)), None)
     widths = [8, 64, 8, 64, 8]
     with dw.Runtime("cpu", tune="heuristic", workspace_limit=256, arena_limit=20_000) as runtime:
         layers = (dw.Linear(*pair, bias=False) for pair in pairwise(widths))

@@ -8,19 +8,19 @@ from dataclasses import replace
 import pytest
 
 import dnnwrap as dw
-from dnnwrap import shipped
-from dnnwrap.formats import profile_file
-from dnnwrap.planning.contest import Pick
-from dnnwrap.planning.lessons import Lesson
-from dnnwrap.planning.tuner import Leg, Solution
+from dnnwrap.base import shipped
+from dnnwrap.io import profile_file
+from dnnwrap.tuning.autotune import TacticId
+from dnnwrap.tuning.records import TuningRecord
+from dnnwrap.tuning.tuner import GroupChoice, Partition
 
 H100 = shipped.yaml_files("config/profiles")["h100"].read_text()
-SOLUTION = Solution((Leg(0, "alone", (Pick("cudnn", "eng1_k2=3", False),)),))
+SOLUTION = Partition((GroupChoice(0, "alone", (TacticId("cudnn", "eng1_k2=3", False),)),))
 
 
 def with_lessons(count):
     made = (
-        Lesson(f"{n:064}", "it's: #1 é", ("a", "b"), "search", 3, [SOLUTION], {"plan": [256]})
+        TuningRecord(f"{n:064}", "it's: #1 é", ("a", "b"), "search", 3, [SOLUTION], {"plan": [256]})
         for n in range(count)
     )
     lessons = {lesson.digest: lesson for lesson in made}

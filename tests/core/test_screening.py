@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.planning.protocols import Rejected
+from dnnwrap.lowering.protocols import Rejected
 from tests import reference
 from tests.toy_engines import FIRST, MODEL, WEIGHT
 
@@ -32,7 +32,7 @@ def run_graph(runtime, rows):
 
 @pytest.mark.parametrize("tune", TUNES)
 def test_a_candidate_is_screened_before_its_trial(toy, convolve, tune):
-    toy.screen = refuse
+    toy.validate = refuse
     convolve(4, tune=tune)
     assert (toy.built[0], toy.last_run) == (FIRST, None)
 
@@ -43,7 +43,7 @@ def test_a_winner_is_screened_again_when_it_compiles_for_another_size(toy, tmp_p
     with dw.Runtime("cpu", tune=tune, search_trials=0, cache_dir=tmp_path) as runtime:
         run_graph(runtime, 101)
         assert toy.last_run == FIRST
-        toy.screen, toy.last_run = refuse, None
+        toy.validate, toy.last_run = refuse, None
         run_graph(runtime, 102)
     assert toy.last_run is None
 
@@ -53,7 +53,7 @@ def test_a_stored_plan_is_screened_without_compiling_again(toy, tmp_path):
     with dw.Runtime("cpu", tune="measure", cache_dir=tmp_path) as runtime:
         run_graph(runtime, 101)
     assert toy.last_run == FIRST
-    toy.screen, toy.last_run, toy.built = refuse, None, []
+    toy.validate, toy.last_run, toy.built = refuse, None, []
     with dw.Runtime("cpu", tune="measure", cache_dir=tmp_path) as runtime:
         run_graph(runtime, 101)
     assert (toy.restored, toy.built, toy.last_run) == ([FIRST], [], None)
@@ -63,7 +63,7 @@ def test_a_stored_plan_is_screened_without_compiling_again(toy, tmp_path):
 def test_only_the_calling_thread_screens_what_workers_compile(toy, path, tmp_path, tune):
     """On a GPU, screening uses the one stream and the one cuDNN handle."""
     screeners, caller = set(), threading.current_thread()
-    toy.compiling, toy.screen = "toy", lambda stream: screeners.add(threading.current_thread())
+    toy.compiling, toy.validate = "toy", lambda stream: screeners.add(threading.current_thread())
     with dw.Runtime("cpu", tune=tune, search_trials=0, cache_dir=tmp_path) as runtime:
         dw.load(path, "random", runtime=runtime).warmup(batch=4, length=300)
     assert toy.threads - {caller}
@@ -73,8 +73,8 @@ def test_only_the_calling_thread_screens_what_workers_compile(toy, path, tmp_pat
 def test_a_refusal_does_not_make_a_warmup_build_its_other_plans_again(toy, path, tmp_path):
     toy.compiling, toy.serialize = "toy", lambda: b"compiled"
     restored = []
-    for screen in (toy.screen, toy.screen, refuse):  # the first tunes and compiles
-        toy.screen, toy.restored = screen, []
+    for validate in (toy.validate, toy.validate, refuse):  # the first tunes and compiles
+        toy.validate, toy.restored = validate, []
         with dw.Runtime("cpu", tune="measure", cache_dir=tmp_path) as runtime:
             dw.load(path, "random", runtime=runtime).warmup(batch=1, length=1000)
         restored.append(len(toy.restored))

@@ -9,8 +9,8 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.backends.cpu.provider import NumPyProvider
-from dnnwrap.planning.protocols import OutOfMemory, Prospect, Rejected
-from dnnwrap.planning.tasks import ConvTask
+from dnnwrap.lowering.protocols import OutOfMemory, Priority, Rejected
+from dnnwrap.lowering.tasks import ConvTask
 from tests import reference
 from tests.chains import chain
 from tests.toy_engines import BEST, EXPECTED, FIRST, WEIGHT, X, engines, records
@@ -116,7 +116,7 @@ def test_a_trial_that_ruins_the_device_ends_the_search_once(toy, convolve, log, 
 
 def test_with_nothing_valid_the_last_resort_runs_or_the_error_says_why(toy, convolve, monkeypatch):
     def last_resorts(*arguments):
-        return [replace(each, prospect=Prospect.LAST_RESORT) for each in offered(*arguments)]
+        return [replace(each, priority=Priority.LAST_RESORT) for each in offered(*arguments)]
 
     def no_convolutions(*arguments):
         return [each for each in offered(*arguments) if each.engine != "gemm"]
@@ -156,7 +156,7 @@ def test_a_fused_problems_trial_keeps_its_links_within_the_limit(toy, monkeypatc
         return real(backend, owner, nbytes)
 
     toy.candidates = fused
-    toy.recall = lambda _, problem, engine, limit: next(iter(fused(problem, limit)), None)
+    toy.lookup = lambda _, problem, engine, limit: next(iter(fused(problem, limit)), None)
     limit, live, peaks, real = 200_000, [], [], CpuBackend.allocate
     settings = {"arena_limit": limit, "search_log": log, "cache_dir": tmp_path}
     with dw.Runtime("cpu", tune="search", workspace_limit=4096, **settings) as runtime:

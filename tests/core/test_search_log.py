@@ -9,7 +9,7 @@ import pytest
 
 import dnnwrap as dw
 from dnnwrap.backends.cpu.backend import CpuBackend
-from dnnwrap.planning import search_log
+from dnnwrap.tuning import search_log
 from tests.toy_engines import FIRST, engines, records
 
 
@@ -82,7 +82,7 @@ def test_a_damaged_log_loses_only_what_is_damaged(toy, convolve, log, change, lo
 
 def test_writers_that_share_a_log_lose_nothing(log):
     program = (
-        "import sys, dnnwrap; from dnnwrap.planning.search_log import Result, SearchLog\n"
+        "import sys, dnnwrap; from dnnwrap.tuning.search_log import Result, SearchLog\n"
         "runtime = dnnwrap.Runtime(tune='search', search_log=sys.argv[1])\n"
         "log = SearchLog(runtime.settings, runtime.store)\n"
         "for n in range(500):\n"

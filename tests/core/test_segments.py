@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
-from dnnwrap.formats.audio import recording
-from dnnwrap.formats.audio.reader import Reader
-from dnnwrap.formats.audio.recording import Segment
+from dnnwrap.io.audio import recording
+from dnnwrap.io.audio.reader import Reader
+from dnnwrap.io.audio.recording import Segment
 from tests.corpora import small
 from tests.recordings import WAVEFORM, by_libsndfile, encoded, samples_of, speech
 from tests.reference import assert_close, f64

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import dnnwrap as dw
-from dnnwrap import shipped
-from dnnwrap.settings import NAMES, Settings, read_file
+from dnnwrap.base import shipped
+from dnnwrap.base.settings import NAMES, Settings, read_file
 
 
 @pytest.mark.parametrize(

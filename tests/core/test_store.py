@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.planning import store as module
-from dnnwrap.planning.store import Store
+from dnnwrap.tuning import store as module
+from dnnwrap.tuning.store import Store
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_dead_writers_file_is_swept_and_clear_spares_other_files(store):
 
 def test_processes_that_write_one_entry_never_show_a_mixture(store):
     program = (
-        "import sys, pathlib; from dnnwrap.planning.store import Store\n"
+        "import sys, pathlib; from dnnwrap.tuning.store import Store\n"
         "store = Store(pathlib.Path(sys.argv[1]))\n"
         "for _ in range(100):\n"
         "    store.write('plan', 0, '', sys.argv[2].encode() * 200_000)\n"

@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dnnwrap.planning.store import Store
+from dnnwrap.tuning.store import Store
 
 START = """
 import os, pathlib, resource, signal, sys
-from dnnwrap.planning.store import Store
+from dnnwrap.tuning.store import Store
 
 store = Store(pathlib.Path(sys.argv[1]))
 """

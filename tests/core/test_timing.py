@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dnnwrap.planning.timing import race
+from dnnwrap.tuning.timing import benchmark
 
 
 @pytest.mark.parametrize(
@@ -14,10 +14,10 @@ from dnnwrap.planning.timing import race
 def test_a_time_is_the_median_unless_other_work_stretched_it(microseconds, expected):
     times = cycle(microseconds)
     backend = SimpleNamespace(time=lambda *_: next(times) / 1e6)
-    assert race(backend, [None], [], replayed=False) == [pytest.approx(expected / 1e6)]
+    assert benchmark(backend, [None], [], replayed=False) == [pytest.approx(expected / 1e6)]
 
 
 def test_one_stretched_time_does_not_put_the_fastest_out_of_the_race():
     fast, slow = chain([2e-3], repeat(1e-4)), repeat(2e-4)
     backend = SimpleNamespace(time=lambda times, _: next(times))
-    assert race(backend, [fast, slow], [], replayed=False) == [1e-4, 2e-4]
+    assert benchmark(backend, [fast, slow], [], replayed=False) == [1e-4, 2e-4]

@@ -10,20 +10,20 @@ from pathlib import Path
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.backends.cuda.cudnn import distant, distant_helper, engines, library
+from dnnwrap.backends.cuda.cudnn import deviceless, deviceless_helper, engines, library
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.backends.cuda.traits import Versions
-from dnnwrap.dtypes import FLOAT16
-from dnnwrap.formats import profile_file
-from dnnwrap.graph.ops import Conv, Shape
-from dnnwrap.graph.window import Window
-from dnnwrap.planning import lessons
-from dnnwrap.planning.contest import Pick
-from dnnwrap.planning.forecast.plans import Draft
-from dnnwrap.planning.store import Store
-from dnnwrap.planning.tasks import ConvTask, Epilogue
-from dnnwrap.planning.tuner import Leg, Solution
-from dnnwrap.settings import Settings
+from dnnwrap.base.dtypes import FLOAT16
+from dnnwrap.base.settings import Settings
+from dnnwrap.io import profile_file
+from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.tasks import ConvTask, Epilogue
+from dnnwrap.tools.audit.abstract_plan import AbstractPlan
+from dnnwrap.tuning import records
+from dnnwrap.tuning.autotune import TacticId
+from dnnwrap.tuning.store import Store
+from dnnwrap.tuning.tuner import GroupChoice, Partition
 
 H100 = profile_file.read("h100")
 LIMIT = Settings().workspace_limit
@@ -46,22 +46,24 @@ def wenet(batch, length, profile="h100", dtype="float16", **others):
 
 def draft_of(name, bucket):
     program = dw.load(name, "random", "float16", device="cpu").dense_work().program
-    return Draft(program, program.packed_signature(bucket), Settings())
+    return AbstractPlan(program, program.packed_signature(bucket), Settings())
 
 
 def teach(folder, draft, picks, cudnn_version, workspaces=None):
     """Fill a store as a runtime on the card would, with these winners."""
     identity = Versions(cudnn_version, "13.0").identity(H100.name)
-    key = lessons.class_key(draft.entries, draft.size_class, LIMIT)
-    solution = Solution(tuple(Leg(index, "alone", (pick,)) for index, pick in enumerate(picks)))
-    digest = lessons.class_digest(identity, Settings(), key)
-    lesson = lessons.Lesson(digest, "a test", identity, "measure", 0, [solution])
-    lessons.save(Store(folder), lesson)
+    key = records.class_key(draft.entries, draft.size_class, LIMIT)
+    solution = Partition(
+        tuple(GroupChoice(index, "alone", (pick,)) for index, pick in enumerate(picks))
+    )
+    digest = records.class_digest(identity, Settings(), key)
+    lesson = records.TuningRecord(digest, "a test", identity, "measure", 0, [solution])
+    records.save(Store(folder), lesson)
     if workspaces:
-        plan = lessons.plan_digest(
+        plan = records.plan_digest(
             lesson, [each.task.shape for each in draft.entries], LIMIT, solution
         )
-        lessons.save_workspaces(Store(folder), lesson, plan, workspaces, trim=False)
+        records.save_workspaces(Store(folder), lesson, plan, workspaces, trim=False)
 
 
 def has_clusters(offer):
@@ -71,8 +73,8 @@ def has_clusters(offer):
 def hungriest_picks(cudnn, draft, prefer=lambda offer: True):
     offers = [cudnn.candidates((entry.task,), LIMIT) for entry in draft.entries[1:-1]]
     convs = [max(each, key=lambda offer: (prefer(offer), offer.workspace)) for each in offers]
-    ends = Pick("kernels", "pack", False), Pick("kernels", "unpack(steps=1)", False)
-    return [ends[0], *map(Pick.of, convs), ends[1]], [0, *(each.workspace for each in convs), 0]
+    ends = TacticId("kernels", "pack", False), TacticId("kernels", "unpack(steps=1)", False)
+    return [ends[0], *map(TacticId.of, convs), ends[1]], [0, *(each.workspace for each in convs), 0]
 
 
 def test_a_smaller_workspace_limit_changes_the_engine(cudnn):
@@ -122,7 +124,7 @@ def test_more_helpers_give_the_same_answers(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     alone = wenet(1, (100, 250))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
-    monkeypatch.setattr(distant, "_QUESTIONS_A_HELPER", 1)
+    monkeypatch.setattr(deviceless, "_QUESTIONS_A_HELPER", 1)
     assert wenet(1, (100, 250)) == alone
 
 
@@ -158,7 +160,7 @@ def test_a_workspace_is_not_under_what_the_card_was_seen_to_take(cudnn):
     conv = Conv(1024, 1024, Window(3, 2, 1, 1, 1))
     problem = (ConvTask(Shape(1, 96, 1, 1024), FLOAT16, conv, Epilogue(bias=True)),)
     engine = "eng41_k2=5_k13=1_k18=0_k25=0_k27=2_k28=4"
-    [(_, workspace, is_bound)] = distant_helper._answer(cudnn, 132, problem, engine, LIMIT)
+    [(_, workspace, is_bound)] = deviceless_helper._answer(cudnn, 132, problem, engine, LIMIT)
     assert workspace > 1 << 20 and is_bound
 
 
@@ -172,7 +174,7 @@ def test_workspaces_hold_though_cudnn_takes_the_card_for_a_smaller_one(cudnn, gr
             conv = Conv(1024, 1024, Window(3), groups=groups)
             problem = (ConvTask(Shape(1, rows, 1, 1024), FLOAT16, conv),)
             for offer in cudnn.candidates(problem, limit):
-                [(_, told, is_bound)] = distant_helper._answer(
+                [(_, told, is_bound)] = deviceless_helper._answer(
                     misled, 132, problem, offer.engine, limit
                 )
                 assert offer.workspace <= told <= limit

@@ -16,8 +16,9 @@ import dnnwrap as dw
 from dnnwrap.backends.cuda.compiler import Kernel, compile_kernel, cuda_core
 from dnnwrap.backends.cuda.driver import USUAL_STACK_BYTES, DeviceFacts
 from dnnwrap.backends.cuda.kernels import probe, provider
-from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
-from dnnwrap.graph.ops import (
+from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
+from dnnwrap.base.promotion import ELEMENTS
+from dnnwrap.ir.ops import (
     ACTIVATIONS,
     BatchNorm,
     Conv,
@@ -26,17 +27,17 @@ from dnnwrap.graph.ops import (
     LayerNorm,
     MaxPool,
     Pad,
+    PartialStats,
     Shape,
-    Tally,
 )
-from dnnwrap.graph.window import LengthRule, Window
-from dnnwrap.planning import maps
-from dnnwrap.planning.tasks import (
-    Access,
+from dnnwrap.ir.window import LengthRule, Window
+from dnnwrap.lowering import maps
+from dnnwrap.lowering.tasks import (
     ConvTask,
     Epilogue,
     GapTask,
     GroupNormTask,
+    MemoryFormat,
     MoveTask,
     OpTask,
     PackTask,
@@ -44,7 +45,6 @@ from dnnwrap.planning.tasks import (
     TallyTask,
     UnpackTask,
 )
-from dnnwrap.promotion import ELEMENTS
 from tests import sources
 
 FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
@@ -100,8 +100,8 @@ def kernels():
         (MoveTask(WIDE, FLOAT32, FLOAT32, epilogue=Epilogue(activation=a)),) for a in ACTIVATIONS
     ]
     problems += [(GroupNormTask(WIDE, FLOAT16, GroupNorm(256, 1, 1e-5)),)]
-    problems += [(TallyTask(WIDE, FLOAT16, Tally(256, 256, 1e-5)),)]
-    problems += [(MoveTask(WIDE, dtype, INT8, Access.PLANAR),) for dtype in (INT8, INT32)]
+    problems += [(TallyTask(WIDE, FLOAT16, PartialStats(256, 256, 1e-5)),)]
+    problems += [(MoveTask(WIDE, dtype, INT8, MemoryFormat.PLANAR),) for dtype in (INT8, INT32)]
     problems += [(ConvTask(WIDE, INT8, Conv(256, 256, groups=2), FULL),)]
     found = [probe.kernel(function, INT8, FULL) for function in ("fill", "sample")]
     for dtype in (FLOAT32, FLOAT16, BFLOAT16):
@@ -111,7 +111,9 @@ def kernels():
             (GapTask(WIDE, dtype, LengthRule(), 1),),
             (UnpackTask(WIDE, dtype, FULL, True),),
         ]
-        problems += [(MoveTask(WIDE, dtype, dtype, Access.PLANAR, normalize=True, epilogue=FULL),)]
+        problems += [
+            (MoveTask(WIDE, dtype, dtype, MemoryFormat.PLANAR, normalize=True, epilogue=FULL),)
+        ]
         ops = (Glu(), BatchNorm(256), LayerNorm(256, 1e-5), MaxPool(Window(3)), Pad())
         problems += [(OpTask(WIDE, dtype, op, FULL),) for op in ops]
         problems += [

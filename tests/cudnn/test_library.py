@@ -21,10 +21,10 @@ import dnnwrap as dw
 from dnnwrap.backends.cuda.cudnn import engines, library
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.dtypes import FLOAT16
-from dnnwrap.formats import profile_file
-from dnnwrap.graph.ops import Conv, Shape
-from dnnwrap.planning.tasks import ConvTask
-from dnnwrap.settings import Settings
+from dnnwrap.io import profile_file
+from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.base.settings import Settings
 
 try:
     with ExitStack() as owner:

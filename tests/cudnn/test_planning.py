@@ -10,16 +10,16 @@ import dnnwrap as dw
 from dnnwrap.backends.cuda.cudnn import descriptors, engines, library, operation_graph
 from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
-from dnnwrap.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
-from dnnwrap.formats import profile_file
-from dnnwrap.graph.ops import ACTIVATIONS, Conv, Shape
-from dnnwrap.graph.window import Window
-from dnnwrap.planning.program import Signature
-from dnnwrap.planning.protocols import OutOfMemory
-from dnnwrap.planning.routes import routes
-from dnnwrap.planning.schedule import schedule
-from dnnwrap.planning.tasks import ConvTask, Epilogue, Spec, StatisticsTask
-from dnnwrap.settings import Settings
+from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
+from dnnwrap.base.settings import Settings
+from dnnwrap.io import profile_file
+from dnnwrap.ir.ops import ACTIVATIONS, Conv, Shape
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.fusion_options import fusion_options
+from dnnwrap.lowering.program import Signature
+from dnnwrap.lowering.protocols import OutOfMemory
+from dnnwrap.lowering.schedule import schedule
+from dnnwrap.lowering.tasks import ConvTask, Epilogue, StatisticsTask, TensorSpec
 
 H100 = profile_file.read("h100").gpu.cudnn_description
 LIMIT = 64 << 20
@@ -61,9 +61,9 @@ def test_a_users_activation_is_left_to_our_kernels(h100):
 @pytest.mark.parametrize("name", [summary.name for summary in dw.list_models()])
 def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
     program = dw.load(name, "random", dtype, device="cpu").dense_work().program
-    image = Signature(program.token, (Spec(Shape(4, 64, 64, 3), program.dtype),))
+    image = Signature(program.token, (TensorSpec(Shape(4, 64, 64, 3), program.dtype),))
     entries = schedule(program, program.packed_signature(512) if program.packer else image)
-    problems = {run.problem for route in routes(entries) for run in route.runs()}
+    problems = {run.problem for route in fusion_options(entries) for run in route.runs()}
     tasks = [task for task, *rest in problems if isinstance(task, ConvTask) and not rest]
     assert len(tasks) >= 4
     for task in tasks:
@@ -119,7 +119,7 @@ def test_an_engine_is_recalled_at_another_size_and_its_plan_survives_as_json(h10
     name = provider.candidates((ConvTask(SHAPE, FLOAT16, CONV, FUSED),), LIMIT)[0].engine
     task = ConvTask(other, FLOAT16, CONV, FUSED)
     with ExitStack() as owner:
-        recalled = provider.recall(owner, (task,), name, LIMIT)
+        recalled = provider.lookup(owner, (task,), name, LIMIT)
         config = engines.configure(owner, h100, task, engines.Engine.named(name)).config
         saved = engines.serialize_plan(engines.build_plan(owner, h100, config))
         assert (
@@ -140,7 +140,7 @@ def test_another_setting_of_an_engines_knobs_is_recalled_and_planned(h100):
         for value in values
     }
     with ExitStack() as owner:
-        valid = {name for name in names if provider.recall(owner, (task,), name, LIMIT)}
+        valid = {name for name in names if provider.lookup(owner, (task,), name, LIMIT)}
         assert {first} < valid < names
         other = min(valid - {first})
         assert provider.space((task,), other).name(space.setting) == first
@@ -173,7 +173,7 @@ def test_a_huge_range_is_thinned(h100, monkeypatch):
 def test_a_name_that_is_no_engines_has_no_candidate_and_no_knobs(h100, name):
     provider, problem = CudnnProvider(h100, Settings()), (ConvTask(SHAPE, FLOAT16, CONV, FUSED),)
     with ExitStack() as owner:
-        assert provider.recall(owner, problem, name, LIMIT) is None
+        assert provider.lookup(owner, problem, name, LIMIT) is None
     assert provider.space(problem, name) is None
 
 
@@ -198,7 +198,7 @@ def test_every_descriptor_is_released(monkeypatch):
         h100 = engines.Profile(owner, H100)
         assert_plans(h100, ConvTask(SHAPE, FLOAT16, CONV, FUSED))
         task = ConvTask(SHAPE, FLOAT16, CONV)
-        assert CudnnProvider(h100, Settings()).recall(owner, (task,), "eng9999", LIMIT) is None
+        assert CudnnProvider(h100, Settings()).lookup(owner, (task,), "eng9999", LIMIT) is None
     created, destroyed = calls.values()
     assert created == destroyed > 0
 

@@ -17,12 +17,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dnnwrap import arrays
 from dnnwrap.backends import devices
 from dnnwrap.backends.cuda import compiler, driver, graphs
 from dnnwrap.backends.cuda.backend import CudaBackend
 from dnnwrap.backends.cuda.kernels import provider
 from dnnwrap.backends.user_code import text
+from dnnwrap.base import arrays
 
 # Few multiprocessors, so that small tensors already give each block several tiles.
 GPU = driver.DeviceFacts("emulated H100", (9, 0), 1 << 32, 4, 227 << 10)
@@ -43,7 +43,7 @@ class DeviceArray(np.ndarray):
     """`array.view(DeviceArray)` is on the emulated GPU."""
 
 
-class _DeviceKind(arrays.Kind):
+class _DeviceKind(arrays.ArrayAdapter):
     def view(self, array):
         return self._strided(array, 0, array.ctypes.data)
 

@@ -7,13 +7,13 @@ import pytest
 
 import dnnwrap as dw
 from dnnwrap.backends import devices
-from dnnwrap.graph.ops import Conv, Shape
-from dnnwrap.graph.window import Window
-from dnnwrap.planning import rounds
-from dnnwrap.planning.protocols import Rejected
-from dnnwrap.planning.tasks import ConvTask, Epilogue, UnpackTask
-from dnnwrap.planning.trial import Trial
-from dnnwrap.settings import Settings
+from dnnwrap.base.settings import Settings
+from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.protocols import Rejected
+from dnnwrap.lowering.tasks import ConvTask, Epilogue, UnpackTask
+from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs
 from tests import reference
 from tests.reference import DTYPES, assert_close, normal, weight_and_bias
 
@@ -32,14 +32,14 @@ def read(backend, trial, task, role):
     values = np.empty(spec.shape, spec.dtype)
     address = trial.addresses[trial.places[0][role].slot]
     if role == "y" and isinstance(task, UnpackTask):
-        address = rounds.read(address)[1][0].piece.target
+        address = segment_table.read(address)[1][0].piece.target
     backend.read(address, values, backend.stream)
     return values.transpose(0, 3, 1, 2)
 
 
 def tensors_after(backend, task, candidate):
     with ExitStack() as owner:
-        trial = Trial(backend, owner, (task,), candidate.workspace)
+        trial = BenchmarkInputs(backend, owner, (task,), candidate.workspace)
         launch = candidate.build(owner).bind(trial.places, trial.workspace_slot)
         launch(trial.addresses, backend.stream)
         return [read(backend, trial, task, role) for role in task.operands()]
@@ -78,7 +78,7 @@ def test_the_probe_passes_just_the_engines_that_keep_nan(backend):
     verdicts = []
     for candidate in backend.providers[1].candidates((task,), 64 << 20):
         with ExitStack() as owner:
-            trial = Trial(backend, owner, (task,), candidate.workspace)
+            trial = BenchmarkInputs(backend, owner, (task,), candidate.workspace)
             try:
                 operation = candidate.build(owner)
             except Rejected:

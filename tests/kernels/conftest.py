@@ -10,7 +10,7 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.kernels import provider
-from dnnwrap.planning.tasks import ConvTask
+from dnnwrap.lowering.tasks import ConvTask
 from tests import emulator
 
 FOR_SM_90 = {"hopper_gemm", "separable", "stem_gemm", "stem_separable"}

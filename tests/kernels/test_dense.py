@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
-from dnnwrap.arrays import to_numpy
+from dnnwrap.base.arrays import to_numpy
 from tests import emulator, reference
 from tests.reference import ACTIVATIONS, DTYPES, assert_close, f64, normal, weight_and_bias
 from tests.stacks import INPUTS, Stack

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
 from dnnwrap.backends.cuda import driver, graphs
-from dnnwrap.planning.protocols import OutOfMemory
+from dnnwrap.lowering.protocols import OutOfMemory
 from tests import emulator
 from tests.reference import assert_close, normal
 

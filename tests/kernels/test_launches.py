@@ -9,7 +9,7 @@ import dnnwrap as dw
 from dnnwrap.backends.cuda import driver, tensor_maps
 from dnnwrap.backends.cuda.compiler import Loader
 from dnnwrap.backends.cuda.kernels import upload
-from dnnwrap.planning.protocols import OutOfMemory, Rejected
+from dnnwrap.lowering.protocols import OutOfMemory, Rejected
 
 pytestmark = pytest.mark.gpu
 

@@ -7,13 +7,13 @@ import pytest
 
 import dnnwrap as dw
 from dnnwrap.backends import devices
-from dnnwrap.dtypes import BFLOAT16, FLOAT16
-from dnnwrap.graph.ops import Conv, Shape
-from dnnwrap.graph.window import Window
-from dnnwrap.planning.protocols import Rejected
-from dnnwrap.planning.tasks import ConvTask, Epilogue, MoveTask
-from dnnwrap.planning.trial import Trial
-from dnnwrap.settings import Settings
+from dnnwrap.base.dtypes import BFLOAT16, FLOAT16
+from dnnwrap.base.settings import Settings
+from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.protocols import Rejected
+from dnnwrap.lowering.tasks import ConvTask, Epilogue, MoveTask
+from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs
 
 SHAPE, CONV = Shape(2, 5, 6, 12), Conv(12, 8, Window(3, 1, 1, 0, 1), Window(2, 2, 2, 0, 2))
 
@@ -23,10 +23,10 @@ class Bench:
         self.backend, self.owner = backend, owner
 
     def built(self, task, engine):
-        return self.backend.providers[0].recall(self.owner, (task,), engine, 0).build(self.owner)
+        return self.backend.providers[0].lookup(self.owner, (task,), engine, 0).build(self.owner)
 
     def probe(self, task, bind):
-        trial = Trial(self.backend, self.owner, (task,), 0)
+        trial = BenchmarkInputs(self.backend, self.owner, (task,), 0)
         launch = bind(trial.places, trial.workspace_slot)
         for _ in range(2):  # it must leave the trial fit for the next candidate
             self.backend._probe.check(task, launch, trial.places[0], trial.addresses, False)

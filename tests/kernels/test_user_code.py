@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
-from dnnwrap.arrays import to_numpy
-from dnnwrap.promotion import ELEMENTS
+from dnnwrap.base.arrays import to_numpy
+from dnnwrap.base.promotion import ELEMENTS
 from tests import reference, sources
 from tests.graphs import RandomGraph, channels_last
 from tests.reference import DTYPES, assert_close, f64, normal, weight_and_bias

@@ -17,7 +17,7 @@ import transformers
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
-from dnnwrap.formats.checkpoints import open_checkpoint
+from dnnwrap.io.checkpoints import open_checkpoint
 from tests.checkpoint_files import read_all
 from tests.reference import wenet_checkpoint
 

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import dnnwrap as dw
-from dnnwrap import settings
+from dnnwrap.base import settings
 from tests import manual
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dnnwrap as dw
-from dnnwrap import promotion
+from dnnwrap.base import promotion
 from tests import sources
 
 DTYPES = [getattr(torch, name) for name in promotion.ELEMENTS]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import dnnwrap as dw
-from dnnwrap import settings
+from dnnwrap.base import settings
 from tests.reference import DTYPES, assert_close, f64, normal
 from tests.upstream import references
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap import arrays
 from dnnwrap.backends.cpu.provider import NumPyProvider
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import LimitError
-from dnnwrap.planning.protocols import Launch, Provider
-from dnnwrap.planning.store import Store
-from dnnwrap.settings import format_size
+from dnnwrap.base import arrays
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import LimitError
+from dnnwrap.base.settings import format_size
+from dnnwrap.lowering.protocols import Launch, Provider
+from dnnwrap.tuning.store import Store
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value, unnamed before Python 3.13
 

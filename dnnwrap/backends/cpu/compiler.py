@@ -17,11 +17,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dnnwrap.backends.user_code import text
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import DeviceError
-from dnnwrap.graph.function import Function
-from dnnwrap.planning.lru import LRU
-from dnnwrap.planning.store import Store
+from dnnwrap.base.caches import LRU
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import DeviceError
+from dnnwrap.ir.function import Function
+from dnnwrap.tuning.store import Store
 
 _LOOP = Path(__file__).with_name("loop.cpp")
 _USUAL = ("c++", "g++", "clang++")

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors, Tile
 from dnnwrap.backends.cpu.windows import windows_of
-from dnnwrap.dtypes import DType
-from dnnwrap.graph.ops import Conv
-from dnnwrap.planning.tasks import ConvTask
+from dnnwrap.base import dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.ir.ops import Conv
+from dnnwrap.lowering.tasks import ConvTask
 
 _TILE_BYTES = 1 << 20  # stays in the cache between the product and the epilogue
 _GEMM_PIXELS = 1024  # with fewer, BLAS spends its time repacking the weights

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cpu.compiler import Loop
-from dnnwrap.dtypes import DType
-from dnnwrap.graph.function import Function
-from dnnwrap.planning.tasks import Epilogue
+from dnnwrap.base import dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.ir.function import Function
+from dnnwrap.lowering.tasks import Epilogue
 
 Array = NDArray[Any]
 Tile = tuple[slice, slice]  # of the batch and of the rows

@@ -6,9 +6,9 @@ import numpy as np
 
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors, Tile
-from dnnwrap.graph.ops import GroupNorm, Tally
-from dnnwrap.planning import rounds
-from dnnwrap.planning.tasks import GroupNormTask, TallyTask
+from dnnwrap.ir.ops import GroupNorm, PartialStats
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.tasks import GroupNormTask, TallyTask
 
 
 def group_norm(task: GroupNormTask, tensors: Tensors) -> None:
@@ -24,7 +24,7 @@ def group_norm(task: GroupNormTask, tensors: Tensors) -> None:
 
 def tally(task: TallyTask, tensors: Tensors) -> None:
     x, totals = tensors["x"], tensors["totals"][0, 0]
-    _, [(piece, *_)] = rounds.read(tensors["table"].ctypes.data)
+    _, [(piece, *_)] = segment_table.read(tensors["table"].ctypes.data)
     window = _totals(task.op, x, 0, range(piece.skip, piece.skip + piece.valid))
     totals[...] = totals + window if piece.position else window
     pixels = (piece.position + piece.valid) * x.shape[2]
@@ -37,7 +37,9 @@ def _items(task: GroupNormTask, tensors: Tensors) -> list[tuple[int, range]]:
         return [(item, range(task.shape.rows)) for item in range(task.shape.batch)]
     return [
         (0, range(start * task.unit, start * task.unit + task.rule(piece.length)))
-        for piece, start, _ in rounds.items(*rounds.read(tensors["table"].ctypes.data))
+        for piece, start, _ in segment_table.items(
+            *segment_table.read(tensors["table"].ctypes.data)
+        )
         if piece.length
     ]
 
@@ -48,7 +50,7 @@ def _tiles(x: Array, item: int, rows: range) -> Iterator[Tile]:
         yield slice(item, item + 1), slice(row, min(row + step, rows.stop))
 
 
-def _totals(op: GroupNorm | Tally, x: Array, item: int, rows: range) -> Array:
+def _totals(op: GroupNorm | PartialStats, x: Array, item: int, rows: range) -> Array:
     totals = np.zeros((2, op.channels))
     for tile in _tiles(x, item, rows):
         values = x[tile].reshape(-1, op.channels).astype(np.float64)
@@ -56,7 +58,9 @@ def _totals(op: GroupNorm | Tally, x: Array, item: int, rows: range) -> Array:
     return totals.reshape(2, op.groups, -1).sum(axis=2)
 
 
-def _statistics(op: GroupNorm | Tally, totals: Array, pixels: int, tensors: Tensors) -> Array:
+def _statistics(
+    op: GroupNorm | PartialStats, totals: Array, pixels: int, tensors: Tensors
+) -> Array:
     """Each channel's mean, and the factor that follows it."""
     width = op.channels // op.groups
     mean, square = np.repeat(totals, width, axis=1) / (pixels * width)

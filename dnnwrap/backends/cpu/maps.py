@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dnnwrap import arrays, dtypes, promotion
 from dnnwrap.backends.cpu.compiler import Compiler
 from dnnwrap.backends.cpu.epilogue import Array
-from dnnwrap.dtypes import DType
-from dnnwrap.graph import function as functions
-from dnnwrap.planning.protocols import Launch, Operation, Places
-from dnnwrap.planning.tasks import MapTask
+from dnnwrap.base import arrays, dtypes, promotion
+from dnnwrap.base.dtypes import DType
+from dnnwrap.ir import function as functions
+from dnnwrap.lowering.protocols import Executable, Launch, TensorArgs
+from dnnwrap.lowering.tasks import MapTask
 
 _CHUNK = 1 << 15
 _UFUNCS: dict[str, Callable[..., object]] = {
@@ -20,7 +20,7 @@ _UFUNCS: dict[str, Callable[..., object]] = {
 }
 
 
-def operation(task: MapTask, compiler: Compiler) -> Operation:
+def operation(task: MapTask, compiler: Compiler) -> Executable:
     function, computed = task.function, promotion.computed_in(task.dtype)
     compute: Callable[[Sequence[Array], Sequence[int]], None]
     if ufunc := _UFUNCS.get(function.source):
@@ -31,7 +31,7 @@ def operation(task: MapTask, compiler: Compiler) -> Operation:
     else:
         compute = compiler.loop(function, computed)
 
-    def bind(places: Places, workspace_slot: int) -> Launch:
+    def bind(places: TensorArgs, workspace_slot: int) -> Launch:
         [by_role] = places
         slots = [by_role[role].slot for role in task.roles]
 
@@ -45,7 +45,7 @@ def operation(task: MapTask, compiler: Compiler) -> Operation:
 
         return launch
 
-    return Operation(bind)
+    return Executable(bind)
 
 
 def _run(

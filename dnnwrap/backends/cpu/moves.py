@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors
-from dnnwrap.planning import rounds
-from dnnwrap.planning.tasks import GapTask, MoveTask, PackTask, UnpackTask
+from dnnwrap.base import arrays, dtypes
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.tasks import GapTask, MoveTask, PackTask, UnpackTask
 
 
 def move(task: MoveTask, tensors: Tensors) -> None:
@@ -19,15 +19,15 @@ def move(task: MoveTask, tensors: Tensors) -> None:
 
 def pack(task: PackTask, tensors: Tensors) -> None:
     address, y = tensors["x"].ctypes.data, tensors["y"][0]
-    header, segments = rounds.read(address)
+    header, segments = segment_table.read(address)
     if "table" in tensors:
-        words = (rounds.table_words(header.segments),)
+        words = (segment_table.table_words(header.segments),)
         tensors["table"].ravel()[: words[0]] = arrays.at_address(address, words, (1,), dtypes.INT64)
     y[...] = 0  # what the arena held could be denormal, which is slow
     inner = y[0].size
-    for piece, start, item in rounds.items(header, segments):
+    for piece, start, item in segment_table.items(header, segments):
         rows, kept = y[start * task.unit :][: piece.length], piece.history_rows
-        dtype = rounds.SOURCE_TYPES[piece.type]
+        dtype = segment_table.SOURCE_TYPES[piece.type]
         source = piece.source + item * header.strides.source_item + kept * piece.row_stride
         strides = (piece.row_stride // dtype.itemsize, piece.inner_stride // dtype.itemsize)
         history = arrays.at_address(piece.history, (kept, inner), (inner, 1), dtypes.FLOAT32)
@@ -39,11 +39,11 @@ def pack(task: PackTask, tensors: Tensors) -> None:
 def unpack(task: UnpackTask, tensors: Tensors) -> None:
     x = tensors["x"]
     # A GPU reads a table of several segments from the arena, where it has to have survived.
-    header, segments = rounds.read(tensors["y"].ctypes.data)
+    header, segments = segment_table.read(tensors["y"].ctypes.data)
     if header.segments > 1:
-        _, segments = rounds.read(tensors["table"].ctypes.data)
+        _, segments = segment_table.read(tensors["table"].ctypes.data)
     strides = tuple(stride // task.dtype.itemsize for stride in header.strides[2:5])
-    for piece, start, item in rounds.items(header, segments):
+    for piece, start, item in segment_table.items(header, segments):
         target = piece.target + item * header.strides.target_item
         y = arrays.at_address(target, (piece.written, *x.shape[2:]), strides, task.dtype)
         y[piece.valid :] = 0
@@ -58,12 +58,12 @@ def unpack(task: UnpackTask, tensors: Tensors) -> None:
 
 
 def fill_gaps(task: GapTask, tensors: Tensors) -> None:
-    header, segments = rounds.read(tensors["table"].ctypes.data)
-    for piece, start, pitch, _ in segments:
+    header, segments = segment_table.read(tensors["table"].ctypes.data)
+    for piece, start, padded_length, _ in segments:
         rows = task.rule(piece.length) if piece.length else 0
         for item in range(header.items // header.segments):
-            first = (start + item * pitch) * task.unit
-            tensors["y"][0, first + rows : first + pitch * task.unit] = task.value
+            first = (start + item * padded_length) * task.unit
+            tensors["y"][0, first + rows : first + padded_length * task.unit] = task.value
 
 
 def _normalized(x: Array, tensors: Tensors) -> Array:

@@ -8,8 +8,8 @@ import numpy as np
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors, Tile
 from dnnwrap.backends.cpu.windows import windows_of
-from dnnwrap.graph.ops import BatchNorm, Glu, LayerNorm, MaxPool, Pad, Pool
-from dnnwrap.planning.tasks import OpTask, StatisticsTask
+from dnnwrap.ir.ops import BatchNorm, Glu, LayerNorm, MaxPool, Pad, Pool
+from dnnwrap.lowering.tasks import OpTask, StatisticsTask
 
 
 def in_tiles(task: OpTask, tensors: Tensors) -> None:

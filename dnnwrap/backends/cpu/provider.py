@@ -8,14 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cpu import conv, group_norm, maps, moves, ops
 from dnnwrap.backends.cpu.compiler import Compiler, Loop
 from dnnwrap.backends.cpu.epilogue import Tensors
-from dnnwrap.graph.function import Function
-from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places, Space
-from dnnwrap.planning.store import Store
-from dnnwrap.planning.tasks import (
+from dnnwrap.base import arrays, dtypes
+from dnnwrap.ir.function import Function
+from dnnwrap.lowering.protocols import Candidate, Executable, Launch, Space, TensorArgs
+from dnnwrap.lowering.tasks import (
     ConvTask,
     Epilogue,
     GapTask,
@@ -30,6 +29,7 @@ from dnnwrap.planning.tasks import (
     Task,
     UnpackTask,
 )
+from dnnwrap.tuning.store import Store
 
 _FUNCTIONS: dict[type, Callable[..., None]] = {
     MoveTask: moves.move,
@@ -65,10 +65,10 @@ class NumPyProvider:
                 return [self._gemm("gemm", task, tile)]
         return []
 
-    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
+    def precompile(self, problems: Iterable[Problem], workspace_limit: int) -> None:
         """At most a user's function compiles."""
 
-    def recall(
+    def lookup(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
         match problem:
@@ -99,11 +99,11 @@ class NumPyProvider:
     def _candidate(
         self, engine: str, task: Task, function: Callable[[Tensors], None], workspace: int = 0
     ) -> Candidate:
-        def build(owner: ExitStack) -> Operation:
+        def build(owner: ExitStack) -> Executable:
             activation, custom = getattr(task, "epilogue", Epilogue()).activation, None
             if isinstance(activation, Function):
                 custom = self._compiler.loop(activation, dtypes.FLOAT32)
-            return Operation(partial(_bind, task, function, workspace, custom))
+            return Executable(partial(_bind, task, function, workspace, custom))
 
         return Candidate(self.name, engine, workspace, build)
 
@@ -118,7 +118,7 @@ def _bind(
     function: Callable[[Tensors], None],
     workspace: int,
     custom: Loop | None,
-    places: Places,
+    places: TensorArgs,
     workspace_slot: int,
 ) -> Launch:
     specs = task.operands()

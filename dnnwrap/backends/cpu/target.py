@@ -4,18 +4,18 @@ from collections.abc import Mapping
 
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.backends.profiles import Profile
-from dnnwrap.planning.forecast.target import Target
-from dnnwrap.planning.lessons import Lesson
+from dnnwrap.backends.target import Target
+from dnnwrap.tuning.records import TuningRecord
 
 
-def describe(lessons: Mapping[str, Lesson]) -> Profile:
+def describe(lessons: Mapping[str, TuningRecord]) -> Profile:
     """With those of the lessons that hold for it."""
     identity = CpuBackend().identity
     own = {digest: each for digest, each in lessons.items() if each.identity == identity}
     return Profile(identity[0], None, identity[1:], own)
 
 
-def target_of(profile: Profile, lessons: Mapping[str, Lesson]) -> Target:
+def target_of(profile: Profile, lessons: Mapping[str, TuningRecord]) -> Target:
     backend = CpuBackend()
     name, *versions = backend.identity
     identity = (profile.name or name, *(profile.versions or versions))

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dnnwrap.backends.cpu.epilogue import Array, Tile
-from dnnwrap.graph.ops import Op
+from dnnwrap.ir.ops import Op
 
 
 def windows_of(op: Op, x: Array, tile: Tile) -> Array:

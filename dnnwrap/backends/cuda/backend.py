@@ -15,10 +15,10 @@ from dnnwrap.backends.cuda.kernels.probe import Probe
 from dnnwrap.backends.cuda.kernels.provider import KernelProvider
 from dnnwrap.backends.cuda.memory import FixedArena, MappedArena
 from dnnwrap.backends.cuda.traits import TRIAL_LIMIT, Versions
-from dnnwrap.dtypes import DType
-from dnnwrap.planning.protocols import Arena, Capturing, Launch, Provider
-from dnnwrap.planning.store import Store
-from dnnwrap.settings import Settings
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.settings import Settings
+from dnnwrap.lowering.protocols import Arena, Capturing, Launch, Provider
+from dnnwrap.tuning.store import Store
 
 _LEGACY_STREAM = 0
 

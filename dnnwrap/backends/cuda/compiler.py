@@ -14,8 +14,8 @@ from typing import Any
 from dnnwrap.backends import extras
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.user_code.text import Code
-from dnnwrap.errors import DeviceError
-from dnnwrap.planning.store import Store
+from dnnwrap.base.errors import DeviceError
+from dnnwrap.tuning.store import Store
 
 _MISSING_RETURN = (117, 940)  # NVRTC only warns of these, and the result is then arbitrary
 

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_uint, c_void_p
 from typing import Any, NamedTuple
 
-from dnnwrap.errors import DeviceError
-from dnnwrap.planning.protocols import OutOfMemory, Rejected
+from dnnwrap.base.errors import DeviceError
+from dnnwrap.lowering.protocols import OutOfMemory, Rejected
 
 with suppress(ImportError):  # an audit lists our kernels without the CUDA extra, and calls nothing
     from cuda.bindings import driver as cu

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap import arrays
-from dnnwrap.arrays import Dims, Kind, Made, View
 from dnnwrap.backends.cuda import compiler, driver
-from dnnwrap.dtypes import BFLOAT16, FLOAT16, DType
-from dnnwrap.errors import InputError
+from dnnwrap.base import arrays
+from dnnwrap.base.arrays import ArrayAdapter, ArrayView, Dims, Made
+from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, DType
+from dnnwrap.base.errors import InputError
 
 _LEGACY, _LEGACY_IN_DLPACK = 0, 1
 _TYPE_CODE_OFFSETS, _BFLOAT_CODE = {b"dltensor": 20, b"dltensor_versioned": 52}, 4
@@ -68,7 +68,7 @@ class Result:
         return capsule
 
 
-class Exported(Kind):
+class Exported(ArrayAdapter):
     """Nothing can order such a library's later work after ours, so a call waits for its own."""
 
     def __init__(self, namespace: Any) -> None:
@@ -76,11 +76,11 @@ class Exported(Kind):
         self._core = compiler.cuda_core()
         self.stream = lambda device: _LEGACY
 
-    def view(self, array: Any) -> View:
+    def view(self, array: Any) -> ArrayView:
         seen = self._core.utils.StridedMemoryView.from_dlpack(array, _LEGACY_IN_DLPACK)
         strides = seen.strides or arrays.dense_strides(seen.shape)
-        form = (seen.shape, strides, seen.dtype, seen.ptr % arrays.ALIGNMENT == 0)
-        return View(self, seen, seen.device_id, seen.ptr, form, is_plain=False)
+        meta = (seen.shape, strides, seen.dtype, seen.ptr % arrays.ALIGNMENT == 0)
+        return ArrayView(self, seen, seen.device_id, seen.ptr, meta, is_plain=False)
 
     def empty(self, like: Any, device: int, shape: Dims, strides: Dims, dtype: DType) -> Made:
         nbytes = max(math.prod(shape), 1) * dtype.itemsize
@@ -92,14 +92,14 @@ class Exported(Kind):
             )
         return Result(made, dtype), memory.address
 
-    def conclude(self, inputs: Sequence[View], results: Sequence[Any]) -> list[Any]:
+    def conclude(self, inputs: Sequence[ArrayView], results: Sequence[Any]) -> list[Any]:
         with _on(inputs[0].device):
             driver.wait_for_stream(_LEGACY)
         return [*map(self._namespace.from_dlpack, results)] if self._namespace else [*results]
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         view = self.view(array)
-        (shape, strides, dtype, _), (start, end) = view.form, view.byte_range()
+        (shape, strides, dtype, _), (start, end) = view.meta, view.byte_range()
         if 0 in shape:
             return np.empty(shape, dtype)
         whole = np.empty(end - start, np.uint8)
@@ -163,7 +163,7 @@ class Jax(Exported):
             keep_unused=True,
         )
 
-    def view(self, array: Any) -> View:
+    def view(self, array: Any) -> ArrayView:
         return super().view(array)._replace(array=array)  # an open export would bar its donation
 
     def empty(self, like: Any, device: int, shape: Dims, strides: Dims, dtype: DType) -> Made:
@@ -174,7 +174,7 @@ class Jax(Exported):
         axes = tuple([order.index(axis) for axis in range(len(shape))])
         return _Unfinished(array, axes), self.view(array).address
 
-    def conclude(self, inputs: Sequence[View], results: Sequence[Any]) -> list[Any]:
+    def conclude(self, inputs: Sequence[ArrayView], results: Sequence[Any]) -> list[Any]:
         given = [view.array for view in inputs]
         marker = self._jax.dlpack.from_dlpack(self._markers(given[0].device))
         awaited = [each for each in given if not isinstance(each, _Unfinished)]
@@ -189,7 +189,7 @@ class Jax(Exported):
         return self._jax.device_put(values, like.device)
 
 
-def kind_for(example: Any) -> Kind:
+def adapter_for(example: Any) -> ArrayAdapter:
     if isinstance(example, getattr(sys.modules.get("jax"), "Array", ())):
         return Jax()
     return Exported(getattr(example, "__array_namespace__", lambda: None)())

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from cuda.bindings import driver as cu
 
 from dnnwrap.backends.cuda.driver import call
-from dnnwrap.errors import DeviceError
+from dnnwrap.base.errors import DeviceError
 
 _SEMAPHORE_BYTES = 64  # more than any C library's sem_t
 

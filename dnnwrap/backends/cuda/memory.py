@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 
 from dnnwrap.backends.cuda import driver
-from dnnwrap.planning.protocols import OutOfMemory
-from dnnwrap.settings import format_size
+from dnnwrap.base.settings import format_size
+from dnnwrap.lowering.protocols import OutOfMemory
 
 
 class MappedArena:

@@ -6,20 +6,20 @@ from contextlib import ExitStack
 
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Loader, nvrtc_version
-from dnnwrap.backends.cuda.cudnn.distant import DistantCudnn, Helper
+from dnnwrap.backends.cuda.cudnn.deviceless import DevicelessCudnn, Helper
 from dnnwrap.backends.cuda.kernels.provider import KernelProvider
 from dnnwrap.backends.cuda.traits import TRIAL_LIMIT, Versions
 from dnnwrap.backends.extras import check_cuda_extra
 from dnnwrap.backends.profiles import Gpu, Profile
-from dnnwrap.errors import DeviceError
-from dnnwrap.planning.forecast.target import Target
-from dnnwrap.planning.lessons import Lesson
-from dnnwrap.planning.protocols import Catalog
-from dnnwrap.planning.store import Store
-from dnnwrap.settings import Settings
+from dnnwrap.backends.target import Target
+from dnnwrap.base.errors import DeviceError
+from dnnwrap.base.settings import Settings
+from dnnwrap.lowering.protocols import Catalog
+from dnnwrap.tuning.records import TuningRecord
+from dnnwrap.tuning.store import Store
 
 
-def describe(device: int, lessons: Mapping[str, Lesson]) -> Profile:
+def describe(device: int, lessons: Mapping[str, TuningRecord]) -> Profile:
     """With those of the lessons that hold for it. This makes no context on the device."""
     from dnnwrap.backends.cuda.cudnn import engines, library
 
@@ -35,7 +35,7 @@ def describe(device: int, lessons: Mapping[str, Lesson]) -> Profile:
 
 
 def target_of(
-    owner: ExitStack, profile: Profile, lessons: Mapping[str, Lesson], settings: Settings
+    owner: ExitStack, profile: Profile, lessons: Mapping[str, TuningRecord], settings: Settings
 ) -> tuple[Target, list[str]]:
     """With notes on what it assumes, and on what keeps it from knowing more."""
     name, gpu, notes = profile.name, profile.gpu, []
@@ -65,13 +65,15 @@ def target_of(
 
     loader = Loader(owner, "sm_{}{}".format(*gpu.capability), Store(settings.cache_folder()))
     catalogs: list[Catalog] = [KernelProvider(loader, driver.DeviceFacts(name, *gpu[:4]))]
-    cudnn = DistantCudnn(owner, helper)
+    cudnn = DevicelessCudnn(owner, helper)
     catalogs += [cudnn] * uses_cudnn
     identity, named = versions.identity(name), (f"cuDNN {versions.cudnn}",) * bool(versions.cudnn)
-    return Target(identity, named, catalogs, TRIAL_LIMIT, True, lessons, cudnn.anticipate), notes
+    return Target(identity, named, catalogs, TRIAL_LIMIT, True, lessons, cudnn.precompile), notes
 
 
-def _learned_with(gpu: str, lessons: Mapping[str, Lesson], uses_cudnn: bool) -> Versions | None:
+def _learned_with(
+    gpu: str, lessons: Mapping[str, TuningRecord], uses_cudnn: bool
+) -> Versions | None:
     """The versions that last ran these kernels on this GPU."""
     for identity in dict.fromkeys(lesson.identity for lesson in lessons.values()):
         versions = Versions.within(identity)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from dnnwrap.dtypes import DType
-from dnnwrap.errors import InputError
-from dnnwrap.graph.function import Function
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.ir.function import Function
 
 _OWN_LINES = '#line 1 "dnnwrap"\n'
 _MOST_MESSAGE_LINES = 40

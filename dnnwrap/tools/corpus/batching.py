@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap.errors import DeviceError, Error, InputError
-from dnnwrap.formats import inputs
-from dnnwrap.formats.audio.reader import Item
+from dnnwrap.base.errors import DeviceError, Error, InputError
+from dnnwrap.execution.calls.ragged import DenseCall
+from dnnwrap.io import inputs
+from dnnwrap.io.audio.reader import Item
 from dnnwrap.nn.model import Model
-from dnnwrap.planning.batches import Dense
 from dnnwrap.tools.corpus import results
 from dnnwrap.tools.corpus.decoding import Decoded
 from dnnwrap.tools.corpus.jobs import Done, Job
@@ -96,7 +96,7 @@ class Batcher:
     def _check_device(self, item: Item) -> None:
         """Raises where even the shortest input fails, so that a lost GPU ends the run."""
         work = self._model.dense_work()
-        if isinstance(work, Dense):
+        if isinstance(work, DenseCall):
             dims = [1, *item.array.shape]
             dims[self._model.interface.source.axes.index("H")] = work.packed.reach.shortest
             self._model(np.zeros(dims, np.float32))

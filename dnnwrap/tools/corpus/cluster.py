@@ -10,7 +10,7 @@ from typing import Any
 
 import distributed
 
-from dnnwrap.errors import Error, InputError
+from dnnwrap.base.errors import Error, InputError
 from dnnwrap.nn.model import Model
 from dnnwrap.tools.corpus.batching import Batcher
 from dnnwrap.tools.corpus.decoding import Decoders

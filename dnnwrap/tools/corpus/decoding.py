@@ -15,9 +15,9 @@ from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
-from dnnwrap.errors import Error
-from dnnwrap.formats.audio.blocks import RATE
-from dnnwrap.formats.audio.reader import Item, Reader, Source
+from dnnwrap.base.errors import Error
+from dnnwrap.io.audio.blocks import RATE
+from dnnwrap.io.audio.reader import Item, Reader, Source
 from dnnwrap.nn.model import Interface
 from dnnwrap.tools.corpus.jobs import Job, passes
 

@@ -6,9 +6,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from dnnwrap.formats.audio.channels import Channel
-from dnnwrap.formats.audio.reader import Source
-from dnnwrap.formats.audio.recording import Segment
+from dnnwrap.io.audio.channels import Channel
+from dnnwrap.io.audio.reader import Source
+from dnnwrap.io.audio.recording import Segment
 
 Stamp = tuple[int, int]  # a result's size, and the time of its last change
 

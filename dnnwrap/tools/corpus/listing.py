@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from dnnwrap.errors import InputError, LimitError
-from dnnwrap.formats import manifests
-from dnnwrap.formats.audio.channels import AVERAGE, Channel
-from dnnwrap.formats.audio.reader import Source, archived_size
-from dnnwrap.formats.manifests.utterances import Utterance
+from dnnwrap.base.errors import InputError, LimitError
+from dnnwrap.io import manifests
+from dnnwrap.io.audio.channels import AVERAGE, Channel
+from dnnwrap.io.audio.reader import Source, archived_size
+from dnnwrap.io.manifests.utterances import Utterance
 from dnnwrap.tools.corpus import record, results
 from dnnwrap.tools.corpus.jobs import Job
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dnnwrap.errors import InputError
+from dnnwrap.base.errors import InputError
 
 NAME = ".dnnwrap.jsonl"
 FORMAT = 1

@@ -10,9 +10,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from dnnwrap import files
-from dnnwrap.errors import InputError
-from dnnwrap.formats import inputs
+from dnnwrap.base import files
+from dnnwrap.base.errors import InputError
+from dnnwrap.io import inputs
 from dnnwrap.tools.corpus.jobs import Done, Job, Stamp
 
 _LONGEST_NAME = 255  # bytes, on Linux's file systems

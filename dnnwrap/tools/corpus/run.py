@@ -10,12 +10,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dnnwrap import checks, pickling, settings
-from dnnwrap.errors import InputError
-from dnnwrap.formats.audio import channels, reader
-from dnnwrap.formats.audio.channels import Channel
-from dnnwrap.formats.audio.ffmpeg import NO_TRACK
-from dnnwrap.formats.audio.recording import DEFAULT_READING
+from dnnwrap import pickling
+from dnnwrap.base import checks, settings
+from dnnwrap.base.errors import InputError
+from dnnwrap.io.audio import channels, reader
+from dnnwrap.io.audio.channels import Channel
+from dnnwrap.io.audio.ffmpeg import NO_TRACK
+from dnnwrap.io.audio.recording import DEFAULT_READING
 from dnnwrap.nn.model import Model, checked
 from dnnwrap.tools.corpus import results
 from dnnwrap.tools.corpus.batching import Batcher

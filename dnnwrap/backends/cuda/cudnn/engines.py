@@ -11,7 +11,7 @@ from dnnwrap.backends.cuda.cudnn.abi import Attr, BehaviorNote, Heuristic, Kind
 from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, Shared, blank, make
 from dnnwrap.backends.cuda.cudnn.handle import Handle
 from dnnwrap.backends.cuda.cudnn.library import CudnnError
-from dnnwrap.planning.tasks import ConvTask
+from dnnwrap.lowering.tasks import ConvTask
 
 _MOST_KNOBS = 64
 _NAME = re.compile(r"eng[0-9]{1,9}(_k[0-9]{1,9}=-?[0-9]{1,18})*")

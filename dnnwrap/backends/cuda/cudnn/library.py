@@ -11,8 +11,8 @@ from cuda import bindings, pathfinder
 from dnnwrap.backends import extras, wheels
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.cudnn import abi, parts
-from dnnwrap.errors import DeviceError
-from dnnwrap.planning.protocols import OutOfMemory, Rejected
+from dnnwrap.base.errors import DeviceError
+from dnnwrap.lowering.protocols import OutOfMemory, Rejected
 
 _REFUSALS = ("CUDNN_STATUS_NOT_SUPPORTED", "CUDNN_STATUS_BAD_PARAM")
 _RIVAL = "Another library or LD_LIBRARY_PATH may have loaded a different cuDNN first."

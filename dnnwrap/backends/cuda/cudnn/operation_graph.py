@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
-from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cuda.cudnn.abi import Attr, DataType, Kind, Plain, Pointwise
 from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, Shared, make
-from dnnwrap.graph.function import Function
-from dnnwrap.graph.ops import Shape
-from dnnwrap.graph.window import Window
-from dnnwrap.planning.tasks import ConvTask, Problem
+from dnnwrap.base import arrays, dtypes
+from dnnwrap.ir.function import Function
+from dnnwrap.ir.ops import Shape
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.tasks import ConvTask, Problem
 
 UIDS = {"x": 1, "weight": 2, "bias": 3, "residual": 4, "y": 5}  # stored plans hold these
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.cudnn import descriptors, engines
 from dnnwrap.backends.cuda.cudnn.abi import Attr, Heuristic, Kind, NumericalNote, SplittingKnob
@@ -17,10 +16,11 @@ from dnnwrap.backends.cuda.cudnn.handle import Handle
 from dnnwrap.backends.cuda.cudnn.library import CudnnError
 from dnnwrap.backends.cuda.cudnn.operation_graph import UIDS, task_of
 from dnnwrap.backends.cuda.kernels.probe import Probe
-from dnnwrap.planning.lru import LRU
-from dnnwrap.planning.protocols import Candidate, Launch, Operation, Places, Rejected, Space
-from dnnwrap.planning.tasks import ConvTask, Problem
-from dnnwrap.settings import Settings
+from dnnwrap.base import dtypes
+from dnnwrap.base.caches import LRU
+from dnnwrap.base.settings import Settings
+from dnnwrap.lowering.protocols import Candidate, Executable, Launch, Rejected, Space, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem
 
 # Transforms spread a NaN over a whole tile; the others lose precision or repeatability.
 _FORBIDDEN_NOTES = frozenset(
@@ -80,10 +80,10 @@ class CudnnProvider:
             self._candidate(task, offer.engine, offer.workspace, offer.compiles) for offer in offers
         ]
 
-    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
+    def precompile(self, problems: Iterable[Problem], workspace_limit: int) -> None:
         """Its engines compile as their plans are built, which a contest does in threads."""
 
-    def recall(
+    def lookup(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
         """An engine's numerics were checked when it was offered, and hold for every size."""
@@ -99,7 +99,7 @@ class CudnnProvider:
             return None
         candidate = self._candidate(task, named, workspace, compiles)
 
-        def build(plan_owner: ExitStack) -> Operation:
+        def build(plan_owner: ExitStack) -> Executable:
             """Configuring is most of what a new shape costs, so it is not done again."""
             plan_owner.enter_context(held.pop_all())
             plan = engines.build_plan(plan_owner, self._target, config)
@@ -135,7 +135,7 @@ class CudnnProvider:
     def _candidate(
         self, task: ConvTask, engine: Engine, workspace: int, compiles: bool
     ) -> Candidate:
-        def build(owner: ExitStack, saved: bytes | None = None) -> Operation:
+        def build(owner: ExitStack, saved: bytes | None = None) -> Executable:
             handle = self._target
             assert isinstance(handle, Handle)
             with handle.for_a_worker() if compiles else nullcontext(handle) as target:
@@ -157,7 +157,7 @@ class CudnnProvider:
         plan: Descriptor,
         workspace: int,
         compiles: bool,
-    ) -> Operation:
+    ) -> Executable:
         handle, probe = self._target, self._probe
         assert isinstance(handle, Handle) and probe is not None
         if engines.plan_workspace(plan) > workspace:
@@ -168,18 +168,18 @@ class CudnnProvider:
             constants["bias"] = driver.zeros(owner, task.conv.out_channels * dtypes.INT32.itemsize)
         executable = _Executable(owner, handle, plan, roles, constants)
 
-        def verify(places: Places, workspace_slot: int, addresses: Sequence[int]) -> None:
+        def verify(places: TensorArgs, workspace_slot: int, addresses: Sequence[int]) -> None:
             launch = executable.bind(places, workspace_slot)
             probe.check(task, launch, places[0], addresses, self._settings.allow_tf32)
 
-        def screen(stream: int) -> None:
+        def validate(stream: int) -> None:
             # Only a kernel that is compiled for its problem has a frame that can grow with it.
             frame = executable.stack_frame(workspace, stream) if compiles else 0
             if frame > driver.USUAL_STACK_BYTES:
                 raise Rejected(f"the driver would keep a stack of {frame} bytes for every thread")
 
         serialize = partial(engines.serialize_plan, plan)
-        return Operation(executable.bind, verify, serialize, screen=screen)
+        return Executable(executable.bind, verify, serialize, validate=validate)
 
 
 def _needs_zero_bias(task: ConvTask, engine: Engine) -> bool:
@@ -222,7 +222,7 @@ class _Executable:
         )
         owner.callback(self._packs.clear)
 
-    def bind(self, places: Places, workspace_slot: int) -> Launch:
+    def bind(self, places: TensorArgs, workspace_slot: int) -> Launch:
         by_role = places[0]
         pick = itemgetter(*(by_role[role].slot for role in self._roles), workspace_slot)
 

@@ -6,21 +6,21 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dnnwrap import arrays, dtypes
 from dnnwrap.backends.cuda import driver, tensor_maps
 from dnnwrap.backends.user_code import text
-from dnnwrap.dtypes import DType
-from dnnwrap.graph.function import Function
-from dnnwrap.graph.ops import Op, Shape
-from dnnwrap.graph.window import LengthRule
-from dnnwrap.planning import rounds
-from dnnwrap.planning.protocols import Launch, Place
-from dnnwrap.planning.tasks import Epilogue
+from dnnwrap.base import arrays, dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.ir.function import Function
+from dnnwrap.ir.ops import Op, Shape
+from dnnwrap.ir.window import LengthRule
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.protocols import Launch, TensorArg
+from dnnwrap.lowering.tasks import Epilogue
 
-ByRole = Mapping[str, Place]
+ByRole = Mapping[str, TensorArg]
 Macros = dict[str, str | int | text.Code]
 
-_BLANK_ROUND = (ctypes.c_int64 * rounds.table_words(1))()
+_BLANK_ROUND = (ctypes.c_int64 * segment_table.table_words(1))()
 
 
 class Slot(NamedTuple):
@@ -40,7 +40,7 @@ def launcher(
     fields: Field,
     round_slot: int | None = None,
     shared_bytes: int = 0,
-    maps: Sequence[tuple[tensor_maps.Layout, Place]] = (),
+    maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
 ) -> Launch:
     """After its struct, a kernel may take a `Round` and then the maps of some tensors.
 

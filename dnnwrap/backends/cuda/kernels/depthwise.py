@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
-from dnnwrap.graph.ops import Shape
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import ConvTask, Problem
+from dnnwrap.base import dtypes
+from dnnwrap.ir.ops import Shape
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
@@ -83,7 +83,7 @@ def _blocks(task: ConvTask, knobs: _Knobs) -> int:
     return struct.ceil_div(math.prod(_shares(task, knobs)), _THREADS)
 
 
-def _bind(task: ConvTask, knobs: _Knobs, function: Any, places: Places) -> Launch:
+def _bind(task: ConvTask, knobs: _Knobs, function: Any, places: TensorArgs) -> Launch:
     [by_role], shares = places, _shares(task, knobs)
     fields = (
         struct.pointer(by_role, "x"),

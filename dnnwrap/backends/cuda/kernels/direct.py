@@ -8,8 +8,8 @@ from typing import Any
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Launch, Places, Prospect
-from dnnwrap.planning.tasks import ConvTask, Problem
+from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
@@ -20,7 +20,7 @@ def offers(problem: Problem) -> list[Offer]:
     if len(problem) > 1 or not isinstance(task, ConvTask):
         return []
     kernel = Kernel.of(_SOURCE, "direct", struct.conv_macros(task.dtype, task.epilogue))
-    return [Offer("direct", [Pass(kernel, partial(_bind, task))], Prospect.LAST_RESORT)]
+    return [Offer("direct", [Pass(kernel, partial(_bind, task))], Priority.LAST_RESORT)]
 
 
 def fields(task: ConvTask, by_role: struct.ByRole) -> struct.Field:
@@ -39,7 +39,7 @@ def fields(task: ConvTask, by_role: struct.ByRole) -> struct.Field:
     )
 
 
-def _bind(task: ConvTask, function: Any, places: Places) -> Launch:
+def _bind(task: ConvTask, function: Any, places: TensorArgs) -> Launch:
     outputs = math.prod(task.conv.output_shape(task.shape))
     return struct.launcher(
         function, struct.ceil_div(outputs, _THREADS), _THREADS, fields(task, places[0])

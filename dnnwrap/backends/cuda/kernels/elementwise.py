@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dnnwrap import arrays, promotion
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.backends.user_code import text
-from dnnwrap.dtypes import DType
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import MapTask, Problem
+from dnnwrap.base import arrays, promotion
+from dnnwrap.base.dtypes import DType
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import MapTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
@@ -56,7 +56,7 @@ def _vector(task: MapTask) -> int:
     return width
 
 
-def _bind(task: MapTask, vector: int, function: Any, places: Places) -> Launch:
+def _bind(task: MapTask, vector: int, function: Any, places: TensorArgs) -> Launch:
     [by_role], words = places, task.function.words
     sizes = (*task.dims[:-1], struct.ceil_div(task.dims[-1], vector))
     given = by_role.get("scalars")

@@ -7,8 +7,8 @@ from typing import Any
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Prospect, Space
-from dnnwrap.planning.tasks import Problem
+from dnnwrap.lowering.protocols import Priority, Space
+from dnnwrap.lowering.tasks import Problem
 
 Built = tuple[Sequence[Pass], int]  # and the workspace that they need
 
@@ -21,7 +21,7 @@ class Family:
     # The few settings that are worth timing without a search. `build` may still refuse them.
     usual: Callable[[Problem, DeviceFacts], Iterable[Any]]
     build: Callable[[Problem, DeviceFacts, Any], Built | None]
-    prospect: Prospect = Prospect.GOOD
+    priority: Priority = Priority.NORMAL
 
     def offers(self, problem: Problem, gpu: DeviceFacts) -> list[Offer]:
         names = dict.fromkeys(self.engine(each._asdict()) for each in self.usual(problem, gpu))
@@ -30,7 +30,7 @@ class Family:
     def named(self, problem: Problem, gpu: DeviceFacts, engine: str) -> Offer | None:
         setting = _setting(self, engine)
         built = setting and self.build(problem, gpu, self.knobs(**setting))
-        return Offer(engine, built[0], self.prospect, built[1]) if built else None
+        return Offer(engine, built[0], self.priority, built[1]) if built else None
 
     def space(self, engine: str) -> Space | None:
         setting = _setting(self, engine)

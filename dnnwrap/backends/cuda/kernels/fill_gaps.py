@@ -7,8 +7,8 @@ from typing import Any
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import GapTask, Problem
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import GapTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BLOCKS, _THREADS = 128, 256
@@ -22,7 +22,7 @@ def offers(problem: Problem) -> list[Offer]:
     return [Offer("fill_gaps", [Pass(kernel, partial(_bind, task))])]
 
 
-def _bind(task: GapTask, function: Any, places: Places) -> Launch:
+def _bind(task: GapTask, function: Any, places: TensorArgs) -> Launch:
     [by_role] = places
     fields = (
         struct.pointer(by_role, "y"),

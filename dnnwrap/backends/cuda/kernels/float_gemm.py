@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Launch, Places, Prospect
-from dnnwrap.planning.tasks import ConvTask, Problem
+from dnnwrap.base import dtypes
+from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _DEPTH, _VECTOR = 256, 16, 4
@@ -57,7 +57,7 @@ def _offer(task: ConvTask, knobs: _Knobs) -> Offer:
     ]
     split = f", blocks={knobs.blocks}" if knobs.blocks else ""
     name = f"float_gemm({knobs.pixels}x{knobs.channels}{split})"
-    return Offer(name, passes, Prospect.SLIM, y.nbytes * parts if parts > 1 else 0)
+    return Offer(name, passes, Priority.LOW, y.nbytes * parts if parts > 1 else 0)
 
 
 def _tiles(task: ConvTask, knobs: _Knobs) -> tuple[int, int]:
@@ -72,7 +72,7 @@ def _parts(task: ConvTask, knobs: _Knobs) -> int:
     return max(1, min(most, knobs.blocks // math.prod(_tiles(task, knobs))))
 
 
-def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, places: Places) -> Launch:
+def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, places: TensorArgs) -> Launch:
     [by_role] = places
     y = task.conv.output_shape(task.shape)
     fields = (

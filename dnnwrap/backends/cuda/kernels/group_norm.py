@@ -7,8 +7,8 @@ from typing import Any
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import CHUNK_PIXELS, Epilogue, GroupNormTask, Problem, TallyTask
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import CHUNK_PIXELS, Epilogue, GroupNormTask, Problem, TallyTask
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _LANES, _WALKERS = 128, 32, 16
@@ -36,7 +36,7 @@ def offers(problem: Problem) -> list[Offer]:
 
 
 def _bind(
-    task: GroupNormTask | TallyTask, vector: int, by_item: bool, function: Any, places: Places
+    task: GroupNormTask | TallyTask, vector: int, by_item: bool, function: Any, places: TensorArgs
 ) -> Launch:
     [by_role], op = places, task.op
     parts, group_width = op.channels // vector, op.channels // op.groups

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap.arrays import dense_strides
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
@@ -17,9 +16,10 @@ from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
-from dnnwrap.graph.window import Window
-from dnnwrap.planning.protocols import Launch, Places, Prospect
-from dnnwrap.planning.tasks import ConvTask, Problem, StatisticsTask
+from dnnwrap.base.arrays import dense_strides
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem, StatisticsTask
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BAND = 64
@@ -133,7 +133,12 @@ def _is_gathered(window: Window) -> bool:
 
 
 def _bind(
-    task: ConvTask, out: Output, frame: Pipeline, gpu: DeviceFacts, function: Any, places: Places
+    task: ConvTask,
+    out: Output,
+    frame: Pipeline,
+    gpu: DeviceFacts,
+    function: Any,
+    places: TensorArgs,
 ) -> Launch:
     conv, x = task.conv, task.shape
     (top, bottom), (left, right) = map(_corners, conv.windows())
@@ -161,4 +166,4 @@ def _bind(
     )
 
 
-FAMILY = Family("hopper_gemm", _Knobs, _VALUES, _usual, _build, Prospect.SLIM)
+FAMILY = Family("hopper_gemm", _Knobs, _VALUES, _usual, _build, Priority.LOW)

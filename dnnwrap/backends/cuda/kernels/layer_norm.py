@@ -8,9 +8,9 @@ from typing import Any
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.graph.ops import LayerNorm
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import OpTask, Problem
+from dnnwrap.ir.ops import LayerNorm
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import OpTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _WARP = 128, 32
@@ -31,7 +31,7 @@ def offers(problem: Problem) -> list[Offer]:
     return [Offer("layer_norm", [Pass(kernel, partial(_bind, task, task.op.eps, lanes))])]
 
 
-def _bind(task: OpTask, eps: float, lanes: int, function: Any, places: Places) -> Launch:
+def _bind(task: OpTask, eps: float, lanes: int, function: Any, places: TensorArgs) -> Launch:
     [by_role] = places
     fields = (
         struct.pointer(by_role, "x"),

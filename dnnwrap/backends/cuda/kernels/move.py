@@ -8,9 +8,9 @@ from typing import Any
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.dtypes import DType
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import Access, Epilogue, MoveTask, Problem
+from dnnwrap.base.dtypes import DType
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import Epilogue, MemoryFormat, MoveTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _TILE = 256, 64
@@ -30,22 +30,25 @@ def _offer(
     channels: int,
     dtype: DType,
     source_dtype: DType,
-    source: Access,
-    target: Access,
+    source: MemoryFormat,
+    target: MemoryFormat,
     normalize: bool,
     epilogue: Epilogue,
 ) -> Offer:
-    is_tiled = Access.PLANAR in (source, target) and channels >= _FEWEST_CHANNELS_FOR_TILES
-    vector = struct.widest_vector(channels, dtype) if source is target is Access.DENSE else 1
+    is_tiled = MemoryFormat.PLANAR in (source, target) and channels >= _FEWEST_CHANNELS_FOR_TILES
+    vector = struct.widest_vector(channels, dtype) if source is target is MemoryFormat.DENSE else 1
     macros = struct.epilogue_macros(dtype, epilogue)
     macros |= {"SOURCE": source_dtype.name, "NORMALIZE": normalize, "VECTOR": vector}
-    macros |= {"SOURCE_PLANAR": source is Access.PLANAR, "TARGET_PLANAR": target is Access.PLANAR}
+    macros |= {
+        "SOURCE_PLANAR": source is MemoryFormat.PLANAR,
+        "TARGET_PLANAR": target is MemoryFormat.PLANAR,
+    }
     function = "move_tiles" if is_tiled else "move_vectors"
     kernel = Kernel.of(_SOURCE, function, macros)
     return Offer(function, [Pass(kernel, functools.partial(_bind, is_tiled, vector))])
 
 
-def _bind(is_tiled: bool, vector: int, function: Any, places: Places) -> Launch:
+def _bind(is_tiled: bool, vector: int, function: Any, places: TensorArgs) -> Launch:
     [by_role] = places
     y = by_role["x"].shape
     pixels, parts = math.prod(y[:3]), struct.ceil_div(y.channels, _TILE if is_tiled else vector)

@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels import upload
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import ConvTask, MoveTask, PackTask, Problem
+from dnnwrap.base import dtypes
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, MoveTask, PackTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
@@ -58,7 +58,7 @@ def _bind(
     vector: int,
     pixels: int,
     function: Any,
-    places: Places,
+    places: TensorArgs,
 ) -> Launch:
     source, conv, y = places[0], places[-1], task.conv.output_shape(task.shape)
     lanes = min(y.channels // vector, _THREADS)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.family import Built
 from dnnwrap.backends.cuda.kernels.offer import Pass
-from dnnwrap.dtypes import DType
-from dnnwrap.graph.ops import Shape
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import ConvTask, Epilogue, Problem, UnpackTask
+from dnnwrap.base import dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.ir.ops import Shape
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Epilogue, Problem, UnpackTask
 
 SPAN, RUN = 32, 8
 PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -46,7 +46,7 @@ class Output:
             epilogue, unpack = Epilogue(), None
         return self._macros(epilogue, unpack) | {"SPLIT": self.parts > 1}
 
-    def fields(self, places: Places) -> struct.Field:
+    def fields(self, places: TensorArgs) -> struct.Field:
         by_role, last = places[-2 if self.unpack else -1], places[-1]
         return (
             0 if self.unpack else struct.pointer(by_role, "y"),
@@ -60,7 +60,7 @@ class Output:
             struct.divisor(self.parts),
         )
 
-    def round_slot(self, places: Places) -> int | None:
+    def round_slot(self, places: TensorArgs) -> int | None:
         return places[-1]["y"].slot if self.unpack else None
 
     def after(self, main: Pass) -> Built:
@@ -83,7 +83,7 @@ class Output:
             "VECTOR": struct.widest_vector(self.shape.channels, self.dtype),
         }
 
-    def _bind_add_parts(self, function: Any, places: Places) -> Launch:
+    def _bind_add_parts(self, function: Any, places: TensorArgs) -> Launch:
         fields = self.fields(places), struct.divisor(self._runs)
         blocks = struct.ceil_div(self.pixels * self._runs, _THREADS)
         return struct.launcher(function, blocks, _THREADS, fields, self.round_slot(places))

@@ -8,8 +8,8 @@ from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels import upload
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import PackTask, Problem
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import PackTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _ROWS_TOGETHER = 256, 16
@@ -27,7 +27,7 @@ def offers(problem: Problem) -> list[Offer]:
     return [Offer("pack", [upload.PASS, Pass(kernel, partial(_bind, task, vector))])]
 
 
-def _bind(task: PackTask, vector: int, function: Any, places: Places) -> Launch:
+def _bind(task: PackTask, vector: int, function: Any, places: TensorArgs) -> Launch:
     [by_role] = places
     row_size = task.shape.columns * task.shape.channels
     threads = struct.ceil_div(task.shape.rows, _ROWS_TOGETHER) * _ROWS_TOGETHER * row_size // vector

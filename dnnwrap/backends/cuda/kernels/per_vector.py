@@ -7,9 +7,9 @@ from typing import Any
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.graph.ops import BatchNorm, Glu, MaxPool, Pad, Pool
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import OpTask, Problem
+from dnnwrap.ir.ops import BatchNorm, Glu, MaxPool, Pad, Pool
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import OpTask, Problem
 
 _THREADS = 256
 _FUNCTIONS: dict[type, str] = {Glu: "glu", BatchNorm: "batch_norm", MaxPool: "pool", Pad: "pool"}
@@ -27,7 +27,7 @@ def offers(problem: Problem) -> list[Offer]:
     return [Offer(function, [Pass(kernel, partial(_bind, task, vector))])]
 
 
-def _bind(task: OpTask, vector: int, function: Any, places: Places) -> Launch:
+def _bind(task: OpTask, vector: int, function: Any, places: TensorArgs) -> Launch:
     [by_role], op = places, task.op
     y = op.output_shape(task.shape)
     parts = y.channels // vector

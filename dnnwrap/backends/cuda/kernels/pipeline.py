@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.output import RUN, SPAN, Output
-from dnnwrap.dtypes import DType
-from dnnwrap.planning.protocols import Launch, Place, Places
-from dnnwrap.planning.tasks import ConvTask
+from dnnwrap.base import dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.lowering.protocols import Launch, TensorArg, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask
 
 ROW_BYTES, DEPTH = 128, 64
 CHANNELS = (32, 64, 96, 128, 160, 192, 256)
@@ -84,9 +84,9 @@ class Pipeline(NamedTuple):
         task: ConvTask,
         out: Output,
         fields: struct.Field,
-        places: Places,
-        weight: Place,
-        maps: Sequence[tuple[tensor_maps.Layout, Place]] = (),
+        places: TensorArgs,
+        weight: TensorArg,
+        maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
     ) -> Launch:
         """`fields` follow the struct `Jobs`, and `maps` follow the weight's."""
         jobs = out.fields(places), struct.divisor(self.tiles(out)[1]), steps(task)

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Kernel, Loader
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels import direct
-from dnnwrap.dtypes import DType
-from dnnwrap.graph.window import Window
-from dnnwrap.planning.protocols import Launch, Rejected
-from dnnwrap.planning.tasks import ConvTask, Epilogue
+from dnnwrap.base import dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.protocols import Launch, Rejected
+from dnnwrap.lowering.tasks import ConvTask, Epilogue
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _SAMPLES, _THREADS = 4096, 64

@@ -32,18 +32,18 @@ from dnnwrap.backends.cuda.kernels import (
     unpack,
 )
 from dnnwrap.backends.cuda.kernels.offer import Offer
-from dnnwrap.graph.ops import Shape
-from dnnwrap.planning.protocols import (
+from dnnwrap.ir.ops import Shape
+from dnnwrap.lowering.protocols import (
     NO_SLOT,
     Candidate,
+    Executable,
     Launch,
-    Operation,
-    Place,
-    Places,
-    Prospect,
+    Priority,
     Space,
+    TensorArg,
+    TensorArgs,
 )
-from dnnwrap.planning.tasks import Problem
+from dnnwrap.lowering.tasks import Problem
 
 _MODULES = (
     *(move, pack, unpack, fill_gaps, one_channel, float_gemm, direct),
@@ -80,16 +80,16 @@ class KernelProvider:
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         return list(map(self._candidate, self._offers(problem, workspace_limit)))
 
-    def anticipate(self, problems: Iterable[Problem], workspace_limit: int) -> None:
+    def precompile(self, problems: Iterable[Problem], workspace_limit: int) -> None:
         self._loader.compile_together(
             each.kernel
             for problem in problems
             for offer in self._offers(problem, workspace_limit)
-            if offer.prospect is not Prospect.LAST_RESORT
+            if offer.priority is not Priority.LAST_RESORT
             for each in offer.passes
         )
 
-    def recall(
+    def lookup(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
         offer = self._named(problem, engine)
@@ -111,16 +111,16 @@ class KernelProvider:
 
     def _candidate(self, offer: Offer) -> Candidate:
         build = partial(self._build, offer)
-        return Candidate(self.name, offer.engine, offer.workspace, build, True, offer.prospect)
+        return Candidate(self.name, offer.engine, offer.workspace, build, True, offer.priority)
 
-    def _build(self, offer: Offer, owner: ExitStack) -> Operation:
+    def _build(self, offer: Offer, owner: ExitStack) -> Executable:
         passes = [(self._loader.load(each.kernel), each) for each in offer.passes]
         own = {}
         if any(each.has_counter for each in offer.passes):
-            own["counter"] = Place(NO_SLOT, Shape(1, 1, 1, 1), (), driver.zeros(owner, 4))
+            own["counter"] = TensorArg(NO_SLOT, Shape(1, 1, 1, 1), (), driver.zeros(owner, 4))
 
-        def bind(places: Places, workspace_slot: int) -> Launch:
-            workspace = Place(workspace_slot, Shape(1, 1, 1, offer.workspace), (0, 0, 0, 1))
+        def bind(places: TensorArgs, workspace_slot: int) -> Launch:
+            workspace = TensorArg(workspace_slot, Shape(1, 1, 1, offer.workspace), (0, 0, 0, 1))
             places = [*places[:-1], {**places[-1], **own, "workspace": workspace}]
             launches = [each.bind(function, places) for function, each in passes]
 
@@ -130,4 +130,4 @@ class KernelProvider:
 
             return launches[0] if len(launches) == 1 else launch_all
 
-        return Operation(bind, duplicate=partial(self._build, offer) if own else None)
+        return Executable(bind, duplicate=partial(self._build, offer) if own else None)

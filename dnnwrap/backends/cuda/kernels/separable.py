@@ -15,10 +15,10 @@ from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
-from dnnwrap.graph.function import Function
-from dnnwrap.graph.window import Window
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import ConvTask, Problem
+from dnnwrap.ir.function import Function
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_TAPS = 32  # that are unrolled
@@ -125,7 +125,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
 
 
 def _bind(
-    found: _Separable, frame: Pipeline, gpu: DeviceFacts, function: Any, places: Places
+    found: _Separable, frame: Pipeline, gpu: DeviceFacts, function: Any, places: TensorArgs
 ) -> Launch:
     depthwise, pointwise, out = found
     x, box_pixels = depthwise.shape, found.boxes(frame.pixels)[1]

@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Launch, Places, Prospect
-from dnnwrap.planning.tasks import Problem, StatisticsTask
+from dnnwrap.base import dtypes
+from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
+from dnnwrap.lowering.tasks import Problem, StatisticsTask
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _WARP = 256, 32
@@ -30,7 +30,7 @@ def offers(problem: Problem) -> list[Offer]:
     tiles = struct.ceil_div(channels, lanes * vector)
     macros: struct.Macros = {"T": task.dtype.name, "VECTOR": vector, "LANES": lanes}
 
-    def offer(engine: str, slices: int, prospect: Prospect) -> Offer:
+    def offer(engine: str, slices: int, priority: Priority) -> Offer:
         blocks = {"sum_slices": tiles * slices}
         if slices > 1:
             blocks["add_slices"] = struct.ceil_div(2 * channels * _WARP, _THREADS)
@@ -39,16 +39,18 @@ def offers(problem: Problem) -> list[Offer]:
             for name, count in blocks.items()
         ]
         workspace = 2 * channels * slices * dtypes.FLOAT64.itemsize * (slices > 1)
-        return Offer(engine, passes, prospect, workspace)
+        return Offer(engine, passes, priority, workspace)
 
     wanted = struct.ceil_div(pixels, _THREADS // lanes * _PIXELS_A_THREAD)
     return [
-        offer("statistics", min(wanted, struct.ceil_div(_MOST_BLOCKS, tiles)), Prospect.GOOD),
-        offer("statistics in one slice", 1, Prospect.LAST_RESORT),
+        offer("statistics", min(wanted, struct.ceil_div(_MOST_BLOCKS, tiles)), Priority.NORMAL),
+        offer("statistics in one slice", 1, Priority.LAST_RESORT),
     ]
 
 
-def _bind(task: StatisticsTask, slices: int, blocks: int, function: Any, places: Places) -> Launch:
+def _bind(
+    task: StatisticsTask, slices: int, blocks: int, function: Any, places: TensorArgs
+) -> Launch:
     fields = (
         [struct.pointer(places[0], role) for role in ("x", "y", "squares", "workspace")],
         (math.prod(task.shape[:3]), task.shape.channels),

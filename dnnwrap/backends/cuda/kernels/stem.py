@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from dnnwrap import dtypes
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels import output
-from dnnwrap.graph.window import LengthRule
-from dnnwrap.planning.protocols import Places
-from dnnwrap.planning.tasks import ConvTask, GapTask, Problem, Task
+from dnnwrap.base import dtypes
+from dnnwrap.ir.window import LengthRule
+from dnnwrap.lowering.protocols import TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, GapTask, Problem, Task
 
 PATCH_BYTES = 32
 _MOST_TAPS = 15  # the patch's last value is for the bias
@@ -37,7 +37,7 @@ def macros(task: ConvTask) -> struct.Macros:
     }
 
 
-def fields(task: ConvTask, places: Places) -> struct.Field:
+def fields(task: ConvTask, places: TensorArgs) -> struct.Field:
     return (
         [struct.pointer(places[0], role) for role in ("x", "weight", "bias")],
         struct.windows(task.conv, task.shape),
@@ -59,7 +59,7 @@ class Reading(NamedTuple):
             "KERNEL_COLUMNS": self.reader.conv.columns.size,
         }
 
-    def fields(self, places: Places) -> struct.Field:
+    def fields(self, places: TensorArgs) -> struct.Field:
         conv, gaps = self.reader.conv, self.gaps
         rule, unit = (gaps.rule, gaps.unit) if gaps else (LengthRule(), conv.rows.stride)
         return (

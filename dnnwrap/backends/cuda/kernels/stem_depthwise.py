@@ -12,8 +12,8 @@ from dnnwrap.backends.cuda.kernels import stem
 from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import Problem
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_WEIGHTS = 72  # that a thread can keep in registers beside its sums
@@ -60,7 +60,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _bind(
-    found: stem.Reading, knobs: _Knobs, shared_bytes: int, function: Any, places: Places
+    found: stem.Reading, knobs: _Knobs, shared_bytes: int, function: Any, places: TensorArgs
 ) -> Launch:
     out = Output.of(found.reader)
     across = struct.ceil_div(out.shape.channels, knobs.warps * 4 * knobs.vector)

@@ -14,8 +14,8 @@ from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import Problem
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_STEM_CHANNELS = 1024  # each 64 of them are unrolled
@@ -69,7 +69,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _bind(
-    found: stem.Reading, frame: Pipeline, gpu: DeviceFacts, function: Any, places: Places
+    found: stem.Reading, frame: Pipeline, gpu: DeviceFacts, function: Any, places: TensorArgs
 ) -> Launch:
     out, fields, weight = Output.of(found.reader), found.fields(places), places[-1]["weight"]
     return frame.launcher(function, gpu, found.reader, out, fields, places, weight)

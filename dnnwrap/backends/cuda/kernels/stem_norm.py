@@ -13,9 +13,9 @@ from dnnwrap.backends.cuda.kernels import stem
 from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import SPAN, Output
-from dnnwrap.graph.ops import LayerNorm
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import ConvTask, GroupNormTask, OpTask, Problem
+from dnnwrap.ir.ops import LayerNorm
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, GroupNormTask, OpTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _STATISTICS = Path(__file__).with_name("stem_statistics.cu")
@@ -54,7 +54,7 @@ class _Fused(NamedTuple):
             "CHUNK": pixels,
         }
 
-    def fields(self, places: Places) -> struct.Field:
+    def fields(self, places: TensorArgs) -> struct.Field:
         norm = self.norm
         spacing = (norm.rule, norm.unit) if isinstance(norm, GroupNormTask) else (None, 0)
         return stem.fields(self.conv, places), struct.items(places[1], norm.shape, *spacing)
@@ -108,7 +108,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     return [*passes, main], affine_bytes + chunks * size * (size + 1) // 2 * 8
 
 
-def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, places: Places) -> Launch:
+def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, places: TensorArgs) -> Launch:
     scale = "scale" if isinstance(found.norm, OpTask) else "workspace"
     tables = [struct.pointer(places[1], role) for role in (scale, "shift")]
     # Only the convolution has the round's table where the norm is of single pixels.
@@ -118,7 +118,7 @@ def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, places: Place
 
 
 def _bind_statistics(
-    found: _Fused, norm: GroupNormTask, blocks: int, function: Any, places: Places
+    found: _Fused, norm: GroupNormTask, blocks: int, function: Any, places: TensorArgs
 ) -> Launch:
     tables = [struct.pointer(places[1], role) for role in ("scale", "shift", "workspace")]
     sizes = norm.most_items, norm.op.channels // norm.op.groups

@@ -15,8 +15,8 @@ from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
 from dnnwrap.backends.cuda.kernels.separable import Knobs
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import ConvTask, Problem
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_TAPS = 9  # whose patches a thread can keep in registers beside its sums
@@ -71,7 +71,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
 
 
 def _bind(
-    found: _Separable, frame: Pipeline, gpu: DeviceFacts, function: Any, places: Places
+    found: _Separable, frame: Pipeline, gpu: DeviceFacts, function: Any, places: TensorArgs
 ) -> Launch:
     depthwise, pointwise = found
     fields = depthwise.fields(places), [struct.pointer(places[-2], r) for r in ("weight", "bias")]

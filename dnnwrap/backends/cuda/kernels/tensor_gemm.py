@@ -13,8 +13,8 @@ from dnnwrap.backends.cuda.kernels import hopper_gemm, one_channel, output, pipe
 from dnnwrap.backends.cuda.kernels.family import Built, Family
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
-from dnnwrap.planning.protocols import Launch, Places, Prospect
-from dnnwrap.planning.tasks import ConvTask, Problem
+from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _ROW_BYTES, _CORNER_BYTES, _WIDEST_COPY = 128, 16, 16
@@ -117,7 +117,7 @@ def _steps(task: ConvTask) -> int:
     return struct.ceil_div(task.conv.fan_in * task.dtype.itemsize, _ROW_BYTES)
 
 
-def _bind(task: ConvTask, out: Output, knobs: _Knobs, function: Any, places: Places) -> Launch:
+def _bind(task: ConvTask, out: Output, knobs: _Knobs, function: Any, places: TensorArgs) -> Launch:
     conv, (down, across) = task.conv, _tiles(task, knobs)
     fields = (
         [struct.pointer(places[0], role) for role in ("x", "weight")],
@@ -133,4 +133,4 @@ def _bind(task: ConvTask, out: Output, knobs: _Knobs, function: Any, places: Pla
     )
 
 
-FAMILY = Family("tensor_gemm", _Knobs, _VALUES, _usual, _build, Prospect.SLIM)
+FAMILY = Family("tensor_gemm", _Knobs, _VALUES, _usual, _build, Priority.LOW)

@@ -8,8 +8,8 @@ from typing import Any
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import arguments as struct
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.planning.protocols import Launch, Places
-from dnnwrap.planning.tasks import Problem, UnpackTask
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import Problem, UnpackTask
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
@@ -35,7 +35,7 @@ def offers(problem: Problem) -> list[Offer]:
     return found
 
 
-def _bind(task: UnpackTask, lanes: int, function: Any, places: Places) -> Launch:
+def _bind(task: UnpackTask, lanes: int, function: Any, places: TensorArgs) -> Launch:
     [by_role] = places
     fields = (
         struct.pointer(by_role, "x"),

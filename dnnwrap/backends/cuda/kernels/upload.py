@@ -8,15 +8,15 @@ from typing import Any
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels.offer import Pass
-from dnnwrap.planning import rounds
-from dnnwrap.planning.protocols import Launch, Places
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.protocols import Launch, TensorArgs
 
 _WORDS = 510  # with two more, the 4 KiB that a kernel's arguments may take
 _THREADS, _WORD_BYTES = 512, 8
 _KERNEL = Kernel.of(Path(__file__).with_suffix(".cu"), "upload", {"CAPACITY": _WORDS})
 
 
-def _bind(function: Any, places: Places) -> Launch:
+def _bind(function: Any, places: TensorArgs) -> Launch:
     pack, words = places[0], (ctypes.c_uint64 * (2 + _WORDS))()
     upload = driver.launcher(function, 1, _THREADS, (ctypes.c_void_p * 1)(ctypes.addressof(words)))
     source, read_word = pack["x"].slot, ctypes.c_int64.from_address
@@ -25,7 +25,7 @@ def _bind(function: Any, places: Places) -> Launch:
         segments = read_word(addresses[source]).value
         if segments == 1:
             return  # the next launch's own argument holds all of it
-        total = rounds.table_words(segments)
+        total = segment_table.table_words(segments)
         for done in range(0, total, _WORDS):
             count, offset = min(_WORDS, total - done), done * _WORD_BYTES
             words[0], words[1] = addresses[pack["table"].slot] + offset, count

@@ -1,0 +1,1 @@
+"""Errors, dtypes, arrays and settings: what every other package uses."""

@@ -1,0 +1,1 @@
+"""Plans, their cache, and running them on a device."""

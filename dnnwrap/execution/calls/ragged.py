@@ -1,0 +1,339 @@
+"""Calls of a model with a time axis, whose items run packed, in as many rounds as they need."""
+
+import sys
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from dnnwrap.base.arrays import ArrayMeta, ArrayView, Dims
+from dnnwrap.base.caches import Memo
+from dnnwrap.base.errors import InputError
+from dnnwrap.execution.calls.invocation import DispatchOf
+from dnnwrap.execution.plan_source import P, PlanSource
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.program import IOSpec, Program, Signature
+from dnnwrap.lowering.segment_table import Segment, Strides
+from dnnwrap.lowering.tasks import MemoryFormat
+from dnnwrap.passes.reductions import in_passes
+
+_TYPES = {dtype: (index, dtype.itemsize) for index, dtype in enumerate(segment_table.SOURCE_TYPES)}
+
+
+class Source(NamedTuple):
+    """A checked input. The fields after the first are a `Segment`'s."""
+
+    item_stride: int
+    type: int
+    row_stride: int
+    inner_stride: int
+    length: int
+
+
+class Reader:
+    """Checks the forms of a port's arrays. It runs on every call, so it works little out."""
+
+    def __init__(self, layer: str, port: IOSpec) -> None:
+        self._layer, self._port = layer, port
+        self._rank, self._time = len(port.axes), port.axes.index("H")
+        self._inner = max(port.axes.find("W"), port.axes.find("C"))
+        self._size = port.columns or port.channels
+
+    def __call__(self, meta: ArrayMeta, name: str = "") -> Source:
+        dims, strides, dtype, _ = meta
+        inner, found = self._inner, _TYPES.get(dtype)
+        if found is None or len(dims) != self._rank or (inner >= 0 and dims[inner] != self._size):
+            replace(self._port, name=name or self._port.name).check(self._layer, meta)
+        assert found is not None
+        type, size = found
+        time = self._time
+        return Source(
+            strides[0] * size, type, strides[time] * size, strides[inner] * size, dims[time]
+        )
+
+
+class RaggedProgram:
+    """What all the ways of calling one packed program share."""
+
+    def __init__(self, program: Program) -> None:
+        assert program.packer is not None
+        self.program, self.packer, self.reach = program, program.packer, program.graph.reach()
+        self.longest = program.longest
+        # A norm over time has scratch for only so many. Otherwise one segment can repeat freely.
+        self.most_items = (
+            segment_table.MOST_SEGMENTS if program.graph.why_not_in_parts() else sys.maxsize
+        )
+        source = program.ports[0]
+        self.read_batch = Reader(program.name, source)
+        self.read_item = Reader(program.name, source.without_batch("item"))
+        self.frame = program.packed_signature(1).inputs[0].shape
+        self.row_size = self.frame.columns * self.frame.channels
+        *_, self._columns, self._channels = program.graph.shapes(self.frame)[program.graph.y]
+        self._is_flat = len(program.output.axes) == 3
+        size = program.dtype.itemsize
+        self._row = (self._columns * self._channels * size, self._channels * size, size, True)
+        self.item_strides = Strides(0, 0, *self._row)
+        self._signatures: dict[int, Signature] = {}
+
+    def check_length(self, length: int) -> None:
+        if not self.reach.shortest <= length <= self.longest:
+            unit = "samples" if self.program.ports[0].axes == "NH" else "frames"
+            self.program.graph.check_size(self.frame._replace(rows=length), (unit, "frequencies"))
+
+    def item_result(self, rows: int) -> tuple[Dims, Dims]:
+        columns, channels = self._columns, self._channels
+        if self._is_flat:
+            return (rows, channels), (channels, 1)
+        return (channels, rows, columns), (1, columns * channels, channels)
+
+    def batch_result(
+        self, x: ArrayView, source: Source, rows: int, out: ArrayView | None
+    ) -> tuple[tuple[Dims, Dims], Strides]:
+        dims, strides = self.item_result(rows)
+        dims, step = (x.meta[0][0], *dims), max(rows, 1) * self._columns * self._channels
+        program, size = self.program, self.program.dtype.itemsize
+        if out is None:
+            return (dims, (step, *strides)), Strides(source.item_stride, step * size, *self._row)
+        program.check_out(out.meta, dims)
+        if out.overlaps(x):
+            raise InputError(f"{program.name}: out overlaps the input. Pass another array.")
+        given = program.output.strides_from(out.meta[1])
+        is_dense = (
+            MemoryFormat.of(program.output.shape_from(dims), given, out.meta[3])
+            is MemoryFormat.DENSE
+        )
+        in_bytes = (source.item_stride, *(stride * size for stride in given), is_dense)
+        return (dims, out.meta[1]), Strides._make(in_bytes)
+
+    def signature(self, units: int) -> Signature:
+        bucket = self.packer.bucket(units)
+        found = self._signatures.get(bucket)
+        return found or self._signatures.setdefault(bucket, self.program.packed_signature(bucket))
+
+    def turn(
+        self, plans: PlanSource[P], table: "array[int]", signature: Signature | None = None
+    ) -> DispatchOf[P]:
+        plan = plans.get(self.program, signature or self.signature(table[segment_table.UNITS]))
+        assert plan is not None  # no round is larger than the capacity
+        address = table.buffer_info()[0]
+        return plan, None, [address, address]
+
+    def dispatches(
+        self, plans: PlanSource[P], pieces: Sequence[Segment], strides: Strides
+    ) -> Iterator[DispatchOf[P]]:
+        capacity = plans.capacity(self.program)
+        longest = self.packer.longest_item(capacity) if capacity else -1
+        most = max([piece.length for piece in pieces], default=0)
+        fitting: Iterable[Segment] = pieces
+        if most > longest:
+            self.check_window_fits(plans, most)
+            if self.passes:
+                for piece in pieces:
+                    if piece.length > longest:
+                        yield from self._in_passes(plans, piece, strides)
+                fitting = [piece for piece in pieces if piece.length <= longest]
+            else:
+                fitting = (
+                    window for piece in pieces for window in self._windows(piece, longest, strides)
+                )
+        for table in segment_table.tables(fitting, self.packer, capacity, strides):
+            yield self.turn(plans, table)
+
+    @cached_property
+    def passes(self) -> list["RaggedProgram"]:
+        """With a norm over all of time, what runs in turn on the windows of a long item."""
+        program = self.program
+        if not program.graph.why_not_in_parts():
+            return []
+        rest = (program.inputs, program.output, program.dtype)
+        return [
+            RaggedProgram(Program(program.name, graph, *rest, packed=True))
+            for graph in in_passes(program.graph)
+        ]
+
+    def check_window_fits(self, plans: PlanSource[P], length: int) -> None:
+        passes = self.passes or [self]
+        plans.check_fits([(each.program, each._least_window(length)) for each in passes])
+
+    def _least_window(self, length: int) -> Signature:
+        return self.signature(self.packer.units(min(length, self.reach.longest_span(1))))
+
+    def _windows(self, piece: Segment, longest: int, strides: Strides) -> Iterable[Segment]:
+        if piece.length <= longest:
+            return [piece]
+        return segment_table.windows(piece, self.reach, longest, strides, self.row_size)
+
+    def _in_passes(
+        self, plans: PlanSource[P], piece: Segment, strides: Strides
+    ) -> Iterator[DispatchOf[P]]:
+        *tallies, last = self.passes
+        for tally in tallies if piece.valid else ():
+            packer, rows = tally.packer, tally.reach.rule(piece.length)
+            longest = packer.longest_item(plans.capacity(tally.program))
+            for window in tally._windows(piece._replace(valid=rows), longest, strides):
+                table = segment_table.repeated(window, packer.units(window.length), 1, strides)
+                yield tally.turn(plans, table)
+        yield from last.dispatches(plans, [piece], strides)
+
+
+class _DenseBatch(NamedTuple):
+    results: Sequence[tuple[Dims, Dims]]
+    piece: Segment  # the first item, but for its addresses
+    strides: Strides
+    table: "array[int]"  # likewise, for the whole batch in one round
+    signature: Signature
+
+
+class DenseCall:
+    """A batch whose items all have its length."""
+
+    def __init__(self, packed: RaggedProgram) -> None:
+        self.program, self.packed = packed.program, packed
+        self._batches: Memo[ArrayMeta, _DenseBatch] = Memo()
+
+    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> _DenseBatch:
+        x, known = inputs[0], self._batches
+        if out:
+            return self._checked(x, out)
+        return known.get(x.meta) or known.remember(x.meta, self._checked(x, None))
+
+    def _checked(self, x: ArrayView, out: ArrayView | None) -> _DenseBatch:
+        packed = self.packed
+        source = packed.read_batch(x.meta)
+        packed.check_length(source.length)
+        rows, padded_length = packed.reach.rule(source.length), packed.packer.units(source.length)
+        result, strides = packed.batch_result(x, source, rows, out)
+        piece = Segment(0, *source[1:], 0, 0, rows, rows)
+        table = segment_table.repeated(piece, padded_length, x.meta[0][0], strides)
+        return _DenseBatch(
+            (result,), piece, strides, table, packed.signature(table[segment_table.UNITS])
+        )
+
+    def dispatches(
+        self, plans: PlanSource[P], batch: _DenseBatch, inputs: list[ArrayView], targets: list[int]
+    ) -> Iterator[DispatchOf[P]]:
+        packed, capacity = self.packed, plans.capacity(self.program)
+        _, first, strides, table, signature = batch
+        if (
+            0 < table[segment_table.UNITS] <= capacity
+            and table[segment_table.ITEMS] <= packed.most_items
+        ):
+            table = table[:]
+            table[segment_table.SOURCE], table[segment_table.TARGET] = inputs[0].address, targets[0]
+            yield packed.turn(plans, table, signature)
+            return
+        count, padded_length = inputs[0].meta[0][0], table[segment_table.PADDED_LENGTH]
+        step = min(capacity // padded_length, packed.most_items)
+        for item in range(0, count, step or 1):
+            piece = first._replace(
+                source=inputs[0].address + item * strides.source_item,
+                target=targets[0] + item * strides.target_item,
+            )
+            if step:
+                table = segment_table.repeated(
+                    piece, padded_length, min(step, count - item), strides
+                )
+                yield packed.turn(plans, table)
+            else:
+                yield from packed.dispatches(plans, [piece], strides)
+
+
+class _PaddedBatch(NamedTuple):
+    results: Sequence[tuple[Dims, Dims]]
+    source: Source
+    rows: int  # of the result
+    strides: Strides
+
+
+class PaddedCall:
+    """A batch with a length for each item. One that is too short has no output."""
+
+    def __init__(self, packed: RaggedProgram, lengths: list[int]) -> None:
+        self.program, self._packed, self._lengths = packed.program, packed, lengths
+        self.out_lengths = packed.reach.outputs_of_each(lengths)
+
+    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> _PaddedBatch:
+        packed, x, lengths = self._packed, inputs[0], self._lengths
+        source, count = packed.read_batch(x.meta), x.meta[0][0]
+        if len(lengths) != count:
+            raise InputError(
+                f"{self.program.name}: there are {len(lengths)} lengths for a batch of {count}."
+            )
+        longest = max(lengths, default=0)
+        if longest > source.length or min(lengths, default=0) < 0:
+            index = next(i for i, length in enumerate(lengths) if not 0 <= length <= source.length)
+            raise InputError(
+                f"{self.program.name}: lengths[{index}] is {lengths[index]}, but must be from 0 to "
+                f"{source.length}, the input's length."
+            )
+        packed.check_length(max(packed.reach.shortest, longest))
+        rows = packed.reach.outputs(source.length)
+        result, strides = packed.batch_result(x, source, rows, out)
+        return _PaddedBatch((result,), source, rows, strides)
+
+    def dispatches(
+        self, plans: PlanSource[P], batch: _PaddedBatch, inputs: list[ArrayView], targets: list[int]
+    ) -> Iterator[DispatchOf[P]]:
+        packed, (_, source, rows, strides), valid = self._packed, batch, self.out_lengths
+        if not rows or not valid:
+            return
+        first = Segment(inputs[0].address, *source[1:], targets[0], 0, 0, rows)
+        lengths = self._lengths
+        if not all(valid):
+            lengths = [length if some else 0 for length, some in zip(lengths, valid, strict=True)]
+        padded_lengths = packed.packer.units_of_each(lengths)
+        if (
+            sum(padded_lengths) <= plans.capacity(self.program)
+            and len(valid) <= segment_table.MOST_SEGMENTS
+        ):
+            table = segment_table.ragged(first, lengths, valid, padded_lengths, strides)
+            yield packed.turn(plans, table)
+            return
+        pieces = [
+            first._replace(
+                source=first.source + item * strides.source_item,
+                target=first.target + item * strides.target_item,
+                length=lengths[item],
+                valid=valid[item],
+            )
+            for item in range(len(valid))
+        ]
+        yield from packed.dispatches(plans, pieces, strides)
+
+
+class _Items(NamedTuple):
+    results: Sequence[tuple[Dims, Dims]]
+    sources: list[Source]
+    rows: list[int]
+
+
+class ListCall:
+    """Items in arrays of their own. One that is too short has an empty output."""
+
+    def __init__(self, packed: RaggedProgram) -> None:
+        self.program, self._packed = packed.program, packed
+
+    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> _Items:
+        packed, sources = self._packed, []
+        for index, view in enumerate(inputs):
+            if view.device != inputs[0].device:
+                raise InputError(
+                    f"{self.program.name}: items 0 and {index} are on different devices."
+                )
+            sources.append(packed.read_item(view.meta, f"item at index {index}"))
+        packed.check_length(max(packed.reach.shortest, *(source.length for source in sources)))
+        rows = [packed.reach.outputs(source.length) for source in sources]
+        return _Items(list(map(packed.item_result, rows)), sources, rows)
+
+    def dispatches(
+        self, plans: PlanSource[P], items: _Items, inputs: list[ArrayView], targets: list[int]
+    ) -> Iterator[DispatchOf[P]]:
+        pieces = [
+            Segment(view.address, *source[1:], target, 0, rows, rows)
+            for view, source, target, rows in zip(
+                inputs, items.sources, targets, items.rows, strict=True
+            )
+            if rows
+        ]
+        return self._packed.dispatches(plans, pieces, self._packed.item_strides)

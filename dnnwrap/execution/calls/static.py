@@ -1,0 +1,185 @@
+"""Calls that run on the caller's own tensors, with a plan for each exact shape."""
+
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from dnnwrap.base import arrays
+from dnnwrap.base.arrays import ArrayMeta, ArrayView, Dims
+from dnnwrap.base.caches import Memo
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import LimitError
+from dnnwrap.execution.calls.invocation import DispatchOf
+from dnnwrap.execution.plan_source import P, PlanSource
+from dnnwrap.ir.ops import Shape
+from dnnwrap.lowering.program import Call, Program, Signature
+from dnnwrap.lowering.tasks import MemoryFormat, TensorSpec
+
+_META = attrgetter("meta")
+_BATCH, _ROWS = 0, 1
+_Piece = tuple[Call, list[int]]  # of work that was split, with where its tensors start
+
+
+class _Tensor(NamedTuple):
+    shape: Shape
+    strides: Dims
+    dtype: DType
+    address: int
+
+    def part(self, axis: int, start: int, stop: int) -> "_Tensor":
+        shape = self.shape._replace(**{Shape._fields[axis]: stop - start})
+        offset = start * self.strides[axis] * self.dtype.itemsize
+        return self._replace(shape=shape, address=self.address + offset)
+
+    def spec(self) -> TensorSpec:
+        is_aligned = self.address % arrays.ALIGNMENT == 0
+        return TensorSpec(
+            self.shape, self.dtype, MemoryFormat.of(self.shape, self.strides, is_aligned)
+        )
+
+
+class StaticShapeCall:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._calls: Memo[object, Call] = Memo()
+        self._pieces: Memo[object, list[_Piece]] = Memo(capacity=8)
+
+    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> Call:
+        metas = tuple(map(_META, inputs))
+        key = (metas, out.meta, any(map(out.overlaps, inputs))) if out else (metas, None, False)
+        return self._calls.get(key) or self._calls.remember(key, self._checked(*key))
+
+    def _checked(self, metas: Sequence[ArrayMeta], out: ArrayMeta | None, aliased: bool) -> Call:
+        program, ports = self.program, self.program.ports
+        for port, meta in zip(ports, metas, strict=True):
+            port.check(program.name, meta)
+        x = ports[0].shape_from(metas[0][0])
+        program.check_channels(x.channels)
+        program.check_size(x, ("rows", "columns"))
+        dims = program.output.dims_of(program.graph.shapes(x)[program.graph.y])
+        for port, meta in zip(ports, metas, strict=True):
+            if port.name == "residual":
+                program.check_like_result(port.name, meta, dims)
+        if out is None:
+            out = (dims, program.output.result_strides(dims), program.dtype, True)
+        else:
+            program.check_out(out, dims)
+        tensors = [
+            _Tensor(port.shape_from(sizes), port.strides_from(strides), dtype, int(not aligned))
+            for port, (sizes, strides, dtype, aligned) in zip(
+                (*ports, program.output), (*metas, out), strict=True
+            )
+        ]
+        return self._call(tensors, aliased, results=((dims, out[1]),))
+
+    def dispatches(
+        self, plans: PlanSource[P], call: Call, inputs: list[ArrayView], targets: list[int]
+    ) -> Iterator[DispatchOf[P]]:
+        if 0 in call.results[0][0]:
+            return
+        addresses = [view.address for view in inputs] + targets
+        plan = plans.get(self.program, call.signature)
+        if plan:
+            yield plan, call, addresses
+            return
+        types = [*(spec.dtype for spec in call.signature.inputs), self.program.dtype]
+        tensors = [
+            _Tensor(*operand, dtype, address)
+            for operand, dtype, address in zip(call.operands, types, addresses, strict=True)
+        ]
+        if call.signature.output_aliases_input:
+            self._check_splits_safely(tensors, inputs)
+        # How the work is cut depends on no more of an address than its alignment.
+        rests = tuple([address % arrays.ALIGNMENT for address in addresses])
+        key = (call, rests, plans.arena_limit)
+        pieces = self._pieces.get(key)
+        if pieces is None:
+            whole = [each._replace(address=rest) for each, rest in zip(tensors, rests, strict=True)]
+            pieces = self._pieces.remember(key, self._cut(plans, whole, call))
+        for piece, offsets in pieces:
+            plan = plans.get(self.program, piece.signature)
+            assert plan is not None
+            moved = zip(addresses, rests, offsets, strict=True)
+            yield plan, piece, [address - rest + offset for address, rest, offset in moved]
+
+    def _cut(self, plans: PlanSource[P], whole: list[_Tensor], call: Call) -> list[_Piece]:
+        aliased, rows = call.signature.output_aliases_input, range(whole[-1].shape.rows)
+        equal: dict[object, Call] = {}  # as one object, so that a plan binds them once
+        return [
+            (equal.setdefault((piece.signature, piece.operands), piece), offsets)
+            for piece, offsets in self._split(plans, whole, aliased, rows)
+        ]
+
+    def _call(
+        self,
+        tensors: Sequence[_Tensor],
+        aliased: bool,
+        kept_rows: range | None = None,
+        results: tuple[tuple[Dims, Dims], ...] = (),
+    ) -> Call:
+        *inputs, output = (tensor.spec() for tensor in tensors)
+        signature = Signature(self.program.token, tuple(inputs), output.format, aliased, kept_rows)
+        return Call(signature, tuple((each.shape, each.strides) for each in tensors), results)
+
+    def _split(
+        self, plans: PlanSource[P], whole: list[_Tensor], aliased: bool, rows: range
+    ) -> Iterator[_Piece]:
+        """These rows of the result. Work that is too large is halved: its batch, then its rows."""
+        tensors, kept_rows = self._window(whole, rows)
+        call, batch = self._call(tensors, aliased, kept_rows), whole[0].shape.batch
+        if plans.fits(self.program, call.signature):
+            yield call, [tensor.address for tensor in tensors]
+        elif batch > 1:
+            for half in ((0, batch // 2), (batch // 2, batch)):
+                yield from self._split(
+                    plans, self._parts(whole, _BATCH, *[half] * 3), aliased, rows
+                )
+        else:
+            if len(rows) == whole[-1].shape.rows:
+                self._check_a_row_fits(plans, whole, aliased)
+            if len(rows) == 1:  # where the alignment of a row far from the edges costs a copy
+                plans.check_fits([(self.program, call.signature)])
+            yield from self._split(plans, whole, aliased, rows[: len(rows) // 2])
+            yield from self._split(plans, whole, aliased, rows[len(rows) // 2 :])
+
+    def _window(self, whole: list[_Tensor], rows: range) -> tuple[list[_Tensor], range | None]:
+        if len(rows) == whole[-1].shape.rows:
+            return whole, None
+        reach = self.program.graph.reach()
+        start, stop = reach.span(rows.start, rows.stop, whole[0].shape.rows)
+        first, count = start // reach.rule.stride, reach.rule(stop - start)
+        bounds = (start, stop), (first, first + count), (rows.start, rows.stop)
+        kept = None if count == len(rows) else range(rows.start - first, rows.stop - first)
+        return self._parts(whole, _ROWS, *bounds), kept
+
+    def _parts(self, whole: list[_Tensor], axis: int, *bounds: tuple[int, int]) -> list[_Tensor]:
+        """`bounds` are those of the input, the residual and the result. Weights stay whole."""
+        by_name = dict(zip(("input", "residual", "result"), bounds, strict=True))
+        return [
+            tensor.part(axis, *by_name[port.name]) if port.name in by_name else tensor
+            for port, tensor in zip((*self.program.ports, self.program.output), whole, strict=True)
+        ]
+
+    def _check_a_row_fits(self, plans: PlanSource[P], whole: list[_Tensor], aliased: bool) -> None:
+        """Before anything is written. Only the rows near an edge differ from the middle one."""
+        if reason := self.program.graph.why_not_in_parts():
+            what = f"{reason}, so an item cannot be split, and one"
+            plans.check_fits([(self.program, self._call(whole, aliased).signature)], what)
+        count, reach = whole[-1].shape.rows, self.program.graph.reach()
+        edge = reach.before + abs(reach.after) + abs(reach.rule.offset) + reach.shortest
+        near = min(count, edge // reach.rule.stride + 2)
+        signatures = set()
+        for row in {*range(near), *range(count - near, count)}:
+            tensors, kept_rows = self._window(whole, range(row, row + 1))
+            signatures.add(self._call(tensors, aliased, kept_rows).signature)
+        plans.check_fits([(self.program, signature) for signature in signatures])
+
+    def _check_splits_safely(self, tensors: list[_Tensor], inputs: list[ArrayView]) -> None:
+        out = tensors[-1]
+        written = inputs[0]._replace(address=out.address, meta=(*out[:3], True))
+        for port, tensor, view in zip(self.program.ports, tensors, inputs, strict=False):
+            if written.overlaps(view) and (port.name != "residual" or tensor != out):
+                raise LimitError(
+                    f"{self.program.name}: out overlaps the {port.name}, and the work is too large "
+                    "for arena_limit to run in one piece. Pass another out, or raise the limit."
+                )

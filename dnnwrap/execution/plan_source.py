@@ -1,0 +1,110 @@
+"""How much work one plan can take. It needs no device, so an audit shares it with a real run."""
+
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from dnnwrap.base import checks
+from dnnwrap.base.errors import LimitError
+from dnnwrap.base.settings import Settings, format_size
+from dnnwrap.lowering import memory_plan
+from dnnwrap.lowering.fusion_options import FusionGroup
+from dnnwrap.lowering.memory_plan import MemoryPlan
+from dnnwrap.lowering.program import Plannable, Program, Signature, size_class
+from dnnwrap.lowering.schedule import ScheduleItem, schedule
+
+P = TypeVar("P")
+
+_WORKSPACE_SHARE = 16  # of arena_limit, a sixteenth is kept for workspaces when work is split
+
+
+@dataclass
+class MemoryRequirement:
+    entries: list[ScheduleItem]
+    nbytes: int = field(init=False)  # of the arena, before any workspace
+    values: int = field(init=False)  # in the largest tensor
+
+    def __post_init__(self) -> None:
+        self.nbytes = MemoryPlan([FusionGroup((entry,)) for entry in self.entries]).nbytes
+        buffers = (buffer for entry in self.entries for buffer in entry.buffers.values())
+        self.values = max(math.prod(buffer.spec.shape) for buffer in buffers)
+
+    def are_within(self, nbytes: int) -> bool:
+        # cuDNN has next to no engines for a tensor that 32 bits cannot index.
+        return self.nbytes <= nbytes and self.values <= checks.LARGEST_INTEGER
+
+    def workspace_limit(self, settings: Settings) -> int:
+        spare = settings.arena_limit - self.nbytes
+        return min(settings.workspace_limit, spare - spare % memory_plan.ALIGNMENT)
+
+
+def class_of(program: Plannable, signature: Signature) -> tuple[int, ...]:
+    """The sizes that are tuned as one with this."""
+    if signature.metas:
+        return tuple([size_class(math.prod(dims)) for dims, *_ in signature.metas])
+    x = signature.inputs[0].shape
+    if program.packer:
+        return size_class(x.rows // program.packer.stride), x.columns
+    return size_class(math.prod(x[:3])), size_class(x.columns)
+
+
+class PlanSource(ABC, Generic[P]):
+    """Where a call gets its plans, or in an audit what stands for them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.arena_limit = settings.arena_limit
+        self._settings = settings
+
+    @abstractmethod
+    def get(self, program: Program, signature: Signature) -> P | None:
+        """None where the work is too large for one plan."""
+
+    @abstractmethod
+    def capacity(self, program: Program) -> int:
+        """The most units that one round of a packed program can take; 0 if nothing fits."""
+
+    def fits(self, program: Program, signature: Signature) -> bool:
+        return MemoryRequirement(schedule(program, signature)).are_within(self.arena_limit)
+
+    def check_fits(
+        self, pieces: Sequence[tuple[Program, Signature]], what: str = "the smallest window"
+    ) -> None:
+        """Refuse work whose smallest pieces, which these are, are still too large."""
+        self._check_needs(
+            pieces[0][0], [MemoryRequirement(schedule(*piece)) for piece in pieces], what
+        )
+
+    def _check_needs(
+        self, program: Plannable, needs: Sequence[MemoryRequirement], what: str
+    ) -> None:
+        self._check_arena(program, max(each.nbytes for each in needs), what)
+        if (values := max(each.values for each in needs)) > checks.LARGEST_INTEGER:
+            raise LimitError(
+                f"{program.name}: {what} needs a tensor of {values} values, over the limit of "
+                f"{checks.LARGEST_INTEGER}. Split the input."
+            )
+
+    def _find_capacity(self, program: Program) -> int:
+        packer, limit = program.packer, self.arena_limit
+        assert packer is not None
+
+        def largest(nbytes: int) -> int:
+            def is_over(bucket: int) -> bool:
+                needs = MemoryRequirement(schedule(program, program.packed_signature(bucket)))
+                return not needs.are_within(nbytes)
+
+            return [0, *packer.buckets][bisect_left(packer.buckets, True, key=is_over)]
+
+        roomy = largest(limit - min(self._settings.workspace_limit, limit // _WORKSPACE_SHARE))
+        least_window = packer.bucket(packer.units(program.graph.reach().longest_span(1)))
+        return roomy if roomy >= least_window else min(largest(limit), least_window)
+
+    def _check_arena(self, program: Plannable, nbytes: int, what: str) -> None:
+        if nbytes > self.arena_limit:
+            raise LimitError(
+                f"{program.name}: {what} needs an arena of {format_size(nbytes)}, but arena_limit "
+                f"is {format_size(self.arena_limit)}. Raise the limit."
+            )

@@ -1,0 +1,49 @@
+"""Making plans ahead of their use."""
+
+import math
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+from dnnwrap.execution.calls.ragged import RaggedProgram
+from dnnwrap.execution.executor import Executor
+from dnnwrap.execution.plan_source import PlanSource
+from dnnwrap.lowering.program import size_class
+
+Progress = Callable[[int, int], object]  # (plans made, plans in all)
+
+
+def buckets_up_to(
+    plans: PlanSource[Any], model: RaggedProgram, batch: int, length: int
+) -> list[tuple[RaggedProgram, int]]:
+    """Every bucket that a batch up to this size can need, or a stream's push of this length."""
+    packer = model.packer
+    pushed = min(length + model.reach.longest_span(1) - 1, model.longest)
+    units = [(model, max(batch * packer.units(length), packer.units(pushed)))]
+    if packer.units(length) > plans.capacity(model.program):
+        model.check_window_fits(plans, length)
+        units += [(each, each.packer.units(length)) for each in model.passes]
+    return [
+        (each, bucket)
+        for each, count in units
+        for bucket in reversed(each.packer.buckets)
+        if bucket <= min(each.packer.bucket(count), plans.capacity(each.program))
+    ]
+
+
+def warm_up(
+    executor: Executor, model: RaggedProgram, batch: int, length: int, progress: Progress
+) -> None:
+    with executor.planning() as plans:
+        wanted = buckets_up_to(plans, model, batch, length)
+        plans.histories.keeper(model.program)
+    done = 0
+    progress(done, len(wanted))
+    for (each, top), members in groupby(wanted, lambda pair: (pair[0], size_class(pair[1]))):
+        # The first is the one that is timed, so it should be the most typical of its class.
+        distances = {bucket: abs(math.log(2 * bucket / top)) for _, bucket in members}
+        ordered = sorted(distances, key=distances.__getitem__)
+        with executor.planning() as plans:
+            plans.pin(each.program, [each.signature(bucket) for bucket in ordered])
+        done += len(ordered)
+        progress(done, len(wanted))

@@ -1,1 +1,0 @@
-"""Files: model YAML, checkpoints, audio and its features."""

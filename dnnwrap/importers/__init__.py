@@ -1,0 +1,1 @@
+"""From a model's description and its weights to a Model."""

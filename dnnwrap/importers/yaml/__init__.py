@@ -1,0 +1,1 @@
+"""The model file. docs/model-file.md has its format."""

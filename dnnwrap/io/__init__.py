@@ -1,0 +1,1 @@
+"""Files that users hold: audio, manifests, checkpoints, arrays and profiles."""

@@ -1,0 +1,68 @@
+"""One channel of several, or their average."""
+
+from typing import Final, Literal
+
+import numpy as np
+
+from dnnwrap.base import checks
+from dnnwrap.base.errors import InputError
+from dnnwrap.io.audio.blocks import Floats
+
+Channel = int | Literal["average"]
+
+AVERAGE: Final = "average"
+MAX_PEAK = 100  # floats may pass full scale, but not by 40 dB
+_CANCELLED = 0.1  # of the energy that the average of unrelated channels would have
+
+
+def parse(name: str, value: object) -> Channel:
+    if isinstance(value, str) and value.lower() == AVERAGE:
+        return AVERAGE
+    try:
+        return checks.integer(name, value, least=0)
+    except InputError:
+        raise InputError(
+            f"{name} must be a channel's number, from 0, or 'average', not {checks.shown(value)}."
+        ) from None
+
+
+class Downmix:
+    """Takes the blocks of one utterance."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._energy = self._expected_energy = 0.0
+
+    def __call__(self, samples: Floats) -> Floats:
+        count = samples.shape[1]
+        if self._channel != AVERAGE and self._channel >= count:
+            raise InputError(
+                f"it has no channel {self._channel}: it has {count}, counted from 0. Choose one "
+                "that it has."
+            )
+        if self._channel != AVERAGE or count == 1:
+            return _checked(samples[:, 0 if self._channel == AVERAGE else self._channel])
+        mixed = _checked(np.ascontiguousarray(samples.T)).mean(axis=0)
+        self._energy += float(np.square(mixed).sum())
+        self._expected_energy += float(np.square(samples).sum()) / count**2
+        return mixed
+
+    def warnings(self) -> list[str]:
+        if self._energy >= _CANCELLED * self._expected_energy:
+            return []
+        return [
+            "its channels are out of phase, and cancel in their average. Choose one, with "
+            "channel=0 or --channel 0."
+        ]
+
+
+def _checked(samples: Floats) -> Floats:
+    peak = np.abs(samples).max(initial=0)
+    if not np.isfinite(peak):
+        raise InputError("it holds samples that are NaN or infinite. Decode or encode it again.")
+    if peak > MAX_PEAK:
+        raise InputError(
+            f"its samples reach {peak:g}, over the limit of {MAX_PEAK}: in floats, full scale is "
+            "1. If they were 16-bit integers, divide them by 32768."
+        )
+    return samples

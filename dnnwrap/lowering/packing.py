@@ -1,0 +1,62 @@
+"""The packed layout: a batch's items lie end to end along time, as one long item.
+
+Room is counted in units of the total stride, so that each item starts on a row of every tensor.
+After an item comes a gap, which holds the padding in tensors that a padded layer reads. Every layer
+can then run on the packed tensor as it would on one input, and no item reaches another.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+
+from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.ir.window import LengthRule
+
+# From this many units up, each doubling has this many buckets. Small work is bound by its
+# launches and not by its size, so it can afford more waste.
+_BUCKETS_A_DOUBLING = ((4096, 8), (256, 4), (16, 2), (1, 1))
+
+
+def _buckets() -> list[int]:
+    sizes = [1]
+    while sizes[-1] < 2**31:
+        steps = next(steps for start, steps in _BUCKETS_A_DOUBLING if sizes[-1] >= start)
+        sizes.append(sizes[-1] + 2 ** (sizes[-1].bit_length() - 1) // steps)
+    return sizes
+
+
+_BUCKETS = _buckets()
+
+
+class Packer:
+    def __init__(self, graph: Graph) -> None:
+        self.rules = graph.length_rules()
+        self.stride = self.rules[graph.y].stride  # so a unit is one row of the output
+        # One gap serves as the padding after an item and before the next.
+        gaps: dict[Value, int] = defaultdict(int)
+        for node in graph.nodes:
+            x, window = node.operands["x"], node.op.windows()[0]
+            gaps[x] = max(gaps[x], window.before, window.after)
+        # The tensor with the most rows and gap for its stride decides an item's room.
+        self._margin = self.stride + max(
+            rule.offset + (gaps[value] - 1) * rule.stride for value, rule in self.rules.items()
+        )
+        least = self.units(graph.shortest_input())
+        self.buckets = _BUCKETS[bisect_left(_BUCKETS, least) :] or [least]
+
+    def spacing(self, value: Value) -> tuple[LengthRule, int]:
+        """A tensor's rule from an item's length to its rows, and its rows in a unit."""
+        return self.rules[value], self.stride // self.rules[value].stride
+
+    def units(self, length: int) -> int:
+        """The room that an item takes, with its gap."""
+        return (length + self._margin) // self.stride if length else 1
+
+    def units_of_each(self, lengths: list[int]) -> list[int]:
+        margin, stride = self._margin, self.stride
+        return [(length + margin) // stride if length else 1 for length in lengths]
+
+    def longest_item(self, units: int) -> int:
+        return (units + 1) * self.stride - 1 - self._margin
+
+    def bucket(self, units: int) -> int:
+        return self.buckets[min(bisect_left(self.buckets, units), len(self.buckets) - 1)]

@@ -1,0 +1,1 @@
+"""The layers. Each only adds nodes to a graph."""

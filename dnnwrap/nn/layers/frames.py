@@ -1,0 +1,57 @@
+"""Layers of a model that work on each frame by itself."""
+
+from dnnwrap.base import dtypes
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.ir import ops
+from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.nn import geometry
+from dnnwrap.nn.layer import Layer, Weight, loaded
+
+
+class Flatten(Layer):
+    def __init__(self, columns: int, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._op = ops.Flatten(columns)
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        return graph.add(name, self._op, x)
+
+
+class Normalize(Layer):
+    """(x - mean) * istd along the frequencies ("W") or along the channels ("C")."""
+
+    def __init__(self, axis: str, size: int, dtype: DType) -> None:
+        super().__init__(dtype)
+        # In half precision, the mean's rounding error would be magnified by istd.
+        self._weights = {
+            key: Weight(axis, (size,), dtypes.FLOAT32, typical)
+            for key, typical in (("mean", 0), ("istd", 1))
+        }
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        tables = (loaded(name, weight) for weight in self._weights.values())
+        return graph.add(name, ops.Normalize(), x, *tables)
+
+
+class Positions(Layer):
+    """Add row t of a table to frame t."""
+
+    def __init__(self, count: int, channels: int, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._op = ops.AddPositions(count)
+        self._weights = {"weight": Weight("HC", (count, channels), dtype)}
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        return graph.add(name, self._op, x, loaded(name, self._weights["weight"]))
+
+
+class Activation(Layer):
+    def __init__(self, activation: object, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._name = geometry.parse_activation(activation)
+        if self._name is None:
+            raise InputError("it names no activation. Remove the layer.")
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        return geometry.add_epilogue(graph, name, x, residual, self._name)

@@ -1,0 +1,169 @@
+"""Batch norm, group norm and layer norm, for inference."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnwrap.base import checks, dtypes
+from dnnwrap.base.errors import InputError
+from dnnwrap.ir import ops
+from dnnwrap.ir.graph import Constant, Value
+from dnnwrap.lowering.program import IOSpec
+from dnnwrap.nn import geometry
+from dnnwrap.nn.layer import Weight, loaded
+from dnnwrap.nn.layers.op_module import OpModule
+from dnnwrap.runtime import Runtime
+
+
+class _Norm(OpModule):
+    """Its tensors stay float32 whatever it computes in."""
+
+    op: ops.Norm
+
+    def _set_up(self, layout: object, is_affine: bool, bias: object) -> None:
+        self._is_channels_last = geometry.is_channels_last(layout)
+        if is_affine:
+            self._weights["weight"] = self._by_channel(typical=1)
+        if checks.boolean("bias", bias) and is_affine:
+            self._weights["bias"] = self._by_channel(typical=0)
+
+    def _by_channel(self, typical: float, is_variance: bool = False) -> Weight:
+        return Weight("C", (self.op.channels,), dtypes.FLOAT32, typical, is_variance)
+
+    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        name = type(self).__name__
+        return geometry.ports_of_any_rank(name, rank, self._is_channels_last, self.op.channels)
+
+    def _operands(self, name: str) -> Sequence[Value]:
+        return Constant(self._table(name, "weight", 1)), Constant(self._table(name, "bias", 0))
+
+    def _table(self, name: str, key: str, default: float = 0) -> NDArray[Any]:
+        if key in self._weights:
+            return loaded(name, self._weights[key]).data
+        return np.full((1, 1, 1, self.op.channels), default, np.float32)
+
+
+class _BatchNorm(_Norm):
+    _RANKS: ClassVar[tuple[int, ...]]
+    _SHOWN = ("num_features", "eps")
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: object = None,
+        dtype: object = None,
+        *,
+        bias: bool = True,
+        activation: geometry.AnyActivation = None,
+        layout: str = "NCHW",
+        runtime: Runtime | None = None,
+    ) -> None:
+        with checks.blamed(type(self).__name__):
+            self.num_features = checks.integer("num_features", num_features)
+            self.eps = checks.fraction("eps", eps)
+            if not checks.boolean("track_running_stats", track_running_stats):
+                raise InputError(
+                    "track_running_stats=False is not supported: an item's result would depend "
+                    "on the rest of its batch. Give running statistics."
+                )
+            rank = self._RANKS[0] if len(self._RANKS) == 1 else None
+            op = ops.BatchNorm(self.num_features)
+            super().__init__(op, activation, device, dtype, runtime, rank)
+            self._set_up(layout, checks.boolean("affine", affine), bias)
+        self._weights["running_mean"] = self._by_channel(typical=0)
+        self._weights["running_var"] = self._by_channel(typical=1, is_variance=True)
+
+    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        return super().ports(rank if rank in self._RANKS else self._RANKS[-1])
+
+    def _operands(self, name: str) -> Sequence[Value]:
+        variance = self._table(name, "running_var").astype(np.float64)
+        with np.errstate(all="ignore"):
+            scale = self._table(name, "weight", 1) / np.sqrt(variance + self.eps)
+            tables = (self._table(name, "running_mean"), scale)
+            statistics = np.concatenate(tables, axis=2, dtype=np.float32)
+        return Constant(statistics), Constant(self._table(name, "bias"))
+
+
+class BatchNorm1d(_BatchNorm):
+    """Batch norm by its running statistics, on two or three axes. See docs/layers.md."""
+
+    _RANKS = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Batch norm by its running statistics, on four axes. See docs/layers.md."""
+
+    _RANKS = (4,)
+
+
+class GroupNorm(_Norm):
+    """Standardizes each group of channels over a whole item. See docs/layers.md."""
+
+    _SHOWN = ("num_groups", "num_channels", "eps")
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: object = None,
+        dtype: object = None,
+        *,
+        bias: bool = True,
+        activation: geometry.AnyActivation = None,
+        layout: str = "NCHW",
+        runtime: Runtime | None = None,
+    ) -> None:
+        with checks.blamed("GroupNorm"):
+            self.num_groups = checks.integer("num_groups", num_groups)
+            self.num_channels = checks.integer("num_channels", num_channels)
+            self.eps = checks.fraction("eps", eps)
+            if self.num_channels % self.num_groups:
+                raise InputError(
+                    f"num_channels ({num_channels}) must be a multiple of num_groups "
+                    f"({num_groups})."
+                )
+            op = ops.GroupNorm(self.num_channels, self.num_groups, self.eps)
+            super().__init__(op, activation, device, dtype, runtime)
+            self._set_up(layout, checks.boolean("affine", affine), bias)
+
+
+class LayerNorm(_Norm):
+    """Standardizes the channels of each frame or pixel. See docs/layers.md."""
+
+    _SHOWN = ("normalized_shape", "eps")
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: object = None,
+        dtype: object = None,
+        *,
+        activation: geometry.AnyActivation = None,
+        layout: str = "NHWC",
+        runtime: Runtime | None = None,
+    ) -> None:
+        with checks.blamed("LayerNorm"):
+            is_listed = isinstance(normalized_shape, list | tuple)
+            sizes: Any = normalized_shape if is_listed else [normalized_shape]
+            if len(sizes) != 1:
+                raise InputError(
+                    f"normalized_shape must be the number of channels, not {normalized_shape!r}: "
+                    "only that one axis can be normalized."
+                )
+            self.normalized_shape = (checks.integer("normalized_shape", sizes[0]),)
+            self.eps = checks.fraction("eps", eps)
+            op = ops.LayerNorm(self.normalized_shape[0], self.eps)
+            super().__init__(op, activation, device, dtype, runtime)
+            self._set_up(layout, checks.boolean("elementwise_affine", elementwise_affine), bias)

@@ -1,0 +1,43 @@
+"""A layer that is one op and its epilogue."""
+
+from collections.abc import Sequence
+
+from dnnwrap import runtime as runtimes
+from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.ir.ops import Op
+from dnnwrap.ir.outline import Outline
+from dnnwrap.nn import geometry
+from dnnwrap.nn.module import Module
+from dnnwrap.runtime import Runtime
+
+
+class OpModule(Module):
+    _SHOWN: tuple[str, ...] = ()  # the attributes in its repr
+
+    def __init__(
+        self,
+        op: Op,
+        activation: object,
+        device: object,
+        dtype: object,
+        runtime: Runtime | None,
+        rank: int | None = None,
+    ) -> None:
+        super().__init__(dtype, runtimes.choose(runtime, device), rank)
+        self.op = op
+        self.activation = geometry.parse_activation(activation)
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        y = graph.add(name, self.op, x, *self._operands(name))
+        return geometry.add_epilogue(graph, name, y, residual, self.activation)
+
+    def outline(self, x: Outline) -> Outline:
+        return x.through(self.op)
+
+    def _operands(self, name: str) -> Sequence[Value]:
+        return ()
+
+    def __repr__(self) -> str:
+        names = (*self._SHOWN, *["activation"] * bool(self.activation))
+        shown = "".join(f"{name}={getattr(self, name)!r}, " for name in names)
+        return f"{type(self).__name__}({shown}dtype={self.dtype.name!r})"

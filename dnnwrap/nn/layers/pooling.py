@@ -1,0 +1,151 @@
+"""GLU, max pooling and padding."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from dnnwrap.base import checks
+from dnnwrap.base.errors import InputError
+from dnnwrap.ir import ops
+from dnnwrap.ir.window import Window
+from dnnwrap.lowering.program import IOSpec
+from dnnwrap.nn import geometry
+from dnnwrap.nn.geometry import Ints, Padding, Space
+from dnnwrap.nn.layers.op_module import OpModule
+from dnnwrap.runtime import Runtime
+
+
+class GLU(OpModule):
+    """The first half of an axis, times the sigmoid of its second half. See docs/layers.md."""
+
+    _SHOWN = ("dim",)
+
+    def __init__(
+        self,
+        dim: int = -1,
+        *,
+        device: object = None,
+        dtype: object = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        with checks.blamed("GLU"):
+            self.dim = checks.integer("dim", dim, least=-4)
+            super().__init__(ops.Glu(), None, device, dtype, runtime)
+
+    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        axis = self.dim + rank if self.dim < 0 else self.dim
+        if axis not in (1, rank - 1) or not 0 <= axis < rank:
+            raise InputError(
+                f"GLU: dim is {self.dim}, but in an input of {rank} axes it must be the channels: "
+                "the last axis, or the one after the batch."
+            )
+        return geometry.ports_of_any_rank("GLU", rank, axis == rank - 1, None)
+
+
+class _Spatial(OpModule):
+    _SPACE: ClassVar[Space]
+
+    def __init__(
+        self,
+        op: ops.Pool,
+        activation: object,
+        layout: object,
+        device: object,
+        dtype: object,
+        runtime: Runtime | None,
+    ) -> None:
+        super().__init__(op, activation, device, dtype, runtime, self._SPACE.rank + 2)
+        self._ports = self._SPACE.ports(layout, None, None)
+
+    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        return self._ports
+
+
+class _MaxPool(_Spatial):
+    _SHOWN = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+        *,
+        activation: geometry.AnyActivation = None,
+        layout: str = "NCHW",
+        device: object = None,
+        dtype: object = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        rank = self._SPACE.rank
+        with checks.blamed(type(self).__name__):
+            if checks.boolean("return_indices", return_indices):
+                raise InputError("return_indices=True is not supported.")
+            self.ceil_mode = checks.boolean("ceil_mode", ceil_mode)
+            step = kernel_size if stride is None else stride
+            windows = geometry.parse_windows(rank, kernel_size, step, padding, dilation)
+            if any(max(each.before, each.after) >= each.extent for each in windows):
+                raise InputError(
+                    f"with padding={padding!r}, a window would hold nothing but padding. Pad by "
+                    "less than the kernel's size."
+                )
+            op = ops.MaxPool(*(map(_rounding_up, windows) if ceil_mode else windows))
+            super().__init__(op, activation, layout, device, dtype, runtime)
+        self.kernel_size, self.stride, self.padding, self.dilation = geometry.sizes(windows[:rank])
+
+
+def _rounding_up(window: Window) -> Window:
+    """A last, partial window counts, unless it would start past the input."""
+    return replace(window, after=min(window.after + window.stride, window.extent) - 1)
+
+
+class MaxPool1d(_MaxPool):
+    """The largest value of each window, in one dimension. See docs/layers.md."""
+
+    _SPACE = geometry.LINE
+
+
+class MaxPool2d(_MaxPool):
+    """The largest value of each window, in two dimensions. See docs/layers.md."""
+
+    _SPACE = geometry.PLANE
+
+
+class _ZeroPad(_Spatial):
+    _SHOWN = ("padding",)
+
+    def __init__(
+        self,
+        padding: int | Sequence[int],
+        *,
+        layout: str = "NCHW",
+        device: object = None,
+        dtype: object = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        count = 2 * self._SPACE.rank
+        with checks.blamed(type(self).__name__):
+            sides = list(padding) if isinstance(padding, list | tuple) else [padding] * count
+            if len(sides) != count:
+                raise InputError(
+                    f"padding must be an integer or {count} of them, from the last axis back, not "
+                    f"{padding!r}."
+                )
+            self.padding = tuple(checks.integer("padding", side, 0) for side in sides)
+            pairs = reversed(list(zip(self.padding[::2], self.padding[1::2], strict=True)))
+            op = ops.Pad(*(Window(before=before, after=after) for before, after in pairs))
+            super().__init__(op, None, layout, device, dtype, runtime)
+
+
+class ZeroPad1d(_ZeroPad):
+    """Zeros (left, right) of the input."""
+
+    _SPACE = geometry.LINE
+
+
+class ZeroPad2d(_ZeroPad):
+    """Zeros (left, right, top, bottom) of the input."""
+
+    _SPACE = geometry.PLANE

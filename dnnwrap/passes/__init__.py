@@ -1,0 +1,1 @@
+"""Analyses of a graph, and rewrites from one graph to another."""

@@ -1,0 +1,138 @@
+"""Calls of a model that are planned and split as real ones are, on arrays that do not exist."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from dnnwrap.base import arrays, dtypes
+from dnnwrap.base.arrays import ArrayView
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import LimitError
+from dnnwrap.execution.calls.ragged import DenseCall, RaggedProgram
+from dnnwrap.execution.warmup import buckets_up_to
+from dnnwrap.ir.ops import Shape
+from dnnwrap.nn.model import Model
+from dnnwrap.tools.audit.abstract_plan import AbstractPlan
+from dnnwrap.tools.audit.estimator import MemoryEstimator
+
+_MOST_VALUES = 1 << 40  # in an input
+_MOST_ROUNDS = 100_000
+
+
+class Planned(NamedTuple):
+    drafts: list[AbstractPlan]
+    rounds: int
+    split: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Caller:
+    """One way in which a model may be loaded and called."""
+
+    plans: MemoryEstimator
+    model: Model
+    width: int | None
+    source_dtype: DType
+    is_channels_last: bool
+
+    @property
+    def packed(self) -> RaggedProgram | None:
+        work = self.model.dense_work()
+        return work.packed if isinstance(work, DenseCall) else None
+
+    @property
+    def description(self) -> str:
+        """What sets it apart from the other callers."""
+        left_out = ", ".join(self.model.origin.left_out)
+        words = [f"without {left_out}" if left_out else "with all its layers"]
+        if not self.packed:
+            order = "channels-last" if self.is_channels_last else "contiguous"
+            words.append(f"on {order} {self.source_dtype} input")
+        return ", ".join(words)
+
+    def array_bytes(self, batch: int, length: int) -> tuple[int, int]:
+        """Of the input, in the model's dtype, and of the output."""
+        x, size = self._input(batch, length), self.model.dtype.itemsize
+        [(dims, _)] = self.model.dense_work().check([x], None).results
+        return math.prod(x.meta[0]) * size, math.prod(dims) * size
+
+    def call(self, batch: int, length: int) -> Planned:
+        packed, work = self.packed, self.model.dense_work()
+        in_windows = packed is not None and length > self._longest_whole(packed)
+        repeats = batch if in_windows else 1  # each such item runs by itself
+        x = self._input(batch // repeats, length)
+        checked: Any = work.check([x], None)
+        dispatches = islice(work.dispatches(self.plans, checked, [x], [0]), _MOST_ROUNDS + 1)
+        drafts = [draft for draft, _, _ in dispatches]
+        if len(drafts) > _MOST_ROUNDS:
+            raise LimitError(
+                f"{self.model.name}: a batch of {batch} at length {length} takes over "
+                f"{_MOST_ROUNDS} rounds, the limit for an audit. Raise arena_limit."
+            )
+        if not packed:
+            in_windows = any(draft.signature.inputs[0].shape.rows < length for draft in drafts)
+        split = "windows" if in_windows else "batch" if len(drafts) > 1 else None
+        return Planned(list(dict.fromkeys(drafts)), len(drafts) * repeats, split)
+
+    def last_length(self, batch: int, length: int) -> float:
+        """The longest that has the same plan as this one, or that is split in the same way."""
+        packed = self.packed
+        if packed is None:
+            return length
+        packer, longest = packed.packer, self._longest_whole(packed)
+        if length > longest:
+            return math.inf
+        if batch > self._most_items(packed, length):
+            return longest
+        return packer.longest_item(packer.bucket(batch * packer.units(length)) // batch)
+
+    def last_batch(self, batch: int, length: int) -> int:
+        """The largest that has the same plan as this one. Images have none, so it only grows."""
+        packed = self.packed
+        if packed is None:
+            return 2 * batch - 1
+        padded_length = packed.packer.units(length)
+        same = packed.packer.bucket(batch * padded_length) // padded_length
+        return max(batch, min(same, self._most_items(packed, length)))
+
+    def drafts_up_to(self, batch: int, length: int) -> list[AbstractPlan]:
+        """All that calls and warmups up to this size can plan, for a model with a time axis."""
+        packed = self.packed
+        assert packed is not None
+        wanted = buckets_up_to(self.plans, packed, batch, length)
+        drafts = (self.plans.get(each.program, each.signature(bucket)) for each, bucket in wanted)
+        return list(filter(None, drafts))
+
+    def _longest_whole(self, packed: RaggedProgram) -> int:
+        capacity = self.plans.capacity(packed.program)
+        return packed.packer.longest_item(capacity) if capacity else -1
+
+    def _most_items(self, packed: RaggedProgram, length: int) -> int:
+        capacity = self.plans.capacity(packed.program)
+        return min(capacity // packed.packer.units(length), packed.most_items)
+
+    def _input(self, batch: int, length: int) -> ArrayView:
+        port = self.model.interface.source
+        columns = port.columns or (1 if self.packed else self.width or length)
+        dims = port.dims_of(Shape(batch, length, columns, port.channels or 1))
+        if math.prod(dims) > _MOST_VALUES:
+            raise LimitError(
+                f"{self.model.name}: an input of shape {dims} has over {_MOST_VALUES} values, the "
+                "limit for an audit."
+            )
+        strides = port.result_strides(dims) if self.is_channels_last else arrays.dense_strides(dims)
+        return ArrayView(
+            arrays.ArrayAdapter(), None, arrays.HOST, 0, (dims, strides, self.source_dtype, True)
+        )
+
+
+def callers_of(plans: MemoryEstimator, model: Model, width: int | None) -> list[Caller]:
+    """A packed plan serves any input. That of images depends on the input's order and dtype."""
+    if model.interface.has_time:
+        return [Caller(plans, model, width, model.dtype, False)]
+    return [
+        Caller(plans, model, width, dtype, is_channels_last)
+        for dtype in dict.fromkeys((model.dtype, dtypes.FLOAT32))
+        for is_channels_last in (False, True)
+    ]

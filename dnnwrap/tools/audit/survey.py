@@ -1,0 +1,144 @@
+"""The rows of an audit, and the answers that are read off them."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from dnnwrap.base import checks
+from dnnwrap.tools.audit import steps
+from dnnwrap.tools.audit.abstract_plan import AbstractPlan, Estimate
+from dnnwrap.tools.audit.calls import Caller, Planned
+from dnnwrap.tools.audit.estimator import MemoryEstimator
+from dnnwrap.tools.audit.report import Excess, Fit, Row
+
+_Call = tuple[
+    Planned, list[AbstractPlan]
+]  # at the longest length, and the plans of all the lengths
+
+
+class Span(NamedTuple):
+    batch: int
+    shortest: int
+    length: int
+
+
+class Surveyed(NamedTuple):
+    row: Row
+    forecasts: list[Estimate]  # the largest first
+
+
+class Survey:
+    """Its figures are the most that any of the callers needs."""
+
+    def __init__(self, plans: MemoryEstimator, callers: Sequence[Caller], arena_size: int) -> None:
+        self._plans = plans
+        self._callers = callers
+        self._arena_size = arena_size
+
+    def spans(self, batch: int, lengths: Sequence[range]) -> Iterator[Span]:
+        for each in lengths:
+            first = each.start
+            while first < each.stop:
+                ends = (caller.last_length(batch, first) for caller in self._callers)
+                last = int(min(each[-1], *ends))
+                yield Span(batch, first, last)
+                first = last + 1
+
+    def rows(self, spans: Sequence[Span]) -> list[Surveyed]:
+        calls = [[self._call(caller, span) for caller in self._callers] for span in spans]
+        self._plans.precompile(draft for row in calls for _, drafts in row for draft in drafts)
+        return list(map(self._row, spans, calls))
+
+    def _call(self, caller: Caller, span: Span) -> _Call:
+        planned = caller.call(span.batch, span.length)
+        if planned.split and span.shortest < span.length:  # the last round takes every size
+            return planned, caller.drafts_up_to(span.batch, span.length)
+        return planned, planned.drafts
+
+    def _row(self, span: Span, calls: Sequence[_Call]) -> Surveyed:
+        batch, _, length = span
+        forecast = self._plans.forecast
+        called = [forecast(draft) for planned, _ in calls for draft in planned.drafts]
+        others = [forecast(draft) for _, drafts in calls for draft in drafts]
+        weights = max(_weight_bytes(drafts) for _, drafts in calls)
+        _, rounds, split = max((planned for planned, _ in calls), key=attrgetter("rounds"))
+        forecasts = sorted(dict.fromkeys(called + others), key=lambda each: -each.arena_bytes)
+        arena, workspace = self._most(forecasts)
+        tuning = max(max(each.tuning_bytes) for each in forecasts)
+        arrays = self._callers[0].array_bytes(batch, length)
+        is_reached = self._most(called) == (arena, workspace)
+        is_exact = is_reached and all(each.is_exact for each in forecasts)
+        total = weights + sum(arrays) + arena + tuning
+        row = Row(*span, weights, *arrays, arena, workspace, tuning, total, split, rounds, is_exact)
+        return Surveyed(row, forecasts)
+
+    def of_a_process(self, rows: Sequence[Row]) -> tuple[int, int]:
+        """The arena and the total at most, where all sizes up to these share one runtime."""
+
+        def most(field: str) -> int:
+            return max(map(attrgetter(field), rows))
+
+        arena, tuning, weights = most("arena_bytes"), most("tuning_bytes"), most("weight_bytes")
+        for caller in self._callers:
+            if caller.packed:
+                drafts = caller.drafts_up_to(most("batch"), most("length"))
+                arena, tuning = self._plans.most(drafts, arena, tuning)
+                weights = max(weights, _weight_bytes(drafts))
+        return arena, weights + most("input_bytes") + most("output_bytes") + arena + tuning
+
+    def first_over(self, surveyed: Sequence[Surveyed], budget: int) -> Excess | None:
+        row, forecasts = next((s for s in surveyed if s.row.total_bytes > budget), (None, []))
+        if row is None:
+            return None
+        beside_arrays = row.total_bytes - row.input_bytes - row.output_bytes
+
+        def total(length: int) -> int:
+            return beside_arrays + sum(self._callers[0].array_bytes(row.batch, length))
+
+        lengths = range(row.shortest, row.length + 1)
+        length = lengths[bisect_left(lengths, True, key=lambda each: total(each) > budget)]
+        spare = budget - (total(length) - row.arena_bytes - row.tuning_bytes)
+        while_tuning = row.arena_bytes <= spare
+        if while_tuning:
+            tuned = max(forecasts, key=lambda each: max(each.tuning_bytes))
+            described = steps.steps_of(tuned)
+            needs = [row.arena_bytes + step.tuning_bytes for step in described]
+        else:
+            described = steps.steps_of(forecasts[0])
+            needs = [max(self._arena_size, step.live_bytes) for step in described]
+        # With its holes, the arena can be over the budget though no one step is.
+        index = next((i for i, need in enumerate(needs) if need > spare), needs.index(max(needs)))
+        place = (index + 1, described[index].layer, while_tuning)
+        return Excess(row.batch, length, total(length), *place, row.exact)
+
+    def fit(self, length: int, budget: int) -> Fit:
+        """Smaller batches fit too, though one of them can need more than a larger one."""
+
+        def row_of(batch: int) -> Row:
+            span = Span(batch, length, length)
+            return self._row(span, [self._call(caller, span) for caller in self._callers]).row
+
+        def fails(batch: int) -> bool:
+            is_split = any(caller.call(batch, length).split for caller in self._callers)
+            return is_split or row_of(batch).total_bytes > budget
+
+        first = 1
+        while True:
+            last = min(caller.last_batch(first, length) for caller in self._callers)
+            if last >= checks.LARGEST_INTEGER or fails(last):
+                break
+            first = last + 1
+        best = first - 1 + bisect_left(range(first, last), True, key=fails)
+        row, beyond = row_of(best or 1), row_of(best + 1)
+        limited_by = "split" if beyond.split else "budget"
+        return Fit(length, best, row.total_bytes, limited_by, row.exact and beyond.exact)
+
+    def _most(self, forecasts: Sequence[Estimate]) -> tuple[int, int]:
+        arena = max(self._arena_size, *map(attrgetter("arena_bytes"), forecasts))
+        return arena, max(each.workspace_bytes for each in forecasts)
+
+
+def _weight_bytes(drafts: Sequence[AbstractPlan]) -> int:
+    one_a_program = {draft.program: draft for draft in drafts}.values()
+    return sum(stored.data.nbytes for stored in set().union(*(d.weights for d in one_a_program)))

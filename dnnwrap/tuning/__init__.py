@@ -1,0 +1,1 @@
+"""Autotuning: timing candidates, checking them, and remembering the winners."""

@@ -1,0 +1,128 @@
+"""Timing the candidates for one problem against each other, as they were offered."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from operator import itemgetter
+from typing import NamedTuple
+
+from dnnwrap.base.settings import Settings
+from dnnwrap.lowering.protocols import Backend, Candidate, Executable, Launch, Priority, Rejected
+from dnnwrap.lowering.tasks import Problem
+from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs, activation_bytes, shrunk_to_fit
+from dnnwrap.tuning.timing import benchmark
+
+# With no times, the route with the fewest launches wins, but one saved does not pay for a slim one.
+_UNTIMED_COSTS = {Priority.NORMAL: 1.0, Priority.LOW: 2.5}
+
+
+class TacticId(NamedTuple):
+    """A candidate by name."""
+
+    provider: str
+    engine: str
+    compiles_each_shape: bool
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "TacticId":
+        return cls(candidate.provider, candidate.engine, bool(candidate.restore))
+
+
+class Timed(NamedTuple):
+    pick: TacticId
+    seconds: float
+
+
+class Ranking(NamedTuple):
+    ranked: list[Timed]  # the winner first; empty if nothing works
+    rejections: Counter[str]
+
+
+class _Contender(NamedTuple):
+    offer: Candidate
+    operation: Executable
+    launch: Launch
+
+
+def autotune(
+    backend: Backend,
+    settings: Settings,
+    problem: Problem,
+    replayed: bool,
+    offers: list[Candidate],
+    is_timed: bool,
+) -> Ranking:
+    """The fastest offer that passes its check, then the slower ones, which need not be checked."""
+    workspace = max(offer.workspace for offer in offers)
+    tried = shrunk_to_fit(problem, min(settings.arena_limit - workspace, backend.trial_limit))
+    providers = {provider.name: provider for provider in backend.providers}
+    rejections: Counter[str] = Counter()
+    backend.synchronize()  # earlier work would be timed too
+    with ExitStack() as owner:
+        stand_ins = {offer: offer for offer in offers if tried == problem}
+        for offer in offers if tried != problem else ():
+            if found := providers[offer.provider].lookup(owner, tried, offer.engine, workspace):
+                stand_ins[offer] = found
+        trial = BenchmarkInputs(backend, owner, tried, workspace)
+        held = owner.enter_context(ExitStack())
+        running = _running(backend, held, trial, stand_ins, rejections, ahead=is_timed)
+        owner.callback(backend.synchronize)
+
+        def passes(contender: _Contender) -> bool:
+            with _counting(rejections):
+                if verify := contender.operation.verify:
+                    verify(trial.places, trial.workspace_slot, trial.addresses)
+                return True
+            return False
+
+        if not is_timed:
+            first = (each.offer for each in islice(filter(passes, running), 1))
+            ranked = [Timed(TacticId.of(each), _UNTIMED_COSTS[each.priority]) for each in first]
+            return Ranking(ranked, rejections)
+        field = list(running)
+        launches = [contender.launch for contender in field]
+        seconds = benchmark(backend, launches, trial.addresses, replayed) if field else []
+        order = sorted(zip(field, seconds, strict=True), key=itemgetter(1))
+        while order and not passes(order[0][0]):
+            del order[0]
+    scale = activation_bytes(problem) / activation_bytes(tried)
+    return Ranking(
+        [Timed(TacticId.of(each.offer), time * scale) for each, time in order], rejections
+    )
+
+
+def _running(
+    backend: Backend,
+    owner: ExitStack,
+    trial: BenchmarkInputs,
+    stand_ins: dict[Candidate, Candidate],
+    rejections: Counter[str],
+    ahead: bool,
+) -> Iterator[_Contender]:
+    """Build and launch each on demand. Where all will be wanted, slow builds start ahead."""
+    owners = {offer: owner.enter_context(ExitStack()) for offer in stand_ins}
+    pool = ThreadPoolExecutor(os.cpu_count(), initializer=backend.adopt_thread)
+    owner.callback(pool.shutdown, cancel_futures=True)
+    started = {
+        offer: pool.submit(stand_in.build, owners[offer])
+        for offer, stand_in in stand_ins.items()
+        if stand_in.compiles and ahead
+    }
+    for offer, stand_in in stand_ins.items():
+        with _counting(rejections):
+            built = started[offer].result() if offer in started else stand_in.build(owners[offer])
+            built.validate(backend.stream)
+            launch = built.bind(trial.places, trial.workspace_slot)
+            launch(trial.addresses, backend.stream)
+            yield _Contender(offer, built, launch)
+
+
+@contextmanager
+def _counting(rejections: Counter[str]) -> Iterator[None]:
+    try:
+        yield
+    except Rejected as rejection:
+        rejections[str(rejection)] += 1
