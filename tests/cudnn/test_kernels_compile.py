@@ -50,7 +50,7 @@ from tests import sources
 FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
 STEM, FULL = Conv(1, 256, Window(3, 2), Window(3, 2)), Epilogue(True, True, "relu")
 
-SOURCES = sorted(Path(provider.__file__).parent.glob("*.cu"))
+SOURCES = sorted(Path(provider.__file__).parent.rglob("*.cu"))
 H100 = DeviceFacts("H100", (9, 0), 80 << 30, 132, 227 << 10)
 
 
@@ -191,7 +191,7 @@ def test_a_new_process_can_make_its_first_compiles_in_many_threads():
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dnnwrap.backends.cuda.compiler import compile_kernel
-from dnnwrap.backends.cuda.kernels import upload
+from dnnwrap.backends.cuda.kernels.ragged import upload
 
 def staggered(index):
     time.sleep(index / 100)

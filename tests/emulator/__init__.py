@@ -76,7 +76,7 @@ class _Emulator:
     def load(self, kernel):
         source = kernel.source()
         for ours in (_HERE / "ptx").iterdir():
-            theirs = _KERNELS / "ptx" / f"{ours.stem}.cuh"
+            theirs = _KERNELS / "include" / "ptx" / f"{ours.stem}.cuh"
             source = source.replace(theirs.read_text(), ours.read_text())
         cluster = dict(kernel.macros).get("PARTS", 1)
         scope = "dnnwrap" if kernel.user_code else ""

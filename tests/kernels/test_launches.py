@@ -8,7 +8,7 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.backends.cuda import driver, tensor_maps
 from dnnwrap.backends.cuda.compiler import Loader
-from dnnwrap.backends.cuda.kernels import upload
+from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.lowering.protocols import OutOfMemory, Rejected
 
 pytestmark = pytest.mark.gpu

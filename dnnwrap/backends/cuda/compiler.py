@@ -60,6 +60,7 @@ def _spelled(value: str | int | Code) -> str:
 
 def _with_includes(path: Path, pasted: set[Path]) -> str:
     """With each header pasted in once, the source alone is the key of the compiled code."""
+    path = Path(os.path.normpath(path))
     if path in pasted:
         return ""
     pasted.add(path)

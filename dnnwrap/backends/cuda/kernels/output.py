@@ -17,7 +17,7 @@ from dnnwrap.lowering.tasks import ConvTask, Epilogue, Problem, UnpackTask
 
 SPAN, RUN = 32, 8
 PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
-_ADD_PARTS, _THREADS = Path(__file__).with_name("add_parts.cu"), 128
+_ADD_PARTS, _THREADS = Path(__file__).parent / "gemm" / "add_parts.cu", 128
 _NUMBER_BYTES = 4
 _FEWEST_STEPS_A_PART = 3
 

@@ -1,5 +1,5 @@
 // Random inputs for a trial, and a sample of its outputs beside their right values.
-#include "direct.cuh"
+#include "conv/direct.cuh"
 
 // SplitMix64's finalizer.
 DEVICE u64 scramble(u64 bits) {

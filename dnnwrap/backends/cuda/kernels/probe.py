@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Kernel, Loader
 from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels import direct
+from dnnwrap.backends.cuda.kernels.conv import direct
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.ir.window import Window

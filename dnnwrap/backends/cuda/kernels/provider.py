@@ -9,29 +9,13 @@ from pathlib import Path
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Loader
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import (
-    depthwise,
-    direct,
-    elementwise,
-    fill_gaps,
-    float_gemm,
-    group_norm,
-    hopper_gemm,
-    layer_norm,
-    move,
-    one_channel,
-    pack,
-    per_vector,
-    separable,
-    statistics,
-    stem_depthwise,
-    stem_gemm,
-    stem_norm,
-    stem_separable,
-    tensor_gemm,
-    unpack,
-)
+from dnnwrap.backends.cuda.kernels.conv import depthwise, direct, one_channel, separable
+from dnnwrap.backends.cuda.kernels.gemm import float_gemm, hopper_gemm, tensor_gemm
 from dnnwrap.backends.cuda.kernels.offer import Offer
+from dnnwrap.backends.cuda.kernels.pointwise import elementwise, move, per_vector
+from dnnwrap.backends.cuda.kernels.ragged import fill_gaps, pack, unpack
+from dnnwrap.backends.cuda.kernels.reduce import group_norm, layer_norm, statistics
+from dnnwrap.backends.cuda.kernels.stem import stem_depthwise, stem_gemm, stem_norm, stem_separable
 from dnnwrap.ir.ops import Shape
 from dnnwrap.lowering.protocols import (
     NO_SLOT,

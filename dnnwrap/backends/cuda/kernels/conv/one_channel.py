@@ -1,0 +1,85 @@
+"""Convolution of one input channel. It can also stand in for the copy or pack that feeds it."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.ragged import upload
+from dnnwrap.base import dtypes
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, MoveTask, PackTask, Problem
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_THREADS = 128
+_MOST_WEIGHTS = 104  # that a thread can keep in registers beside its other values
+_SHARED_BYTES = 48 << 10
+_PIXELS_A_BLOCK = (128, 32)
+
+
+def offers(problem: Problem) -> list[Offer]:
+    feed: MoveTask | PackTask
+    match problem:
+        case (ConvTask() as task,):
+            feed = MoveTask(task.shape, task.dtype, task.dtype)
+        case (MoveTask() as feed, ConvTask() as task) if not feed.epilogue:
+            pass
+        case (PackTask() as feed, ConvTask() as task):
+            pass
+        case _:
+            return []
+    conv, taps = task.conv, task.conv.fan_in
+    if conv.in_channels != 1 or taps > _MOST_WEIGHTS or task.dtype not in dtypes.COMPUTED:
+        return []
+    vector = struct.widest_vector(conv.out_channels, task.dtype)
+    while vector * taps > _MOST_WEIGHTS:
+        vector //= 2
+    is_packed = isinstance(feed, PackTask)
+    macros = struct.epilogue_macros(task.dtype, task.epilogue)
+    macros["SOURCE"] = (feed.source_dtype if isinstance(feed, MoveTask) else task.dtype).name
+    macros |= {"PACKED": is_packed, "NORMALIZE": feed.normalize, "VECTOR": vector}
+    macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
+    bytes_a_pixel = 4 * taps + 32  # with its two pointers and its alignment
+    found = []
+    for pixels in _PIXELS_A_BLOCK:
+        if pixels * bytes_a_pixel <= _SHARED_BYTES:
+            kernel = Kernel.of(_SOURCE, "one_channel", macros | {"PIXELS": pixels})
+            main = Pass(kernel, partial(_bind, feed, task, vector, pixels))
+            found.append(Offer(f"one_channel(pixels={pixels})", [upload.PASS] * is_packed + [main]))
+    return found
+
+
+def _bind(
+    feed: MoveTask | PackTask,
+    task: ConvTask,
+    vector: int,
+    pixels: int,
+    function: Any,
+    places: TensorArgs,
+) -> Launch:
+    source, conv, y = places[0], places[-1], task.conv.output_shape(task.shape)
+    lanes = min(y.channels // vector, _THREADS)
+    blocks_a_pixel = struct.ceil_div(y.channels // vector, lanes)
+    is_packed = isinstance(feed, PackTask)
+    fields = (
+        struct.tensor(source, "x"),
+        struct.pointer(source, "mean"),
+        struct.pointer(source, "scale"),
+        struct.pointer(conv, "weight"),
+        struct.epilogue(conv),
+        struct.tensor(conv, "y"),
+        struct.windows(task.conv, task.shape),
+        struct.pixels(y),
+        y.channels,
+        lanes,
+        struct.divisor(blocks_a_pixel),
+        struct.pointer(source, "table"),
+        struct.divisor(feed.unit // task.conv.rows.stride if isinstance(feed, PackTask) else 1),
+    )
+    blocks = struct.ceil_div(math.prod(y[:3]), pixels) * blocks_a_pixel
+    return struct.launcher(
+        function, blocks, _THREADS, fields, source["x"].slot if is_packed else None
+    )

@@ -1,0 +1,1 @@
+"""Kernels in which no thread needs another's result."""

@@ -1,0 +1,1 @@
+"""Packing items of different lengths into a micro-batch, and unpacking them."""

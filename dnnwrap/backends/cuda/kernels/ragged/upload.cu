@@ -1,0 +1,13 @@
+// Copy a part of a round's table from a launch's arguments to the arena. Unlike a copy from host
+// memory, that never waits, and needs no buffer to outlive the call. Macro: CAPACITY.
+#include "../include/common.cuh"
+
+struct Upload {
+  u64* target;
+  i64 count;
+  u64 words[CAPACITY];
+};
+
+extern "C" __global__ void upload(const __grid_constant__ Upload upload) {
+  if (threadIdx.x < upload.count) upload.target[threadIdx.x] = upload.words[threadIdx.x];
+}

@@ -1,0 +1,1 @@
+"""A one-channel convolution, recomputed inside the layer that reads it."""

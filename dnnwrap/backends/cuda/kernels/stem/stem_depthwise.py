@@ -1,0 +1,73 @@
+"""A one-channel convolution, recomputed inside the depthwise one that follows it."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.output import Output
+from dnnwrap.backends.cuda.kernels.stem import stem
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import Problem
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_MOST_WEIGHTS = 72  # that a thread can keep in registers beside its sums
+
+
+class _Knobs(NamedTuple):
+    pixels: int  # of a block
+    warps: int
+    vector: int
+
+
+_VALUES = {"pixels": (16, 32, 64, 128, 256), "warps": (1, 2, 4, 8, 16), "vector": (2, 4, 8)}
+
+
+def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
+    if not (found := stem.reading(problem)):
+        return
+    conv, out = found.reader.conv, Output.of(found.reader)
+    vectors = [each for each in _VALUES["vector"] if _suits(found, each)]
+    for vector in vectors[-2:]:
+        needed = struct.ceil_div(conv.out_channels, 4 * vector)
+        warps = next(each for each in _VALUES["warps"] if each >= min(needed, 8))
+        is_large = out.pixels >= 256 * gpu.multiprocessors and conv.fan_in <= 9
+        yield _Knobs(256 if is_large else 32, warps, vector)
+
+
+def _suits(found: stem.Reading, vector: int) -> bool:
+    conv = found.reader.conv
+    is_depthwise = conv.groups == conv.in_channels == conv.out_channels
+    return is_depthwise and not conv.groups % vector and vector * conv.fan_in <= _MOST_WEIGHTS
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
+    found = stem.reading(problem)
+    if not found or not _suits(found, knobs.vector):
+        return None
+    shared_bytes = found.reader.conv.fan_in * knobs.pixels * stem.PATCH_BYTES
+    if shared_bytes > gpu.shared_bytes:
+        return None
+    macros = Output.of(found.reader).macros() | found.macros()
+    macros |= {"PIXELS": knobs.pixels, "WARPS": knobs.warps, "VECTOR": knobs.vector}
+    kernel = Kernel.of(_SOURCE, "stem_depthwise", macros)
+    return [Pass(kernel, partial(_bind, found, knobs, shared_bytes))], 0
+
+
+def _bind(
+    found: stem.Reading, knobs: _Knobs, shared_bytes: int, function: Any, places: TensorArgs
+) -> Launch:
+    out = Output.of(found.reader)
+    across = struct.ceil_div(out.shape.channels, knobs.warps * 4 * knobs.vector)
+    weight = struct.pointer(places[-1], "weight")
+    fields = found.fields(places), weight, struct.divisor(across), out.fields(places)
+    blocks = struct.ceil_div(out.pixels, knobs.pixels) * across
+    return struct.launcher(function, blocks, knobs.warps * 32, fields, shared_bytes=shared_bytes)
+
+
+FAMILY = Family("stem_depthwise", _Knobs, _VALUES, _usual, _build)

@@ -1,0 +1,79 @@
+"""A one-channel convolution, recomputed inside the dense one that follows it, on sm_90."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import pipeline
+from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.output import Output
+from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
+from dnnwrap.backends.cuda.kernels.stem import stem
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import Problem
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_MOST_STEM_CHANNELS = 1024  # each 64 of them are unrolled
+_CHANNELS_A_MATRIX = 256  # of the stem's weights, in DEPTH rows of shared memory
+
+
+class _Knobs(NamedTuple):
+    channels: int  # of a tile
+    warpgroups: int  # each with 64 pixels of it
+    stages: int = 2
+
+
+_VALUES = {"channels": pipeline.CHANNELS, "warpgroups": (1, 2), "stages": pipeline.STAGES}
+
+
+def _reading(problem: Problem, gpu: DeviceFacts) -> stem.Reading | None:
+    found = stem.reading(problem)
+    if not found or not pipeline.suits(found.reader, gpu) or found.reader.conv.groups > 1:
+        return None
+    channels = found.reader.conv.in_channels
+    return None if channels % (2 * pipeline.DEPTH) or channels > _MOST_STEM_CHANNELS else found
+
+
+def _pipeline(found: stem.Reading, knobs: _Knobs) -> Pipeline:
+    matrices = struct.ceil_div(found.reader.conv.in_channels, _CHANNELS_A_MATRIX)
+    spare = matrices * pipeline.DEPTH * pipeline.ROW_BYTES
+    tile = 64 * knobs.warpgroups, knobs.channels
+    return Pipeline(*tile, knobs.warpgroups, knobs.stages, spare_bytes=spare)
+
+
+def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
+    if not (found := _reading(problem, gpu)):
+        return
+    out = Output.of(found.reader)
+    wide, medium, narrow = (pipeline.widest_tile(out.shape.channels, n) for n in (256, 128, 64))
+    settings = [_Knobs(wide, 2)]
+    if 2 * math.prod(_pipeline(found, settings[0]).tiles(out)) < gpu.multiprocessors:
+        settings = [_Knobs(wide, 1), _Knobs(medium, 2), _Knobs(narrow, 1)]
+    for knobs in settings:
+        yield knobs._replace(stages=_pipeline(found, knobs).most_stages(gpu))
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
+    found = _reading(problem, gpu)
+    if not found or not (frame := _pipeline(found, knobs)).fits(gpu):
+        return None
+    macros = Output.of(found.reader).macros() | found.macros() | frame.macros(found.stem.dtype)
+    macros["STEM_CHANNELS"] = found.reader.conv.in_channels
+    kernel = Kernel.of(_SOURCE, "stem_gemm", macros, is_specific=True)
+    return [Pass(kernel, partial(_bind, found, frame, gpu))], 0
+
+
+def _bind(
+    found: stem.Reading, frame: Pipeline, gpu: DeviceFacts, function: Any, places: TensorArgs
+) -> Launch:
+    out, fields, weight = Output.of(found.reader), found.fields(places), places[-1]["weight"]
+    return frame.launcher(function, gpu, found.reader, out, fields, places, weight)
+
+
+FAMILY = Family("stem_gemm", _Knobs, _VALUES, _usual, _build)

@@ -1,0 +1,129 @@
+"""A one-channel convolution with the group norm or layer norm that follows it."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.output import SPAN, Output
+from dnnwrap.backends.cuda.kernels.stem import stem
+from dnnwrap.ir.ops import LayerNorm
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, GroupNormTask, OpTask, Problem
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_STATISTICS = Path(__file__).with_name("stem_statistics.cu")
+_MOST_WARPS, _STATIC_SHARED_BYTES = 16, 48 << 10
+_MOST_TAPS_FOR_STATISTICS = 12  # a thread keeps all their products in registers
+_STATISTICS_THREADS, _STATISTICS_CHUNK, _STATISTICS_BLOCKS = 256, 4096, 256
+
+
+class _Knobs(NamedTuple):
+    pixels: int  # of a block
+    spans: int  # of a warp
+
+
+_VALUES = {"pixels": (32, 64, 128, 256, 512), "spans": (1, 2)}
+
+
+class _Fused(NamedTuple):
+    conv: ConvTask
+    norm: GroupNormTask | OpTask
+    eps: float
+
+    @property
+    def output(self) -> Output:
+        # A group norm's chunks already end with their items.
+        unit = self.conv.unit if isinstance(self.norm, OpTask) else 0
+        return Output(self.norm.shape, self.norm.dtype, self.norm.epilogue, unit)
+
+    def chunks(self, pixels: int) -> int:
+        items = self.norm.most_items if isinstance(self.norm, GroupNormTask) else None
+        return math.prod(self.norm.shape[:3]) // pixels + (items or self.norm.shape.batch)
+
+    def macros(self, pixels: int) -> struct.Macros:
+        is_packed = isinstance(self.norm, GroupNormTask) and self.norm.rule
+        return stem.macros(self.conv) | {
+            "ITEMS": "ROUND" if is_packed else "BATCH",
+            "CHUNK": pixels,
+        }
+
+    def fields(self, places: TensorArgs) -> struct.Field:
+        norm = self.norm
+        spacing = (norm.rule, norm.unit) if isinstance(norm, GroupNormTask) else (None, 0)
+        return stem.fields(self.conv, places), struct.items(places[1], norm.shape, *spacing)
+
+
+def _fused(problem: Problem) -> _Fused | None:
+    match problem:
+        case (ConvTask() as task, GroupNormTask() as norm):
+            if task.conv.fan_in > _MOST_TAPS_FOR_STATISTICS:
+                return None
+            found = _Fused(task, norm, norm.op.eps)
+        case (ConvTask() as task, OpTask(op=LayerNorm(eps=eps)) as layer_norm):
+            found = _Fused(task, layer_norm, eps)
+        case _:
+            return None
+    return found if stem.is_stem(task) and not task.epilogue.activation else None
+
+
+def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
+    if found := _fused(problem):
+        is_large = found.output.pixels >= 1024 * gpu.multiprocessors
+        for pixels in (128, 256) if is_large else (64,):
+            yield _Knobs(pixels, 1 if found.norm.shape.channels % (2 * SPAN) else 2)
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
+    if not (found := _fused(problem)):
+        return None
+    norm = found.norm
+    warps, rest = divmod(norm.shape.channels, knobs.spans * SPAN)
+    pairs = 1 + (warps if isinstance(norm, OpTask) else 1)  # of floats, for each pixel
+    shared_bytes = knobs.pixels * (stem.PATCH_BYTES + 8 * pairs)
+    if rest or warps > _MOST_WARPS or shared_bytes > _STATIC_SHARED_BYTES:
+        return None
+    macros = found.output.macros() | found.macros(knobs.pixels)
+    macros |= {"LAYER_NORM": isinstance(norm, OpTask), "WARPS": warps, "SPANS": knobs.spans}
+    main = Pass(Kernel.of(_SOURCE, "stem_norm", macros), partial(_bind, found, knobs, warps))
+    if isinstance(norm, OpTask):
+        return [main], 0
+
+    chunks, size = found.chunks(_STATISTICS_CHUNK), found.conv.conv.fan_in + 1
+    grids = {"patch_moments": chunks, "stem_statistics": min(norm.most_items, _STATISTICS_BLOCKS)}
+    passes = [
+        Pass(
+            Kernel.of(_STATISTICS, function, found.macros(_STATISTICS_CHUNK)),
+            partial(_bind_statistics, found, norm, blocks),
+        )
+        for function, blocks in grids.items()
+    ]
+    affine_bytes = norm.most_items * 2 * norm.shape.channels * 4
+    return [*passes, main], affine_bytes + chunks * size * (size + 1) // 2 * 8
+
+
+def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, places: TensorArgs) -> Launch:
+    scale = "scale" if isinstance(found.norm, OpTask) else "workspace"
+    tables = [struct.pointer(places[1], role) for role in (scale, "shift")]
+    # Only the convolution has the round's table where the norm is of single pixels.
+    out = found.output.fields([{**places[0], **places[1]}])
+    fields = found.fields(places), tables, found.eps, out
+    return struct.launcher(function, found.chunks(knobs.pixels), warps * 32, fields)
+
+
+def _bind_statistics(
+    found: _Fused, norm: GroupNormTask, blocks: int, function: Any, places: TensorArgs
+) -> Launch:
+    tables = [struct.pointer(places[1], role) for role in ("scale", "shift", "workspace")]
+    sizes = norm.most_items, norm.op.channels // norm.op.groups
+    fields = found.fields(places), tables, sizes, found.eps
+    return struct.launcher(function, blocks, _STATISTICS_THREADS, fields)
+
+
+FAMILY = Family("stem_norm", _Knobs, _VALUES, _usual, _build)

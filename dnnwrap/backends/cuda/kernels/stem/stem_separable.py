@@ -1,0 +1,84 @@
+"""A one-channel convolution and a depthwise one, inside the pointwise one after them, on sm_90."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import pipeline
+from dnnwrap.backends.cuda.kernels.conv import separable
+from dnnwrap.backends.cuda.kernels.conv.separable import Knobs
+from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.output import Output
+from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
+from dnnwrap.backends.cuda.kernels.stem import stem
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import ConvTask, Problem
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_MOST_TAPS = 9  # whose patches a thread can keep in registers beside its sums
+_BARRIER_BYTES = 32
+
+
+class _Separable(NamedTuple):
+    depthwise: stem.Reading
+    pointwise: ConvTask
+
+    def pipeline(self, knobs: Knobs) -> Pipeline:
+        """With room for the struct `Shared`."""
+        conv, pixels = self.depthwise.reader.conv, 64 * knobs.warpgroups
+        diagonals = conv.groups // 16 * 9 * (conv.fan_in // 2 + 1) * 16
+        weights = conv.groups * stem.PATCH_BYTES + diagonals
+        spare = weights + conv.fan_in * pixels * stem.PATCH_BYTES + _BARRIER_BYTES
+        return Pipeline(pixels, knobs.channels, knobs.warpgroups, knobs.stages, spare_bytes=spare)
+
+
+def _separable(problem: Problem, gpu: DeviceFacts) -> _Separable | None:
+    found, last = stem.reading(problem[:-1]), problem[-1]
+    if not found or not isinstance(last, ConvTask):
+        return None
+    is_fit = (
+        separable.is_pair(found.reader, last, gpu)
+        and found.reader.conv.fan_in <= _MOST_TAPS
+        # The arena was sized for the steps apart, where this lies beside the result and x does not.
+        and found.stem.operands()["x"].nbytes <= last.operands()["x"].nbytes
+    )
+    return _Separable(found, last) if is_fit else None
+
+
+def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[Knobs]:
+    if not (found := _separable(problem, gpu)):
+        return
+    out = Output.of(found.pointwise)
+    knobs = Knobs(pipeline.widest_tile(out.shape.channels, 256), 2)
+    if 2 * math.prod(found.pipeline(knobs).tiles(out)) < gpu.multiprocessors:
+        knobs = knobs._replace(warpgroups=1)
+    yield knobs._replace(stages=found.pipeline(knobs).most_stages(gpu))
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
+    found = _separable(problem, gpu)
+    if not found or not (frame := found.pipeline(knobs)).fits(gpu):
+        return None
+    depthwise, pointwise = found
+    macros = Output.of(pointwise).macros() | depthwise.macros() | frame.macros(pointwise.dtype)
+    macros |= separable.depthwise_macros(depthwise.reader)
+    kernel = Kernel.of(_SOURCE, "stem_separable", macros, is_specific=True)
+    return [Pass(kernel, partial(_bind, found, frame, gpu))], 0
+
+
+def _bind(
+    found: _Separable, frame: Pipeline, gpu: DeviceFacts, function: Any, places: TensorArgs
+) -> Launch:
+    depthwise, pointwise = found
+    fields = depthwise.fields(places), [struct.pointer(places[-2], r) for r in ("weight", "bias")]
+    out, weight = Output.of(pointwise), places[-1]["weight"]
+    return frame.launcher(function, gpu, pointwise, out, fields, places, weight)
+
+
+FAMILY = Family("stem_separable", Knobs, separable.VALUES, _usual, _build)
