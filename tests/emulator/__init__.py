@@ -78,7 +78,7 @@ class _Emulator:
         for ours in (_HERE / "ptx").iterdir():
             theirs = _KERNELS / "include" / "ptx" / f"{ours.stem}.cuh"
             source = source.replace(theirs.read_text(), ours.read_text())
-        cluster = dict(kernel.macros).get("PARTS", 1)
+        cluster = dict(kernel.macros).get("SPLIT_K", 1)
         scope = "dnnwrap" if kernel.user_code else ""
         entry = _ENTRY.format(function=f"{scope}::{kernel.function}", cluster=cluster)
         return ctypes.CDLL(

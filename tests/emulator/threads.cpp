@@ -69,8 +69,8 @@ void open_if_full(Meeting& meeting) {
 void live() {
   for (;; yield()) {
     body(body_arguments);
-    require(current->open[PRODUCTS].empty() && current->committed[PRODUCTS].empty(),
-            "a thread ended with products running");
+    require(current->open[WGMMAS].empty() && current->committed[WGMMAS].empty(),
+            "a thread ended with wgmmas running");
     current->is_done = true;
     for (Group group : {WARP, BLOCK, CLUSTER_OF_BLOCKS}) {
       --meeting_of(group).alive;
@@ -103,7 +103,7 @@ void run_cluster(int first_block, std::mt19937& shuffler) {
       current = &threads[left.size()];
       current->index = index, current->rank = rank, current->exchanges = 0;
       current->is_done = false;
-      for (Queue queue : {COPIES, PRODUCTS}) {
+      for (Queue queue : {COPIES, WGMMAS}) {
         current->open[queue].clear(), current->committed[queue].clear();
       }
       for (Group group : {WARP, BLOCK, CLUSTER_OF_BLOCKS}) ++meeting_of(group).alive;

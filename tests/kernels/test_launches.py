@@ -38,7 +38,7 @@ def test_a_refused_launch_is_a_rejection(owner, blocks, threads, shared_bytes):
 def test_a_refused_tensor_map_is_a_rejection(owner):
     if driver.device_facts(0).capability < (9, 0):
         pytest.skip("tensor maps are for sm_90")
-    too_tall = tensor_maps.TensorMap(tensor_maps.Boxes((64, 512), (64,), (64, 257)))
+    too_tall = tensor_maps.TensorMap(tensor_maps.Tiled((64, 512), (64,), (64, 257)))
     with pytest.raises(Rejected, match="cuTensorMapEncodeTiled failed with CUDA_ERROR_INVALID"):
         too_tall.point_at(driver.allocate(owner, 64 * 512 * 2))
 

@@ -60,8 +60,11 @@ def test_the_probe_refuses_a_sum_that_is_rounded_early(bench, dtype, shape, conv
     finishing = MoveTask(task.operands()["y"].shape, dtype, dtype, epilogue=late)
     second = bench.built(finishing, "move_vectors")
 
-    def apart(places, slot):
-        launches = first.bind(places, slot), second.bind([places[0] | {"x": places[0]["y"]}], slot)
+    def apart(tensors, slot):
+        launches = (
+            first.bind(tensors, slot),
+            second.bind([tensors[0] | {"x": tensors[0]["y"]}], slot),
+        )
         return lambda addresses, stream: [launch(addresses, stream) for launch in launches]
 
     with pytest.raises(Rejected, match="rounds its sums before it adds the"):

@@ -1,4 +1,4 @@
-"""Tensor maps, which tell sm_90's copy engine how a tensor of halves lies and what to take.
+"""Tensor maps, which tell sm_90's TMA how a tensor of halves lies and what to take.
 
 Axes are listed from the fastest. Each copy lands as rows of 128 swizzled bytes, and what lies
 outside the tensor reads as zero.
@@ -19,13 +19,13 @@ _UINT16 = 1
 _OPTIONS = (0, 3, 2, 0)  # no interleave, 128-byte swizzle, 128-byte L2 fetches, zero fill
 
 
-class Boxes(NamedTuple):
+class Tiled(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements, of all axes but the first
     box: tuple[int, ...]
 
 
-class Windows(NamedTuple):
+class Im2col(NamedTuple):
     """Of (channel, column, row, item). The pairs are (column, row)."""
 
     sizes: tuple[int, ...]
@@ -37,7 +37,7 @@ class Windows(NamedTuple):
     pixels: int
 
 
-Layout = Boxes | Windows
+Layout = Tiled | Im2col
 
 
 class TensorMap:
@@ -66,7 +66,7 @@ def encode(target: int, layout: Layout, data: int) -> None:
 def _arguments(layout: Layout) -> tuple[str, tuple[Any, ...]]:
     strides = [stride * _ELEMENT_BYTES for stride in layout.strides]
     tensor = _array(c_uint64, *layout.sizes), _array(c_uint64, *strides)
-    if isinstance(layout, Boxes):
+    if isinstance(layout, Tiled):
         box = _array(c_uint32, *layout.box), _array(c_uint32, *[1] * len(layout.box))
         return "cuTensorMapEncodeTiled", (*tensor, *box, *_OPTIONS)
     corners = _array(c_int, *layout.first_corner), _array(c_int, *layout.last_corner)

@@ -2,7 +2,7 @@ inline char* dynamic_shared() { return emulator::shared(0, 0); }
 inline unsigned shared_address(const void* pointer) { return emulator::address_of(pointer); }
 
 template <int BYTES>
-void copy_or_zero(bool is_there, void* target, const void* source) {
+void cp_async_or_zero(bool is_there, void* target, const void* source) {
   emulator::require((u64(target) | u64(source)) % BYTES == 0, "a misaligned copy");
   memset(emulator::shared(shared_address(target), BYTES), 0xff, BYTES);  // until it has landed
   const auto finish = [](const emulator::Deferred& copy) {
@@ -12,12 +12,12 @@ void copy_or_zero(bool is_there, void* target, const void* source) {
   emulator::defer(emulator::COPIES, {finish, target, is_there ? source : nullptr});
 }
 
-inline void commit_copies() { emulator::commit(emulator::COPIES); }
+inline void cp_async_commit() { emulator::commit(emulator::COPIES); }
 
 template <int LEFT_RUNNING>
-void wait_for_copies() { emulator::wait(emulator::COPIES, LEFT_RUNNING); }
+void cp_async_wait() { emulator::wait(emulator::COPIES, LEFT_RUNNING); }
 
-inline void load_matrices(const void* row, unsigned (&words)[4]) {
+inline void ldmatrix(const void* row, unsigned (&words)[4]) {
   const char* rows = emulator::exchange(static_cast<const uint4*>(row), 16);
   const int lane = threadIdx.x % 32;
   emulator::require(u64(row) % 16 == 0, "a misaligned matrix row");
@@ -28,8 +28,8 @@ inline void load_matrices(const void* row, unsigned (&words)[4]) {
 
 // The PTX manual's layouts. Of a's row r, lane 4 (r % 8) + t holds words t and t + 4 in registers
 // r / 8 and r / 8 + 2. Of b's row n, lane 4 n + t holds them in its two registers.
-template <typename Sum, typename Operand>
-void multiply(Sum (&sums)[4], const unsigned (&a)[4], const unsigned* b, const Operand*) {
+template <typename Acc, typename Operand>
+void mma(Acc (&acc)[4], const unsigned (&a)[4], const unsigned* b, const Operand*) {
   const unsigned mine[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
   const char* all = emulator::exchange(mine, sizeof mine);
   constexpr int PACKED = 4 / sizeof(Operand);
@@ -39,18 +39,17 @@ void multiply(Sum (&sums)[4], const unsigned (&a)[4], const unsigned* b, const O
       const int word = k / PACKED, within = k % PACKED;
       const int of_a = (i / 2 + word / 4 * 2) * PACKED + within;
       const int of_b = (4 + word / 4) * PACKED + within;
-      sums[i] += widened(emulator::of_lane<Operand>(all, 4 * row + word % 4, of_a)) *
+      acc[i] += widened(emulator::of_lane<Operand>(all, 4 * row + word % 4, of_a)) *
                  widened(emulator::of_lane<Operand>(all, 4 * column + word % 4, of_b));
     }
   }
 }
 
-inline void multiply(unsigned (&pairs)[2], const unsigned (&a)[4], const unsigned* b,
-                     const float16* type) {
-  float sums[4];
+inline void mma(unsigned (&pairs)[2], const unsigned (&a)[4], const unsigned* b, const float16* type) {
+  float acc[4];
   float16 halves[4];
   memcpy(halves, pairs, sizeof halves);
-  for (int i = 0; i < 4; ++i) sums[i] = to_float(halves[i]);
-  multiply(sums, a, b, type);
-  for (int i = 0; i < 2; ++i) pairs[i] = round_pair(sums[2 * i], sums[2 * i + 1], type);
+  for (int i = 0; i < 4; ++i) acc[i] = to_float(halves[i]);
+  mma(acc, a, b, type);
+  for (int i = 0; i < 2; ++i) pairs[i] = round_pair(acc[2 * i], acc[2 * i + 1], type);
 }

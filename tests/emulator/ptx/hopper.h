@@ -1,4 +1,4 @@
-// A tensor copy lands at once and a product reads as late as it may, so a stage that is reused too
+// A TMA load lands at once and a wgmma reads as late as it may, so a stage that is reused too
 // early shows.
 
 struct alignas(64) TensorMap { emulator::Map layout; };
@@ -10,7 +10,7 @@ struct Barrier {
   int bytes : 31;
   unsigned phase : 1;
 
-  void start(int count) { *this = {short(count), short(count), 0, 0}; }
+  void init(int count) { *this = {short(count), short(count), 0, 0}; }
   void arrive() { change(1, 0); }
   void arrive_expecting(int count) { change(1, count); }
   void wait(unsigned parity) {
@@ -40,7 +40,7 @@ template <int COUNT> void grow_registers() {}
 inline unsigned swizzle(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
 
 inline void land_row(unsigned address, const emulator::Map& map, const int* at, int axes) {
-  emulator::require(address % 128 == 0 && at[0] % 8 == 0, "a misaligned tensor copy");
+  emulator::require(address % 128 == 0 && at[0] % 8 == 0, "a misaligned TMA load");
   const char* source = map.data;
   bool is_inside = true;
   for (int axis = 0; axis < axes; ++axis) {
@@ -54,8 +54,9 @@ inline void land_row(unsigned address, const emulator::Map& map, const int* at, 
   }
 }
 
-inline void copy_windows(void* target, const TensorMap& tensor, Barrier& done, int channel,
-                         int column, int row, int item, unsigned short right, unsigned short down) {
+inline void tma_load_im2col(void* target, const TensorMap& tensor, Barrier& done, int channel,
+                            int column, int row, int item, unsigned short right,
+                            unsigned short down) {
   const emulator::Map& map = tensor.layout;
   const auto is_past = [&](int axis, int corner) {
     return corner >= int(map.sizes[axis + 1]) + map.last_corner[axis];
@@ -73,7 +74,8 @@ inline void copy_windows(void* target, const TensorMap& tensor, Barrier& done, i
   done.change(0, -map.box[1] * 128);
 }
 
-inline void copy_box(void* target, const TensorMap& tensor, Barrier& done, int first, int last) {
+inline void tma_load_tile(void* target, const TensorMap& tensor, Barrier& done, int first,
+                          int last) {
   const short* box = tensor.layout.box;
   const int rows = box[1] * box[2] * box[3] * box[4];
   for (int row = 0; row < rows; ++row) {
@@ -84,28 +86,28 @@ inline void copy_box(void* target, const TensorMap& tensor, Barrier& done, int f
   done.change(0, -rows * 128);
 }
 
-inline void send(int rank, void* target, Barrier& done, const float* values) {
+inline void st_async(int rank, void* target, Barrier& done, const float* values) {
   emulator::require(shared_address(target) % 16 == 0, "a misaligned store to the cluster");
   memcpy(emulator::shared(shared_address(target), 16, rank), values, 16);
   done.in(rank).change(0, -16);
 }
 
-struct Matrix {
+struct MatrixDescriptor {
   u64 address;
 
-  explicit Matrix(const void* start) : address(shared_address(start)) {
+  explicit MatrixDescriptor(const void* start) : address(shared_address(start)) {
     emulator::require(address % 1024 == 0, "a misaligned matrix");
   }
   u64 slice(int row, int number) const { return address + row * 128 + number * 32; }
 };
 
-inline void begin_products() {}
-inline void commit_products() { emulator::commit(emulator::PRODUCTS); }
-template <typename Registers> void pin(Registers&) {}
+inline void wgmma_fence() {}
+inline void wgmma_commit() { emulator::commit(emulator::WGMMAS); }
+template <typename Registers> void fence_operands(Registers&) {}
 
 template <int LEFT_RUNNING>
-void wait_for_products() {
-  emulator::wait(emulator::PRODUCTS, LEFT_RUNNING);
+void wgmma_wait() {
+  emulator::wait(emulator::WGMMAS, LEFT_RUNNING);
   emulator::meet(emulator::WARP);
 }
 
@@ -116,43 +118,43 @@ inline void read_row(u64 slice, int row, T (&values)[16]) {
 }
 
 template <int COUNT, bool ADDS>
-void finish_product(const emulator::Deferred& product) {
-  float* sums = static_cast<float*>(product.target);
+void finish_wgmma(const emulator::Deferred& pending) {
+  float* acc = static_cast<float*>(pending.target);
   T a[2][16], b[16];
-  if (product.source) {
-    const unsigned* words = static_cast<const unsigned*>(product.source);
+  if (pending.source) {
+    const unsigned* words = static_cast<const unsigned*>(pending.source);
     for (int i = 0; i < 4; ++i) {
-      emulator::require(words[i] == product.words[i % 2 * 8 + i / 2 * 4 + threadIdx.x % 4],
-                        "an operand that changed under a running product");
+      emulator::require(words[i] == pending.words[i % 2 * 8 + i / 2 * 4 + threadIdx.x % 4],
+                        "an operand that changed under a running wgmma");
     }
-    memcpy(a, product.words, sizeof a);
+    memcpy(a, pending.words, sizeof a);
   } else {
     const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-    for (int half = 0; half < 2; ++half) read_row(product.numbers[0], row + 8 * half, a[half]);
+    for (int half = 0; half < 2; ++half) read_row(pending.numbers[0], row + 8 * half, a[half]);
   }
   for (int i = 0; i < COUNT; ++i) {
-    read_row(product.numbers[1], i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, b);
-    if (!ADDS) sums[i] = 0;
-    for (int k = 0; k < 16; ++k) sums[i] += to_float(a[i / 2 % 2][k]) * to_float(b[k]);
+    read_row(pending.numbers[1], i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, b);
+    if (!ADDS) acc[i] = 0;
+    for (int k = 0; k < 16; ++k) acc[i] += to_float(a[i / 2 % 2][k]) * to_float(b[k]);
   }
 }
 
 template <int COUNT>
-void start_product(float (&sums)[COUNT], u64 a, u64 b) {
-  emulator::defer(emulator::PRODUCTS, {finish_product<COUNT, true>, sums, nullptr, {a, b}});
+void wgmma(float (&acc)[COUNT], u64 a, u64 b) {
+  emulator::defer(emulator::WGMMAS, {finish_wgmma<COUNT, true>, acc, nullptr, {a, b}});
 }
 
 template <bool ADDS = true, int COUNT>
-void start_product(float (&sums)[COUNT], const unsigned* a, u64 b) {
-  emulator::Deferred product = {finish_product<COUNT, ADDS>, sums, a, {0, b}};
+void wgmma(float (&acc)[COUNT], const unsigned* a, u64 b) {
+  emulator::Deferred pending = {finish_wgmma<COUNT, ADDS>, acc, a, {0, b}};
   const char* all = emulator::exchange(a, 16);
   for (int i = 0; i < 16; ++i) {
     const int half = i / 8, word = i % 8, lane = threadIdx.x % 32 / 4 * 4 + word % 4;
-    product.words[i] = emulator::of_lane<unsigned>(all, lane, half + word / 4 * 2);
+    pending.words[i] = emulator::of_lane<unsigned>(all, lane, half + word / 4 * 2);
   }
-  emulator::defer(emulator::PRODUCTS, product);
+  emulator::defer(emulator::WGMMAS, pending);
 }
 
-inline void start_narrow_product(float (&sums)[32], const unsigned* a, u64 b) {
-  start_product<false>(sums, a, b);
+inline void wgmma_n64(float (&acc)[32], const unsigned* a, u64 b) {
+  wgmma<false>(acc, a, b);
 }

@@ -9,7 +9,7 @@ from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 
 class Pass(NamedTuple):
     kernel: Kernel
-    # (the loaded function, places). The last task's places include a "workspace".
+    # (the loaded function, tensors). The last task's tensors include a "workspace".
     bind: Callable[[Any, TensorArgs], Launch]
     has_counter: bool = False  # they also include a "counter": a zero, which each launch leaves so
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.base import dtypes
@@ -16,10 +16,10 @@ from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import ConvTask, Epilogue, Problem, UnpackTask
 
 SPAN, RUN = 32, 8
-PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
-_ADD_PARTS, _THREADS = Path(__file__).parent / "gemm" / "add_parts.cu", 128
+SPLIT_K = (1, 2, 3, 4, 6, 8, 12, 16)
+_REDUCE, _THREADS = Path(__file__).parent / "gemm" / "split_k_reduce.cu", 128
 _NUMBER_BYTES = 4
-_FEWEST_STEPS_A_PART = 3
+_FEWEST_STEPS_PER_SPLIT = 3
 
 
 @dataclass(frozen=True)
@@ -27,66 +27,66 @@ class Output:
     shape: Shape
     dtype: DType
     epilogue: Epilogue
-    unit: int = 0  # in rows
+    alignment: int = 0  # rows in a unit
     unpack: UnpackTask | None = None
-    parts: int = 1
+    split_k: int = 1
 
     @classmethod
-    def of(cls, task: ConvTask, unpack: UnpackTask | None = None, parts: int = 1) -> "Output":
+    def of(cls, task: ConvTask, unpack: UnpackTask | None = None, split_k: int = 1) -> "Output":
         y = task.operands()["y"]
-        return cls(y.shape, y.dtype, task.epilogue, task.unit, unpack, parts)
+        return cls(y.shape, y.dtype, task.epilogue, task.unit, unpack, split_k)
 
     @property
     def pixels(self) -> int:
         return math.prod(self.shape[:3])
 
-    def macros(self) -> struct.Macros:
+    def macros(self) -> args.Macros:
         epilogue, unpack = self.epilogue, self.unpack
-        if self.parts > 1:  # the kernel then serves any epilogue
+        if self.split_k > 1:  # the kernel then serves any epilogue
             epilogue, unpack = Epilogue(), None
-        return self._macros(epilogue, unpack) | {"SPLIT": self.parts > 1}
+        return self._macros(epilogue, unpack) | {"WRITES_PARTIALS": self.split_k > 1}
 
-    def fields(self, places: TensorArgs) -> struct.Field:
-        by_role, last = places[-2 if self.unpack else -1], places[-1]
+    def fields(self, tensors: TensorArgs) -> args.Field:
+        by_role, last = tensors[-2 if self.unpack else -1], tensors[-1]
         return (
-            0 if self.unpack else struct.pointer(by_role, "y"),
-            [struct.pointer(by_role, role) for role in ("bias", "residual")],
-            [struct.pointer(last, role) for role in ("positions", "workspace")],
-            struct.pointer(last, "table") if self.unit or self.unpack else 0,
+            0 if self.unpack else args.pointer(by_role, "y"),
+            [args.pointer(by_role, role) for role in ("bias", "residual")],
+            [args.pointer(last, role) for role in ("positions", "workspace")],
+            args.pointer(last, "table") if self.alignment or self.unpack else 0,
             self.pixels,
             self.shape.channels,
-            (1 if self.unpack else self.unit) * self.shape.columns,
-            struct.divisor(self.shape.columns),
-            struct.divisor(self.parts),
+            (1 if self.unpack else self.alignment) * self.shape.columns,
+            args.divisor(self.shape.columns),
+            args.divisor(self.split_k),
         )
 
-    def round_slot(self, places: TensorArgs) -> int | None:
-        return places[-1]["y"].slot if self.unpack else None
+    def table_slot(self, tensors: TensorArgs) -> int | None:
+        return tensors[-1]["y"].slot if self.unpack else None
 
     def after(self, main: Pass) -> Built:
         """The kernel that writes here, with what finishes its work."""
-        if self.parts == 1:
+        if self.split_k == 1:
             return [main], 0
-        macros = self._macros(self.epilogue, self.unpack) | {"SPLIT": False}
-        finish = Pass(Kernel.of(_ADD_PARTS, "add_parts", macros), self._bind_add_parts)
-        return [main, finish], self.parts * self.pixels * self._runs * RUN * _NUMBER_BYTES
+        macros = self._macros(self.epilogue, self.unpack) | {"WRITES_PARTIALS": False}
+        finish = Pass(Kernel.of(_REDUCE, "split_k_reduce", macros), self._bind_split_k_reduce)
+        return [main, finish], self.split_k * self.pixels * self._runs * RUN * _NUMBER_BYTES
 
     @property
     def _runs(self) -> int:
-        return struct.ceil_div(self.shape.channels, RUN)
+        return args.ceil_div(self.shape.channels, RUN)
 
-    def _macros(self, epilogue: Epilogue, unpack: UnpackTask | None) -> struct.Macros:
-        return struct.epilogue_macros(self.dtype, epilogue) | {
-            "ACTIVATION": struct.activation(epilogue, for_halves=True),
+    def _macros(self, epilogue: Epilogue, unpack: UnpackTask | None) -> args.Macros:
+        return args.epilogue_macros(self.dtype, epilogue) | {
+            "ACTIVATION": args.activation(epilogue, for_halves=True),
             "UNPACK": unpack is not None,
             "POSITIONS": unpack is not None and unpack.positions,
-            "VECTOR": struct.widest_vector(self.shape.channels, self.dtype),
+            "VECTOR": args.widest_vector(self.shape.channels, self.dtype),
         }
 
-    def _bind_add_parts(self, function: Any, places: TensorArgs) -> Launch:
-        fields = self.fields(places), struct.divisor(self._runs)
-        blocks = struct.ceil_div(self.pixels * self._runs, _THREADS)
-        return struct.launcher(function, blocks, _THREADS, fields, self.round_slot(places))
+    def _bind_split_k_reduce(self, function: Any, tensors: TensorArgs) -> Launch:
+        fields = self.fields(tensors), args.divisor(self._runs)
+        blocks = args.ceil_div(self.pixels * self._runs, _THREADS)
+        return args.launcher(function, blocks, _THREADS, fields, self.table_slot(tensors))
 
 
 def dense_conv(problem: Problem) -> tuple[ConvTask, UnpackTask | None] | None:
@@ -107,7 +107,7 @@ def has_32_bit_positions(task: ConvTask) -> bool:
     return all(length + window.before + window.after < 2**31 for length, window in axes)
 
 
-def parts_to_fill(blocks: int, tiles: int, steps: int) -> int:
+def split_k_to_fill(blocks: int, tiles: int, steps: int) -> int:
     """How far to split the sums of so many tiles, to give work to about so many blocks."""
-    most = min(blocks // tiles, steps // _FEWEST_STEPS_A_PART)
-    return max(parts for parts in PARTS if parts <= max(most, 1))
+    most = min(blocks // tiles, steps // _FEWEST_STEPS_PER_SPLIT)
+    return max(split_k for split_k in SPLIT_K if split_k <= max(most, 1))

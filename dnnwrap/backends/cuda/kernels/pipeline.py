@@ -1,19 +1,19 @@
-"""What the sm_90 products share, as pipeline.cuh and ptx/hopper.cuh have it."""
+"""What the sm_90 GEMMs share, as pipeline.cuh and ptx/hopper.cuh have it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.output import RUN, SPAN, Output
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.lowering.protocols import Launch, TensorArg, TensorArgs
 from dnnwrap.lowering.tasks import ConvTask
 
-ROW_BYTES, DEPTH = 128, 64
-CHANNELS = (32, 64, 96, 128, 160, 192, 256)
+ROW_BYTES, BLOCK_K = 128, 64
+BLOCK_N = (32, 64, 96, 128, 160, 192, 256)
 STAGES = (2, 3, 4, 5, 6, 8)
 _RING_BYTES = 2048  # for its barriers and its alignment
 _PTX_TYPES = {dtypes.FLOAT16: "f16", dtypes.BFLOAT16: "bf16"}
@@ -26,24 +26,24 @@ def suits(task: ConvTask, gpu: DeviceFacts) -> bool:
 
 def widest_tile(channels: int, most: int) -> int:
     """Of the tiles that make the fewest for these channels, the one that wastes the least."""
-    count = struct.ceil_div(channels, most)
-    return next(each for each in CHANNELS if each * count >= channels)
+    count = args.ceil_div(channels, most)
+    return next(each for each in BLOCK_N if each * count >= channels)
 
 
 class Pipeline(NamedTuple):
-    pixels: int  # of a tile
-    channels: int
+    block_m: int  # pixels of a tile
+    block_n: int  # and its channels
     warpgroups: int
     stages: int
-    teams: int = 1
-    parts: int = 1
+    pingpong_groups: int = 1
+    split_k: int = 1
     stage_rows: int = 0  # besides the weights'
     spare_bytes: int = 0
     keeps_channels: bool = False  # all of a block's tiles must have the same
 
     @property
     def shared_bytes(self) -> int:
-        rows = self.stages * (self.channels + self.stage_rows)
+        rows = self.stages * (self.block_n + self.stage_rows)
         return _RING_BYTES + rows * ROW_BYTES + self.spare_bytes
 
     def fits(self, gpu: DeviceFacts) -> bool:
@@ -53,26 +53,26 @@ class Pipeline(NamedTuple):
         fitting = (each for each in STAGES if self._replace(stages=each).fits(gpu))
         return max(fitting, default=self.stages)
 
-    def macros(self, dtype: DType) -> struct.Macros:
+    def macros(self, dtype: DType) -> args.Macros:
         return {
-            "TILE_PIXELS": self.pixels,
-            "TILE_CHANNELS": self.channels,
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
             "WARPGROUPS": self.warpgroups,
-            "TEAMS": self.teams,
+            "PINGPONG_GROUPS": self.pingpong_groups,
             "STAGES": self.stages,
-            "PARTS": self.parts,
-            **_product_macros("TILE", self.channels, dtype),
-            **_product_macros("NARROW", DEPTH, dtype),
+            "SPLIT_K": self.split_k,
+            **_wgmma_macros("TILE", self.block_n, dtype),
+            **_wgmma_macros("N64", BLOCK_K, dtype),
         }
 
     def tiles(self, out: Output) -> tuple[int, int]:
-        down = struct.ceil_div(out.pixels, self.pixels)
-        return down, struct.ceil_div(out.shape.channels, self.channels)
+        down = args.ceil_div(out.pixels, self.block_m)
+        return down, args.ceil_div(out.shape.channels, self.block_n)
 
     def blocks(self, out: Output, gpu: DeviceFacts) -> int:
         down, across = self.tiles(out)
-        if self.parts > 1:
-            return down * across * self.parts
+        if self.split_k > 1:
+            return down * across * self.split_k
         if self.keeps_channels:
             return across * min(down, max(gpu.multiprocessors // across, 1))
         return min(down * across, gpu.multiprocessors)
@@ -83,37 +83,37 @@ class Pipeline(NamedTuple):
         gpu: DeviceFacts,
         task: ConvTask,
         out: Output,
-        fields: struct.Field,
-        places: TensorArgs,
+        fields: args.Field,
+        tensors: TensorArgs,
         weight: TensorArg,
         maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
     ) -> Launch:
         """`fields` follow the struct `Jobs`, and `maps` follow the weight's."""
-        jobs = out.fields(places), struct.divisor(self.tiles(out)[1]), steps(task)
-        return struct.launcher(
+        jobs = out.fields(tensors), args.divisor(self.tiles(out)[1]), steps(task)
+        return args.launcher(
             function,
             self.blocks(out, gpu),
             (1 + self.warpgroups) * 128,
             (jobs, fields),
-            out.round_slot(places),
+            out.table_slot(tensors),
             self.shared_bytes,
             [(self._weight_boxes(task), weight), *maps],
         )
 
-    def _weight_boxes(self, task: ConvTask) -> tensor_maps.Boxes:
+    def _weight_boxes(self, task: ConvTask) -> tensor_maps.Tiled:
         """The output channels are cut into four axes, to land in `channel_in_column`'s order."""
         line, spans = task.conv.fan_in, task.conv.out_channels // SPAN
         sizes, strides = (2, 4, 4), (line, RUN * line, 2 * line, SPAN * line)
-        box = (DEPTH, *sizes, self.channels // SPAN)
-        return tensor_maps.Boxes((line, *sizes, spans), strides, box)
+        box = (BLOCK_K, *sizes, self.block_n // SPAN)
+        return tensor_maps.Tiled((line, *sizes, spans), strides, box)
 
 
 def steps(task: ConvTask) -> int:
     conv = task.conv
-    return conv.rows.size * conv.columns.size * struct.ceil_div(conv.in_channels, DEPTH)
+    return conv.rows.size * conv.columns.size * args.ceil_div(conv.in_channels, BLOCK_K)
 
 
-def _product_macros(name: str, columns: int, dtype: DType) -> struct.Macros:
+def _wgmma_macros(name: str, columns: int, dtype: DType) -> args.Macros:
     count, kind = columns // 2, _PTX_TYPES[dtype]
 
     def operands(first: int, length: int) -> str:
@@ -121,8 +121,8 @@ def _product_macros(name: str, columns: int, dtype: DType) -> struct.Macros:
 
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}"
     return {
-        f"{name}_PRODUCT": f'"{instruction} {{{operands(0, count)}}}, "',
+        f"{name}_WGMMA": f'"{instruction} {{{operands(0, count)}}}, "',
         f"{name}_FROM_SHARED": f'"{operands(count, 2)}"',
         f"{name}_FROM_REGISTERS": f'"{{{operands(count, 4)}}}, {operands(count + 4, 1)}"',
-        f"{name}_SUMS(KIND, sums)": ", ".join(f"KIND(sums[{i}])" for i in range(count)),
+        f"{name}_ACC(KIND, acc)": ", ".join(f"KIND(acc[{i}])" for i in range(count)),
     }

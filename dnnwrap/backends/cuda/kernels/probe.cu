@@ -8,7 +8,7 @@ DEVICE u64 scramble(u64 bits) {
   return bits ^ (bits >> 31);
 }
 
-struct Fill {
+struct FillArgs {
   T* target;
   i64 count;
   double mean, deviation;
@@ -25,20 +25,20 @@ struct Fill {
   }
 };
 
-extern "C" __global__ void fill(const Fill fill) {
+extern "C" __global__ void fill(const FillArgs fill) {
   const i64 index = thread_index();
   if (index >= fill.count) return;
   const Number value[1] = {fill.value(index, scramble(scramble(fill.count) + index), Number())};
   store(fill.target + index, value);
 }
 
-struct Sample {
-  Direct conv;
+struct SampleArgs {
+  DirectArgs conv;
   Number* pairs;  // expected, found
   i64 count;
 };
 
-extern "C" __global__ void sample(const Sample sample) {
+extern "C" __global__ void sample(const SampleArgs sample) {
   const i64 i = thread_index(), outputs = sample.conv.outputs();
   if (i >= sample.count) return;
   const i64 index = sample.count == outputs ? i : scramble(i) % outputs;

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Kernel, Loader
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.conv import direct
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
@@ -20,18 +20,18 @@ from dnnwrap.lowering.tasks import ConvTask, Epilogue
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _SAMPLES, _THREADS = 4096, 64
-_NANS_A_WINDOW = 0.35  # so that a lost NaN and a stray one both show
+_NANS_PER_WINDOW = 0.35  # so that a lost NaN and a stray one both show
 _ALWAYS = 2**32
 # For the root mean square of the errors, on values near one.
 _TOLERANCES = {dtypes.FLOAT32: 1e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
 _TF32_TOLERANCE = 2e-3
 # This sum lies midway between two values of bfloat16, which are 512 apart.
 _LARGE_X, _LARGE_SUM, _CANCELLING = 16, 66_304, -65_280
-_ROUNDING_SLACK, _SLACK_A_TERM = 32, 2**-10  # the tensor cores truncate as they add
+_ROUNDING_SLACK, _SLACK_PER_TERM = 32, 2**-10  # the tensor cores truncate as they add
 
 
 def kernel(function: str, dtype: DType, epilogue: Epilogue) -> Kernel:
-    macros = struct.conv_macros(dtype, epilogue)
+    macros = args.conv_macros(dtype, epilogue)
     return Kernel.of(_SOURCE, function, macros | ({"T": dtype.name} if function == "fill" else {}))
 
 
@@ -59,23 +59,23 @@ class Probe:
         self,
         task: ConvTask,
         launch: Launch,
-        places: struct.ByRole,
+        tensors: args.ByRole,
         addresses: Sequence[int],
         allow_tf32: bool,
     ) -> None:
         """Raise Rejected unless `launch` computes `task`. The tensors are scratch."""
         if task.dtype == dtypes.INT8:
-            self._check_exact(task, launch, places, addresses)
+            self._check_exact(task, launch, tensors, addresses)
             return
-        x = (addresses[places["x"].slot], math.prod(task.shape), task.dtype)
-        odds = int(_ALWAYS * _NANS_A_WINDOW / task.conv.fan_in)
+        x = (addresses[tensors["x"].slot], math.prod(task.shape), task.dtype)
+        odds = int(_ALWAYS * _NANS_PER_WINDOW / task.conv.fan_in)
         self.fill(*x, nan_odds=odds, nan_index=_first_element_read(task))
-        expected, found = self._sample(task, launch, places, addresses)
+        expected, found = self._sample(task, launch, tensors, addresses)
         self.fill(*x)
         if (np.isnan(expected) != np.isnan(found)).any():
             raise Rejected("it loses or spreads NaN")
 
-        expected, found = self._sample(task, launch, places, addresses)
+        expected, found = self._sample(task, launch, tensors, addresses)
         is_tf32 = allow_tf32 and task.dtype == dtypes.FLOAT32
         tolerance = _TF32_TOLERANCE if is_tf32 else _TOLERANCES[task.dtype]
         scale = max(float(np.linalg.norm(expected)), math.sqrt(len(expected)) / 2)
@@ -83,39 +83,39 @@ class Probe:
             raise Rejected(f"its error is over {tolerance:g}")
         for added in ("bias", "residual"):
             if task.dtype in dtypes.HALVES and added in task.operands():
-                self._check_rounding(task, added, launch, places, addresses)
+                self._check_rounding(task, added, launch, tensors, addresses)
 
     def _check_rounding(
         self,
         task: ConvTask,
         added: str,
         launch: Launch,
-        places: struct.ByRole,
+        tensors: args.ByRole,
         addresses: Sequence[int],
     ) -> None:
         """With sums past float16's largest value, which `added` mostly cancels."""
         fan_in = task.conv.fan_in
         weight = float(task.dtype.type(_LARGE_SUM / _LARGE_X / fan_in))
-        tensors = {
-            role: (addresses[places[role].slot], math.prod(places[role].shape), task.dtype)
+        fills = {
+            role: (addresses[tensors[role].slot], math.prod(tensors[role].shape), task.dtype)
             for role in ("x", "weight", added)
         }
-        self.fill(*tensors["x"], mean=_LARGE_SUM / weight / fan_in)
-        self.fill(*tensors["weight"], 0, mean=weight)
-        self.fill(*tensors[added], 0, mean=_CANCELLING)
-        expected, found = self._sample(task, launch, places, addresses)
-        for role, tensor in tensors.items():
+        self.fill(*fills["x"], mean=_LARGE_SUM / weight / fan_in)
+        self.fill(*fills["weight"], 0, mean=weight)
+        self.fill(*fills[added], 0, mean=_CANCELLING)
+        expected, found = self._sample(task, launch, tensors, addresses)
+        for role, tensor in fills.items():
             self.fill(*tensor, fan_in**-0.5 if role == "weight" else 1)
         allowed = (
             _ROUNDING_SLACK
-            + _SLACK_A_TERM * fan_in
+            + _SLACK_PER_TERM * fan_in
             + 4 * _TOLERANCES[task.dtype] * np.abs(expected)
         )
         if not (np.abs(found - expected) <= allowed).all():
             raise Rejected(f"it rounds its sums before it adds the {added}")
 
     def _check_exact(
-        self, task: ConvTask, launch: Launch, places: struct.ByRole, addresses: Sequence[int]
+        self, task: ConvTask, launch: Launch, tensors: args.ByRole, addresses: Sequence[int]
     ) -> None:
         """First with values so large that an engine which adds them as floats must round."""
         specs = {role: spec for role, spec in task.operands().items() if role != "y"}
@@ -124,31 +124,29 @@ class Probe:
         for is_large in (True, False):
             for role, (shape, dtype, _) in specs.items():
                 bounds = large[dtype] if is_large else (-128, 127)
-                self.fill(addresses[places[role].slot], math.prod(shape), dtype, integers=bounds)
-            expected, found = self._sample(task, launch, places, addresses)
+                self.fill(addresses[tensors[role].slot], math.prod(shape), dtype, integers=bounds)
+            expected, found = self._sample(task, launch, tensors, addresses)
             if (expected != found).any():
                 raise Rejected("its integers are not exact")
 
     def _sample(
-        self, task: ConvTask, launch: Launch, places: struct.ByRole, addresses: Sequence[int]
+        self, task: ConvTask, launch: Launch, tensors: args.ByRole, addresses: Sequence[int]
     ) -> NDArray[np.float64]:
-        outputs, dtype = math.prod(places["y"].shape), dtypes.of_sums(task.dtype)
+        outputs, dtype = math.prod(tensors["y"].shape), dtypes.of_sums(task.dtype)
         # An engine must not read what y held before, and must write all of it.
-        self.fill(addresses[places["y"].slot], outputs, dtype, nan_odds=_ALWAYS)
+        self.fill(addresses[tensors["y"].slot], outputs, dtype, nan_odds=_ALWAYS)
         launch(addresses, self._stream)
         pairs = np.empty((min(outputs, _SAMPLES), 2), dtype if dtype.kind == "i" else np.float32)
-        fields = (direct.fields(task, places), self._pairs, len(pairs))
+        fields = (direct.fields(task, tensors), self._pairs, len(pairs))
         self._launch(kernel("sample", task.dtype, task.epilogue), len(pairs), fields, addresses)
         driver.copy_to_host(pairs.ctypes.data, self._pairs, pairs.nbytes, self._stream)
         return pairs.T.astype(np.float64)
 
     def _launch(
-        self, kernel: Kernel, threads: int, fields: struct.Field, addresses: Sequence[int]
+        self, kernel: Kernel, threads: int, fields: args.Field, addresses: Sequence[int]
     ) -> None:
-        blocks = struct.ceil_div(threads, _THREADS)
-        struct.launcher(self._loader.load(kernel), blocks, _THREADS, fields)(
-            addresses, self._stream
-        )
+        blocks = args.ceil_div(threads, _THREADS)
+        args.launcher(self._loader.load(kernel), blocks, _THREADS, fields)(addresses, self._stream)
 
 
 def _first_element_read(task: ConvTask) -> int:

@@ -13,7 +13,7 @@ from dnnwrap.backends.cuda.kernels.conv import depthwise, direct, one_channel, s
 from dnnwrap.backends.cuda.kernels.gemm import float_gemm, hopper_gemm, tensor_gemm
 from dnnwrap.backends.cuda.kernels.offer import Offer
 from dnnwrap.backends.cuda.kernels.pointwise import elementwise, move, per_vector
-from dnnwrap.backends.cuda.kernels.ragged import fill_gaps, pack, unpack
+from dnnwrap.backends.cuda.kernels.ragged import fill_halo, pack, unpack
 from dnnwrap.backends.cuda.kernels.reduce import group_norm, layer_norm, statistics
 from dnnwrap.backends.cuda.kernels.stem import stem_depthwise, stem_gemm, stem_norm, stem_separable
 from dnnwrap.ir.ops import Shape
@@ -30,7 +30,7 @@ from dnnwrap.lowering.protocols import (
 from dnnwrap.lowering.tasks import Problem
 
 _MODULES = (
-    *(move, pack, unpack, fill_gaps, one_channel, float_gemm, direct),
+    *(move, pack, unpack, fill_halo, one_channel, float_gemm, direct),
     *(per_vector, layer_norm, group_norm, statistics, elementwise),
 )
 FAMILIES = tuple(
@@ -103,10 +103,10 @@ class KernelProvider:
         if any(each.has_counter for each in offer.passes):
             own["counter"] = TensorArg(NO_SLOT, Shape(1, 1, 1, 1), (), driver.zeros(owner, 4))
 
-        def bind(places: TensorArgs, workspace_slot: int) -> Launch:
+        def bind(tensors: TensorArgs, workspace_slot: int) -> Launch:
             workspace = TensorArg(workspace_slot, Shape(1, 1, 1, offer.workspace), (0, 0, 0, 1))
-            places = [*places[:-1], {**places[-1], **own, "workspace": workspace}]
-            launches = [each.bind(function, places) for function, each in passes]
+            tensors = [*tensors[:-1], {**tensors[-1], **own, "workspace": workspace}]
+            launches = [each.bind(function, tensors) for function, each in passes]
 
             def launch_all(addresses: Sequence[int], stream: int) -> None:
                 for launch in launches:

@@ -13,26 +13,26 @@ constexpr int SPAN = (ROWS - 1) * ROW_STRIDE + (KERNEL_ROWS - 1) * ROW_DILATION 
 
 using Values = float[VECTOR];
 
-struct Depthwise {
+struct Args {
   const T* x;
   const T* weight;
   Epilogue epilogue;
   Tensor<T> y;
   Window rows, columns;
-  Pixels shares;  // its rows are runs of `share_rows` rows of y
-  Divisor parts;  // vectors in a pixel
+  Pixels shares;    // its rows are runs of `share_rows` rows of y
+  Divisor vectors;  // in a pixel
   i64 share_rows, output_rows;
 };
 
-DEVICE void convolve_strip(const Depthwise& conv, const Values (&weights)[TAPS], const Values& bias,
+DEVICE void convolve_strip(const Args& conv, const Values (&weights)[TAPS], const Values& bias,
                            Pixel pixel, i64 channel) {
-  const i64 channels = conv.parts.value * VECTOR, row_size = conv.columns.length * channels;
+  const i64 channels = conv.vectors.value * VECTOR, row_size = conv.columns.length * channels;
   const i64 top = conv.rows.position(pixel.row, 0);
   const i64 left = conv.columns.position(pixel.column, 0);
   const T* line =
       conv.x + (pixel.item * conv.rows.length + top) * row_size + left * channels + channel;
-  Values sums[ROWS];
-  for (Values& each : sums) memcpy(each, bias, sizeof each);
+  Values acc[ROWS];
+  for (Values& each : acc) memcpy(each, bias, sizeof each);
 #pragma unroll
   for (int row = 0; row < SPAN; ++row, line += row_size) {
     const bool has_row = conv.rows.holds(top + row);
@@ -48,7 +48,7 @@ DEVICE void convolve_strip(const Depthwise& conv, const Values (&weights)[TAPS],
 #pragma unroll
         for (int v = 0; v < VECTOR; ++v) {
           const int at = v * TAPS + r * KERNEL_COLUMNS + c;
-          sums[output][v] = fmaf(input[v], weights[at / VECTOR][at % VECTOR], sums[output][v]);
+          acc[output][v] = fmaf(input[v], weights[at / VECTOR][at % VECTOR], acc[output][v]);
         }
       }
     }
@@ -57,15 +57,15 @@ DEVICE void convolve_strip(const Depthwise& conv, const Values (&weights)[TAPS],
 #pragma unroll
   for (int output = 0; output < ROWS; ++output, ++pixel.row) {
     if (pixel.row >= conv.output_rows) return;
-    if (RESIDUAL) add(conv.epilogue.residual.at(pixel) + channel, sums[output]);
-    activate(sums[output]);
-    store(conv.y.at(pixel) + channel, sums[output]);
+    if (RESIDUAL) add(conv.epilogue.residual.at(pixel) + channel, acc[output]);
+    activate(acc[output]);
+    store(conv.y.at(pixel) + channel, acc[output]);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const Depthwise conv) {
+extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const Args conv) {
   i64 index = thread_index();
-  const i64 channel = conv.parts.split(index) * VECTOR;
+  const i64 channel = conv.vectors.divmod(index) * VECTOR;
   if (index >= conv.shares.count) return;
 
   // The weights of VECTOR channels lie together, as TAPS vectors.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels import args
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.base import dtypes
 from dnnwrap.ir.ops import Shape
@@ -18,7 +18,7 @@ from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
-_MOST_WEIGHTS = 81  # that a thread can keep in registers beside its sums
+_MOST_WEIGHTS = 81  # that a thread can keep in registers beside its accumulators
 _MOST_LOADS = 256  # that are unrolled, counting those that dilation skips
 _SHAPES = ((4, 4), (4, 2), (4, 8), (8, 4))  # the most channels of a thread, and its rows
 
@@ -29,7 +29,11 @@ class _Knobs(NamedTuple):
     strips: int  # of a thread
 
 
-_VALUES = {"vector": (1, 2, 4, 8), "rows": (1, 2, 4, 8), "strips": (1, 2, 4, 8, 16)}
+_TABLE = {
+    "vector": Knob("vector", (1, 2, 4, 8)),
+    "rows": Knob("rows", (1, 2, 4, 8)),
+    "strips": Knob("strips", (1, 2, 4, 8, 16)),
+}
 
 
 def _depthwise(problem: Problem) -> ConvTask | None:
@@ -41,7 +45,7 @@ def _depthwise(problem: Problem) -> ConvTask | None:
 
 def _widest_vector(task: ConvTask) -> int:
     """Zero if not even one channel's weights fit."""
-    vector = struct.widest_vector(task.conv.groups, task.dtype)
+    vector = args.widest_vector(task.conv.groups, task.dtype)
     while vector * task.conv.fan_in > _MOST_WEIGHTS:
         vector //= 2
     return vector
@@ -65,7 +69,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     conv = task.conv
     if ((knobs.rows - 1) * conv.rows.stride + conv.rows.extent) * conv.columns.size > _MOST_LOADS:
         return None
-    macros = struct.epilogue_macros(task.dtype, task.epilogue)
+    macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
     macros |= {"ROW_STRIDE": conv.rows.stride, "ROW_DILATION": conv.rows.dilation}
     macros |= {"VECTOR": knobs.vector, "ROWS": knobs.rows}
@@ -75,28 +79,28 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 def _shares(task: ConvTask, knobs: _Knobs) -> Shape:
     """With a thread for each element."""
     y = task.conv.output_shape(task.shape)
-    rows = struct.ceil_div(y.rows, knobs.rows * knobs.strips)
+    rows = args.ceil_div(y.rows, knobs.rows * knobs.strips)
     return y._replace(rows=rows, channels=y.channels // knobs.vector)
 
 
 def _blocks(task: ConvTask, knobs: _Knobs) -> int:
-    return struct.ceil_div(math.prod(_shares(task, knobs)), _THREADS)
+    return args.ceil_div(math.prod(_shares(task, knobs)), _THREADS)
 
 
-def _bind(task: ConvTask, knobs: _Knobs, function: Any, places: TensorArgs) -> Launch:
-    [by_role], shares = places, _shares(task, knobs)
+def _bind(task: ConvTask, knobs: _Knobs, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role], shares = tensors, _shares(task, knobs)
     fields = (
-        struct.pointer(by_role, "x"),
-        struct.pointer(by_role, "weight"),
-        struct.epilogue(by_role),
-        struct.tensor(by_role, "y"),
-        struct.windows(task.conv, task.shape),
-        struct.pixels(shares),
-        struct.divisor(shares.channels),
+        args.pointer(by_role, "x"),
+        args.pointer(by_role, "weight"),
+        args.epilogue(by_role),
+        args.tensor(by_role, "y"),
+        args.windows(task.conv, task.shape),
+        args.pixels(shares),
+        args.divisor(shares.channels),
         knobs.rows * knobs.strips,
         task.conv.output_shape(task.shape).rows,
     )
-    return struct.launcher(function, _blocks(task, knobs), _THREADS, fields)
+    return args.launcher(function, _blocks(task, knobs), _THREADS, fields)
 
 
-FAMILY = Family("depthwise", _Knobs, _VALUES, _usual, _build)
+FAMILY = Family("depthwise", _Knobs, _TABLE, _usual, _build)

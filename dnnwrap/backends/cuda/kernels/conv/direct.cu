@@ -1,7 +1,7 @@
 // The convolution of last resort: slow, but it takes any shape and needs no workspace.
 #include "direct.cuh"
 
-extern "C" __global__ void direct(const Direct conv) {
+extern "C" __global__ void direct(const DirectArgs conv) {
   const i64 index = thread_index();
   if (index >= conv.outputs()) return;
   const Number value[1] = {conv.output<Number>(index)};

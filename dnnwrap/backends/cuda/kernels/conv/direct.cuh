@@ -2,7 +2,7 @@
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
 
-struct Direct {
+struct DirectArgs {
   Tensor<const OPERAND> x;
   const OPERAND* weight;
   Epilogue epilogue;
@@ -14,22 +14,22 @@ struct Direct {
 
   DEVICE i64 outputs() const { return pixels.count * channels.value; }
 
-  template <typename Sum>
+  template <typename Acc>
   DEVICE Number output(i64 index) const {
-    const i64 channel = channels.split(index);
+    const i64 channel = channels.divmod(index);
     const Pixel pixel = pixels[index];
     const OPERAND* taps = weight + channel * rows.size * columns.size * group_inputs;
     const i64 first_input = channel / group_outputs * group_inputs;
-    Sum sum = 0;
+    Acc acc = 0;
     for (i64 r = 0; r < rows.size; ++r) {
       for (i64 c = 0; c < columns.size; ++c, taps += group_inputs) {
         const i64 row = rows.position(pixel.row, r), column = columns.position(pixel.column, c);
         if (!rows.holds(row) || !columns.holds(column)) continue;
         const OPERAND* inputs = x.at({pixel.item, row, column}) + first_input;
-        for (i64 i = 0; i < group_inputs; ++i) sum += Sum(widened(inputs[i])) * widened(taps[i]);
+        for (i64 i = 0; i < group_inputs; ++i) acc += Acc(widened(inputs[i])) * widened(taps[i]);
       }
     }
-    Number value[1] = {Number(sum)};
+    Number value[1] = {Number(acc)};
     epilogue.apply(pixel, channel, value);
     return value[0];
   }

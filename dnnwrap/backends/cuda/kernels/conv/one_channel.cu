@@ -4,17 +4,17 @@
 // A block gathers the windows of PIXELS output pixels into shared memory, reading x through any
 // strides and normalizing it on the way. Each thread then keeps the weights of VECTOR output
 // channels in registers, and runs them over those windows.
-// When PACKED, x is a round's pieces and y is the packed tensor.
+// When PACKED, x is a micro-batch's segments and y is the packed tensor.
 // Macros: SOURCE, PACKED, NORMALIZE, KERNEL_ROWS, KERNEL_COLUMNS, VECTOR, PIXELS, and the
 // epilogue's.
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
-#include "../include/round.cuh"
+#include "../include/segment_table.cuh"
 
 constexpr int THREADS = 128;
 constexpr int TAPS = KERNEL_ROWS * KERNEL_COLUMNS;
 
-struct OneChannel {
+struct Args {
   Tensor<const SOURCE> x;
   const float* mean;
   const float* scale;
@@ -26,8 +26,8 @@ struct OneChannel {
   i64 channels;
   i64 lanes;       // threads that share a pixel
   Divisor blocks;  // blocks that share a pixel, where it has more channels than one block holds
-  Round* table;
-  Divisor unit;  // in rows of y
+  SegmentTable* table;
+  Divisor alignment;  // rows of y in a unit
 
   DEVICE Cell cell(Window along_rows, Pixel pixel, int tap) const {
     const i64 row = along_rows.position(pixel.row, tap / KERNEL_COLUMNS);
@@ -35,12 +35,12 @@ struct OneChannel {
     return {row, int(column), along_rows.holds(row) && columns.holds(column)};
   }
 
-  DEVICE void gather(const Round& round, Pixel pixel, float (&taps)[TAPS]) const {
+  DEVICE void gather(const SegmentTable& header, Pixel pixel, float (&taps)[TAPS]) const {
     Window along_rows = rows;
     if (PACKED) {
-      const Segment segment = round.holding(table, unit.quotient(pixel.row));
+      const Segment segment = header.holding(table, alignment.quotient(pixel.row));
       along_rows.length = segment.length;
-      pixel.row -= segment.start * unit.value;
+      pixel.row -= segment.start * alignment.value;
       segment.read([&](int tap) { return cell(along_rows, pixel, tap); }, columns.length, taps);
     }
 #pragma unroll
@@ -58,18 +58,18 @@ struct alignas(16) Patch {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-one_channel(const OneChannel conv, const Round round) {
+one_channel(const Args conv, const SegmentTable header) {
   __shared__ Patch patches[PIXELS];
   __shared__ const T* residuals[RESIDUAL ? PIXELS : 1];
 
-  if (PACKED) round.publish(conv.table);
+  if (PACKED) header.publish(conv.table);
   i64 pixel_block = blockIdx.x;
-  const int lanes = conv.lanes, pixels_a_step = THREADS / lanes;
-  const i64 channel = (conv.blocks.split(pixel_block) * lanes + threadIdx.x % lanes) * VECTOR;
+  const int lanes = conv.lanes, pixels_per_step = THREADS / lanes;
+  const i64 channel = (conv.blocks.divmod(pixel_block) * lanes + threadIdx.x % lanes) * VECTOR;
   const int first_patch = threadIdx.x / lanes;
-  const bool has_work = channel < conv.channels && first_patch < pixels_a_step;
+  const bool has_work = channel < conv.channels && first_patch < pixels_per_step;
   // The rest of a bucket, past the last item, is left as it is.
-  const i64 packed = round.units * conv.unit.value * conv.pixels.columns.value;
+  const i64 packed = header.units * conv.alignment.value * conv.pixels.columns.value;
   const i64 used = PACKED ? min(packed, conv.pixels.count) : conv.pixels.count;
   const int count = min(i64(PIXELS), used - pixel_block * PIXELS);
   if (count <= 0) return;
@@ -79,7 +79,7 @@ one_channel(const OneChannel conv, const Round round) {
     patches[i].target = conv.y.at(pixel);
     if (RESIDUAL) residuals[i] = conv.epilogue.residual.at(pixel);
     float taps[TAPS];
-    conv.gather(round, pixel, taps);
+    conv.gather(header, pixel, taps);
 #pragma unroll
     for (int tap = 0; tap < TAPS; ++tap) patches[i].taps[tap] = taps[tap];
   }
@@ -95,7 +95,7 @@ one_channel(const OneChannel conv, const Round round) {
   __syncthreads();
   if (!has_work) return;
 
-  for (int i = first_patch; i < count; i += pixels_a_step) {
+  for (int i = first_patch; i < count; i += pixels_per_step) {
     const Patch patch = patches[i];
     float values[VECTOR];
 #pragma unroll

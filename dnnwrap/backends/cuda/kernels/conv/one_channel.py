@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.base import dtypes
@@ -34,18 +34,18 @@ def offers(problem: Problem) -> list[Offer]:
     conv, taps = task.conv, task.conv.fan_in
     if conv.in_channels != 1 or taps > _MOST_WEIGHTS or task.dtype not in dtypes.COMPUTED:
         return []
-    vector = struct.widest_vector(conv.out_channels, task.dtype)
+    vector = args.widest_vector(conv.out_channels, task.dtype)
     while vector * taps > _MOST_WEIGHTS:
         vector //= 2
     is_packed = isinstance(feed, PackTask)
-    macros = struct.epilogue_macros(task.dtype, task.epilogue)
+    macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros["SOURCE"] = (feed.source_dtype if isinstance(feed, MoveTask) else task.dtype).name
     macros |= {"PACKED": is_packed, "NORMALIZE": feed.normalize, "VECTOR": vector}
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
-    bytes_a_pixel = 4 * taps + 32  # with its two pointers and its alignment
+    bytes_per_pixel = 4 * taps + 32  # with its two pointers and its alignment
     found = []
     for pixels in _PIXELS_A_BLOCK:
-        if pixels * bytes_a_pixel <= _SHARED_BYTES:
+        if pixels * bytes_per_pixel <= _SHARED_BYTES:
             kernel = Kernel.of(_SOURCE, "one_channel", macros | {"PIXELS": pixels})
             main = Pass(kernel, partial(_bind, feed, task, vector, pixels))
             found.append(Offer(f"one_channel(pixels={pixels})", [upload.PASS] * is_packed + [main]))
@@ -58,28 +58,28 @@ def _bind(
     vector: int,
     pixels: int,
     function: Any,
-    places: TensorArgs,
+    tensors: TensorArgs,
 ) -> Launch:
-    source, conv, y = places[0], places[-1], task.conv.output_shape(task.shape)
+    source, conv, y = tensors[0], tensors[-1], task.conv.output_shape(task.shape)
     lanes = min(y.channels // vector, _THREADS)
-    blocks_a_pixel = struct.ceil_div(y.channels // vector, lanes)
+    blocks_per_pixel = args.ceil_div(y.channels // vector, lanes)
     is_packed = isinstance(feed, PackTask)
     fields = (
-        struct.tensor(source, "x"),
-        struct.pointer(source, "mean"),
-        struct.pointer(source, "scale"),
-        struct.pointer(conv, "weight"),
-        struct.epilogue(conv),
-        struct.tensor(conv, "y"),
-        struct.windows(task.conv, task.shape),
-        struct.pixels(y),
+        args.tensor(source, "x"),
+        args.pointer(source, "mean"),
+        args.pointer(source, "scale"),
+        args.pointer(conv, "weight"),
+        args.epilogue(conv),
+        args.tensor(conv, "y"),
+        args.windows(task.conv, task.shape),
+        args.pixels(y),
         y.channels,
         lanes,
-        struct.divisor(blocks_a_pixel),
-        struct.pointer(source, "table"),
-        struct.divisor(feed.unit // task.conv.rows.stride if isinstance(feed, PackTask) else 1),
+        args.divisor(blocks_per_pixel),
+        args.pointer(source, "table"),
+        args.divisor(feed.unit // task.conv.rows.stride if isinstance(feed, PackTask) else 1),
     )
-    blocks = struct.ceil_div(math.prod(y[:3]), pixels) * blocks_a_pixel
-    return struct.launcher(
+    blocks = args.ceil_div(math.prod(y[:3]), pixels) * blocks_per_pixel
+    return args.launcher(
         function, blocks, _THREADS, fields, source["x"].slot if is_packed else None
     )

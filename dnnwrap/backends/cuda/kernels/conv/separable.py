@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels import output, pipeline
-from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels import args, output, pipeline
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
@@ -27,12 +26,16 @@ _TERM_BYTES, _BARRIER_BYTES = 4, 16
 
 
 class Knobs(NamedTuple):
-    channels: int  # of a tile
+    block_n: int  # channels of a tile
     warpgroups: int  # each with 64 pixels of it
     stages: int = 2
 
 
-VALUES = {"channels": pipeline.CHANNELS, "warpgroups": (1, 2), "stages": pipeline.STAGES}
+TABLE = {
+    "channels": Knob("block_n", pipeline.BLOCK_N),
+    "warpgroups": Knob("warpgroups", (1, 2)),
+    "stages": Knob("stages", pipeline.STAGES),
+}
 
 
 def is_pair(depthwise: ConvTask, pointwise: ConvTask, gpu: DeviceFacts) -> bool:
@@ -41,7 +44,7 @@ def is_pair(depthwise: ConvTask, pointwise: ConvTask, gpu: DeviceFacts) -> bool:
     return (
         pipeline.suits(pointwise, gpu)
         and conv.groups == conv.in_channels == conv.out_channels
-        and not conv.groups % pipeline.DEPTH
+        and not conv.groups % pipeline.BLOCK_K
         and not depthwise.epilogue.residual
         and pointwise.conv.groups == 1
         and pointwise.conv.rows == pointwise.conv.columns == Window()
@@ -49,11 +52,11 @@ def is_pair(depthwise: ConvTask, pointwise: ConvTask, gpu: DeviceFacts) -> bool:
     )
 
 
-def depthwise_macros(task: ConvTask) -> struct.Macros:
+def depthwise_macros(task: ConvTask) -> args.Macros:
     return {
         "IN_CHANNELS": task.conv.in_channels,
         "DEPTHWISE_BIAS": task.epilogue.bias,
-        "DEPTHWISE_ACTIVATION": struct.activation(task.epilogue, for_halves=True),
+        "DEPTHWISE_ACTIVATION": args.activation(task.epilogue, for_halves=True),
     }
 
 
@@ -68,8 +71,8 @@ class _Separable(NamedTuple):
         latest_start = width - math.gcd(width, pixels)
         rows = (latest_start + pixels - 1) // width * window.stride + window.extent
         total = rows * self.depthwise.shape.columns
-        count = struct.ceil_div(total, tensor_maps.MOST_BOX)
-        return count, struct.ceil_div(total, count * _SWIZZLED_ROWS) * _SWIZZLED_ROWS
+        count = args.ceil_div(total, tensor_maps.MOST_BOX)
+        return count, args.ceil_div(total, count * _SWIZZLED_ROWS) * _SWIZZLED_ROWS
 
     def pipeline(self, knobs: Knobs) -> Pipeline:
         """With room for the struct `Shared`."""
@@ -103,43 +106,43 @@ def _separable(problem: Problem, gpu: DeviceFacts) -> _Separable | None:
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[Knobs]:
     if not (found := _separable(problem, gpu)):
         return
-    for warpgroups in VALUES["warpgroups"]:
+    for warpgroups in TABLE["warpgroups"].values:
         knobs = Knobs(pipeline.widest_tile(found.out.shape.channels, 256), warpgroups)
-        frame = found.pipeline(knobs)
-        if warpgroups == 1 or 2 * math.prod(frame.tiles(found.out)) >= gpu.multiprocessors:
-            yield knobs._replace(stages=frame.most_stages(gpu))
+        pipe = found.pipeline(knobs)
+        if warpgroups == 1 or 2 * math.prod(pipe.tiles(found.out)) >= gpu.multiprocessors:
+            yield knobs._replace(stages=pipe.most_stages(gpu))
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
     found = _separable(problem, gpu)
-    if not found or not (frame := found.pipeline(knobs)).fits(gpu):
+    if not found or not (pipe := found.pipeline(knobs)).fits(gpu):
         return None
     depthwise, pointwise, out = found
-    conv, (boxes, box_pixels) = depthwise.conv, found.boxes(frame.pixels)
+    conv, (boxes, box_pixels) = depthwise.conv, found.boxes(pipe.block_m)
     stride = conv.columns.stride if out.shape.columns > 1 else conv.rows.stride
-    macros = out.macros() | frame.macros(pointwise.dtype) | depthwise_macros(depthwise)
+    macros = out.macros() | pipe.macros(pointwise.dtype) | depthwise_macros(depthwise)
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
     macros |= {"BOXES": boxes, "BOX_PIXELS": box_pixels, "EVEN_STRIDE": stride % 2 == 0}
     kernel = Kernel.of(_SOURCE, "separable", macros, is_specific=True)
-    return [Pass(kernel, partial(_bind, found, frame, gpu))], 0
+    return [Pass(kernel, partial(_bind, found, pipe, gpu))], 0
 
 
 def _bind(
-    found: _Separable, frame: Pipeline, gpu: DeviceFacts, function: Any, places: TensorArgs
+    found: _Separable, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
 ) -> Launch:
     depthwise, pointwise, out = found
-    x, box_pixels = depthwise.shape, found.boxes(frame.pixels)[1]
-    boxes = tensor_maps.Boxes(
+    x, box_pixels = depthwise.shape, found.boxes(pipe.block_m)[1]
+    boxes = tensor_maps.Tiled(
         (x.channels, 1, 1, 1, x.rows * x.columns),
         (x.channels,) * 4,
-        (pipeline.DEPTH, 1, 1, 1, box_pixels),
+        (pipeline.BLOCK_K, 1, 1, 1, box_pixels),
     )
     fields = (
-        struct.windows(depthwise.conv, x),
-        [struct.pointer(places[0], role) for role in ("weight", "bias")],
+        args.windows(depthwise.conv, x),
+        [args.pointer(tensors[0], role) for role in ("weight", "bias")],
     )
-    weight, maps = places[1]["weight"], [(boxes, places[0]["x"])]
-    return frame.launcher(function, gpu, pointwise, out, fields, places, weight, maps)
+    weight, maps = tensors[1]["weight"], [(boxes, tensors[0]["x"])]
+    return pipe.launcher(function, gpu, pointwise, out, fields, tensors, weight, maps)
 
 
-FAMILY = Family("separable", Knobs, VALUES, _usual, _build)
+FAMILY = Family("separable", Knobs, TABLE, _usual, _build)

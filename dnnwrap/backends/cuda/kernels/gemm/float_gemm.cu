@@ -1,20 +1,20 @@
-// Convolution in true float32, as an implicit matrix product on channels-last data. cuDNN's fast
+// Convolution in true float32, as an implicit GEMM on channels-last data. cuDNN's fast
 // engines for this transpose x and y into their workspace first; this does not.
 //
-// A block computes a tile of pixels by channels. It walks the taps DEPTH input channels at a time,
-// fetching the next slice into registers while it multiplies the one in shared memory. Where there
-// are too few tiles to fill the GPU, several blocks each take a part of the walk, and a second
-// launch adds the parts, always in the same order.
-// Macros: TILE_PIXELS, TILE_CHANNELS (multiples of SPAN), and the epilogue's.
+// A block computes a tile of pixels by channels. It walks the taps BLOCK_K input channels at a
+// time, fetching the next slice into registers while it multiplies the one in shared memory. Where
+// there are too few tiles to fill the GPU, split-K gives several blocks a part of the walk each,
+// and a second launch adds their sums, always in the same order.
+// Macros: BLOCK_M, BLOCK_N (multiples of SPAN), and the epilogue's.
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
 
 constexpr int THREADS = 256;  // 16 by 16
-constexpr int DEPTH = 16;
+constexpr int BLOCK_K = 16;
 constexpr int SPAN = 64;  // what 16 threads cover with 4 values each
-constexpr int PIXEL_SPANS = TILE_PIXELS / SPAN, CHANNEL_SPANS = TILE_CHANNELS / SPAN;
+constexpr int PIXEL_SPANS = BLOCK_M / SPAN, CHANNEL_SPANS = BLOCK_N / SPAN;
 
-struct FloatGemm {
+struct Args {
   Tensor<const float> x;
   const float* weight;
   Epilogue epilogue;
@@ -22,24 +22,24 @@ struct FloatGemm {
   Window rows, columns;
   Pixels pixels;
   i64 in_channels, out_channels;
-  Divisor channel_tiles, parts;
-  float* partial_sums;  // one y for each part, where there are several
+  Divisor channel_tiles, split_k;
+  float* partial_sums;  // one y for each split, where there are several
 
-  DEVICE float* partial_sum(i64 part, i64 pixel, i64 channel) const {
-    return partial_sums + (part * pixels.count + pixel) * out_channels + channel;
+  DEVICE float* partial_sum(i64 split, i64 pixel, i64 channel) const {
+    return partial_sums + (split * pixels.count + pixel) * out_channels + channel;
   }
 
-  DEVICE void finish(Pixel pixel, i64 channel, float (&sums)[4]) const {
-    epilogue.apply(pixel, channel, sums);
-    store(y.at(pixel) + channel, sums);
+  DEVICE void finish(Pixel pixel, i64 channel, float (&acc)[4]) const {
+    epilogue.apply(pixel, channel, acc);
+    store(y.at(pixel) + channel, acc);
   }
 };
 
-// DEPTH values of each of SIZE pixels or channels, stored depth-major.
+// BLOCK_K values of each of SIZE pixels or channels, stored depth-major.
 template <int SIZE>
 struct alignas(16) Slice {
   static constexpr int SPANS = SIZE / SPAN;
-  float values[DEPTH][SIZE];
+  float values[BLOCK_K][SIZE];
 
   // The four threads that fetch one line then write to different banks.
   static DEVICE int swizzled(int depth, int line) { return line ^ (depth / 4 * 8); }
@@ -64,7 +64,7 @@ struct alignas(16) Slice {
 
 // A thread's share of the fetching: four input channels of one pixel and one filter in each span.
 struct Fetcher {
-  const FloatGemm& conv;
+  const Args& conv;
   const i64 first_pixel;
   const int depth;
   const float* pixels[PIXEL_SPANS];  // null in the padding
@@ -72,7 +72,7 @@ struct Fetcher {
   int tap, channel;
   float x[PIXEL_SPANS][4], weights[CHANNEL_SPANS][4];
 
-  DEVICE Fetcher(const FloatGemm& conv, i64 first_pixel, i64 first_filter, int start, int depth)
+  DEVICE Fetcher(const Args& conv, i64 first_pixel, i64 first_filter, int start, int depth)
       : conv(conv), first_pixel(first_pixel), depth(depth) {
     tap = start / int(conv.in_channels);
     channel = start % int(conv.in_channels);
@@ -109,32 +109,33 @@ struct Fetcher {
 #pragma unroll
     for (int span = 0; span < CHANNEL_SPANS; ++span) {
       load(filters[span], weights[span]);
-      filters[span] += DEPTH;
+      filters[span] += BLOCK_K;
     }
-    channel += DEPTH;
+    channel += BLOCK_K;
     if (channel == int(conv.in_channels)) channel = 0, ++tap;
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, PIXEL_SPANS * CHANNEL_SPANS > 4 ? 1 : 2)
-float_gemm(const __grid_constant__ FloatGemm conv) {
-  __shared__ Slice<TILE_PIXELS> x_slices[2];
-  __shared__ Slice<TILE_CHANNELS> weight_slices[2];
+float_gemm(const __grid_constant__ Args conv) {
+  __shared__ Slice<BLOCK_M> x_slices[2];
+  __shared__ Slice<BLOCK_N> weight_slices[2];
 
   i64 pixel_tile = blockIdx.x;
-  const int part = conv.parts.split(pixel_tile);
-  const i64 first_channel = conv.channel_tiles.split(pixel_tile) * TILE_CHANNELS;
-  const i64 first_pixel = pixel_tile * TILE_PIXELS;
+  const int split = conv.split_k.divmod(pixel_tile);
+  const i64 first_channel = conv.channel_tiles.divmod(pixel_tile) * BLOCK_N;
+  const i64 first_pixel = pixel_tile * BLOCK_M;
   const int line = threadIdx.x / 4, depth = threadIdx.x % 4 * 4;
-  const i64 slices = conv.rows.size * conv.columns.size * conv.in_channels / DEPTH;
-  const int first = slices * part / conv.parts.value, end = slices * (part + 1) / conv.parts.value;
-  Fetcher fetcher(conv, first_pixel + line, first_channel + line, first * DEPTH, depth);
+  const i64 slices = conv.rows.size * conv.columns.size * conv.in_channels / BLOCK_K;
+  const int first = slices * split / conv.split_k.value;
+  const int end = slices * (split + 1) / conv.split_k.value;
+  Fetcher fetcher(conv, first_pixel + line, first_channel + line, first * BLOCK_K, depth);
   // A warp takes 4 by 8 of the 16 by 16 threads, so that each of its reads is one transaction.
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int my_pixel = (warp / 2 * 4 + lane % 2 + lane / 16 * 2) * 4;
   const int my_channel = (warp % 2 * 8 + lane / 2 % 8) * 4;
 
-  float sums[PIXEL_SPANS * 4][CHANNEL_SPANS][4] = {};
+  float acc[PIXEL_SPANS * 4][CHANNEL_SPANS][4] = {};
   fetcher.fetch();
   for (int slice = first; slice < end; ++slice) {
     x_slices[slice & 1].write(depth, line, fetcher.x);
@@ -142,7 +143,7 @@ float_gemm(const __grid_constant__ FloatGemm conv) {
     __syncthreads();
     if (slice + 1 < end) fetcher.fetch();
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) {
+    for (int k = 0; k < BLOCK_K; ++k) {
       float x[PIXEL_SPANS][4], weights[CHANNEL_SPANS][4];
       x_slices[slice & 1].read(k, my_pixel, x);
       weight_slices[slice & 1].read(k, my_channel, weights);
@@ -150,7 +151,7 @@ float_gemm(const __grid_constant__ FloatGemm conv) {
       for (int p = 0; p < PIXEL_SPANS * 4; ++p) {
 #pragma unroll
         for (int c = 0; c < CHANNEL_SPANS * 4; ++c) {
-          float& sum = sums[p][c / 4][c % 4];
+          float& sum = acc[p][c / 4][c % 4];
           sum = fmaf(x[p / 4][p % 4], weights[c / 4][c % 4], sum);
         }
       }
@@ -165,23 +166,23 @@ float_gemm(const __grid_constant__ FloatGemm conv) {
     for (int span = 0; span < CHANNEL_SPANS; ++span) {
       const i64 channel = first_channel + span * SPAN + my_channel;
       if (index >= conv.pixels.count || channel >= conv.out_channels) continue;
-      if (conv.parts.value > 1) {
-        store(conv.partial_sum(part, index, channel), sums[p][span]);
+      if (conv.split_k.value > 1) {
+        store(conv.partial_sum(split, index, channel), acc[p][span]);
       } else {
-        conv.finish(pixel, channel, sums[p][span]);
+        conv.finish(pixel, channel, acc[p][span]);
       }
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) add_parts(const FloatGemm conv) {
+extern "C" __global__ void __launch_bounds__(THREADS) split_k_reduce(const Args conv) {
   const i64 element = thread_index() * 4;
   const i64 index = element / conv.out_channels, channel = element % conv.out_channels;
   if (index >= conv.pixels.count) return;
-  float sums[4] = {};
+  float acc[4] = {};
 #pragma unroll 8
-  for (i64 part = 0; part < conv.parts.value; ++part) {
-    add(conv.partial_sum(part, index, channel), sums);
+  for (i64 split = 0; split < conv.split_k.value; ++split) {
+    add(conv.partial_sum(split, index, channel), acc);
   }
-  conv.finish(conv.pixels[index], channel, sums);
+  conv.finish(conv.pixels[index], channel, acc);
 }

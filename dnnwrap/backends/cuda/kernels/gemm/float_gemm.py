@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_THREADS, _DEPTH, _VECTOR = 256, 16, 4
-_FEWEST_SLICES_A_PART = 4
+_THREADS, _BLOCK_K, _VECTOR = 256, 16, 4
+_FEWEST_SLICES_PER_SPLIT = 4
 
 
 class _Knobs(NamedTuple):
-    pixels: int  # of a tile
-    channels: int
+    block_m: int  # pixels of a tile
+    block_n: int  # and its channels
     blocks: int = 0  # where there are fewer tiles, each one's sum is split to make about this many
 
 
@@ -34,58 +34,56 @@ def offers(problem: Problem) -> list[Offer]:
     if len(problem) > 1 or not isinstance(task, ConvTask) or task.dtype != dtypes.FLOAT32:
         return []
     conv = task.conv
-    if conv.groups > 1 or conv.in_channels % _DEPTH or conv.out_channels % _VECTOR:
+    if conv.groups > 1 or conv.in_channels % _BLOCK_K or conv.out_channels % _VECTOR:
         return []
     return [
         _offer(task, knobs)
         for knobs in _KNOBS
-        if knobs.channels <= max(64, 2 * conv.out_channels - 1)
-        and (not knobs.blocks or _parts(task, knobs) > 1)
+        if knobs.block_n <= max(64, 2 * conv.out_channels - 1)
+        and (not knobs.blocks or _split_k(task, knobs) > 1)
     ]
 
 
 def _offer(task: ConvTask, knobs: _Knobs) -> Offer:
-    macros = struct.epilogue_macros(task.dtype, task.epilogue)
-    macros |= {"TILE_PIXELS": knobs.pixels, "TILE_CHANNELS": knobs.channels}
-    parts, y = _parts(task, knobs), task.operands()["y"]
-    blocks = {"float_gemm": math.prod(_tiles(task, knobs)) * parts}
-    if parts > 1:
-        blocks["add_parts"] = struct.ceil_div(math.prod(y.shape) // _VECTOR, _THREADS)
+    macros = args.epilogue_macros(task.dtype, task.epilogue)
+    macros |= {"BLOCK_M": knobs.block_m, "BLOCK_N": knobs.block_n}
+    split_k, y = _split_k(task, knobs), task.operands()["y"]
+    blocks = {"float_gemm": math.prod(_tiles(task, knobs)) * split_k}
+    if split_k > 1:
+        blocks["split_k_reduce"] = args.ceil_div(math.prod(y.shape) // _VECTOR, _THREADS)
     passes = [
         Pass(Kernel.of(_SOURCE, function, macros), partial(_bind, task, knobs, count))
         for function, count in blocks.items()
     ]
     split = f", blocks={knobs.blocks}" if knobs.blocks else ""
-    name = f"float_gemm({knobs.pixels}x{knobs.channels}{split})"
-    return Offer(name, passes, Priority.LOW, y.nbytes * parts if parts > 1 else 0)
+    name = f"float_gemm({knobs.block_m}x{knobs.block_n}{split})"
+    return Offer(name, passes, Priority.LOW, y.nbytes * split_k if split_k > 1 else 0)
 
 
 def _tiles(task: ConvTask, knobs: _Knobs) -> tuple[int, int]:
     *pixels, channels = task.conv.output_shape(task.shape)
-    return struct.ceil_div(math.prod(pixels), knobs.pixels), struct.ceil_div(
-        channels, knobs.channels
-    )
+    return args.ceil_div(math.prod(pixels), knobs.block_m), args.ceil_div(channels, knobs.block_n)
 
 
-def _parts(task: ConvTask, knobs: _Knobs) -> int:
-    most = task.conv.fan_in // (_DEPTH * _FEWEST_SLICES_A_PART)
+def _split_k(task: ConvTask, knobs: _Knobs) -> int:
+    most = task.conv.fan_in // (_BLOCK_K * _FEWEST_SLICES_PER_SPLIT)
     return max(1, min(most, knobs.blocks // math.prod(_tiles(task, knobs))))
 
 
-def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, places: TensorArgs) -> Launch:
-    [by_role] = places
+def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role] = tensors
     y = task.conv.output_shape(task.shape)
     fields = (
-        struct.tensor(by_role, "x"),
-        struct.pointer(by_role, "weight"),
-        struct.epilogue(by_role),
-        struct.tensor(by_role, "y"),
-        struct.windows(task.conv, task.shape),
-        struct.pixels(y),
+        args.tensor(by_role, "x"),
+        args.pointer(by_role, "weight"),
+        args.epilogue(by_role),
+        args.tensor(by_role, "y"),
+        args.windows(task.conv, task.shape),
+        args.pixels(y),
         task.conv.in_channels,
         y.channels,
-        struct.divisor(_tiles(task, knobs)[1]),
-        struct.divisor(_parts(task, knobs)),
-        struct.pointer(by_role, "workspace"),
+        args.divisor(_tiles(task, knobs)[1]),
+        args.divisor(_split_k(task, knobs)),
+        args.pointer(by_role, "workspace"),
     )
-    return struct.launcher(function, blocks, _THREADS, fields)
+    return args.launcher(function, blocks, _THREADS, fields)

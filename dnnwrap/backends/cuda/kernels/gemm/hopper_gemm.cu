@@ -1,118 +1,125 @@
-// Dense convolution on sm_90, as an implicit matrix product. The copy engine gathers each tap of a
-// tile's windows, with its padding, DEPTH channels a step.
+// Dense convolution on sm_90, as an implicit GEMM. TMA gathers each tap of a
+// tile's windows, with its padding, BLOCK_K channels a step.
 //
-// With two TEAMS, the warpgroups take tiles in turns, so that one's epilogue runs beside the
-// other's products. With one they share a tile, which fetches less for each product.
+// With two PINGPONG_GROUPS, the warpgroups take tiles in turns, so that one's epilogue runs beside
+// the other's wgmmas. With one they cooperate on a tile, which fetches less for each wgmma.
 // With STATISTICS, it also gives each channel's sum and sum of squares.
-#include "inbox.cuh"
+#include "cluster_reduce.cuh"
 #include "../include/pipeline.cuh"
-#include "statistics.cuh"
+#include "partial_stats.cuh"
 
-constexpr int BANDS = TILE_PIXELS / TEAM_SIZE / 64;  // of 64 pixels, for each warpgroup
+constexpr int BANDS = BLOCK_M / WARPGROUPS_PER_TILE / 64;  // of 64 pixels, for each warpgroup
 constexpr int PRODUCER_REGISTERS = 40;
-using Stages = Ring<WEIGHT_BYTES + TILE_PIXELS * ROW_BYTES>;
+using Stages = Ring<WEIGHT_BYTES + BLOCK_M * ROW_BYTES>;
 
-struct HopperGemm {
-  Jobs jobs;
+struct Args {
+  TileScheduler scheduler;
   Window rows, columns;
   Pixels pixels;
   i64 in_channels;
-  Divisor steps_a_tap, kernel_columns;
+  Divisor steps_per_tap, kernel_columns;
   Statistics statistics;
 };
 
-DEVICE Inbox& inbox_of(const Stages& ring) { return *reinterpret_cast<Inbox*>(ring.spare()); }
-DEVICE Tallies& tallies_of(const Stages& ring) { return *reinterpret_cast<Tallies*>(ring.spare()); }
+DEVICE ClusterReduce& cluster_reduce_of(const Stages& ring) {
+  return *reinterpret_cast<ClusterReduce*>(ring.spare());
+}
+DEVICE PartialStats& partial_stats_of(const Stages& ring) {
+  return *reinterpret_cast<PartialStats*>(ring.spare());
+}
 
-DEVICE void fill_stages(const HopperGemm& conv, const TensorMap& x, const TensorMap& weights,
-                        const Job& job, Stages& ring) {
-  const Pixel first = conv.pixels[job.first_pixel];
+DEVICE void fill_stages(const Args& conv, const TensorMap& x, const TensorMap& weights,
+                        const WorkTile& work, Stages& ring) {
+  const Pixel first = conv.pixels[work.first_pixel];
   const int top = conv.rows.position(first.row, 0), left = conv.columns.position(first.column, 0);
   const int item = first.item, channels = conv.in_channels, width = conv.columns.size;
-  i64 tap = job.begin;
-  int channel = conv.steps_a_tap.split(tap) * DEPTH;
-  int column = conv.kernel_columns.split(tap), row = tap;
-  for (int step = job.begin; step < job.end; ++step, ++ring.count) {
-    ring.begin_stage(weights, job, (row * width + column) * channels + channel);
-    copy_windows(ring.stage() + WEIGHT_BYTES, x, ring.filled(), channel, left, top, item,
-                 column * int(conv.columns.dilation), row * int(conv.rows.dilation));
-    if ((channel += DEPTH) < channels) continue;
+  i64 tap = work.begin;
+  int channel = conv.steps_per_tap.divmod(tap) * BLOCK_K;
+  int column = conv.kernel_columns.divmod(tap), row = tap;
+  for (int step = work.begin; step < work.end; ++step, ++ring.count) {
+    ring.begin_stage(weights, work, (row * width + column) * channels + channel);
+    tma_load_im2col(ring.stage() + WEIGHT_BYTES, x, ring.full(), channel, left, top, item,
+                    column * int(conv.columns.dilation), row * int(conv.rows.dilation));
+    if ((channel += BLOCK_K) < channels) continue;
     channel = 0;
     if (++column == width) column = 0, ++row;
   }
 }
 
-DEVICE void consume(const HopperGemm& conv, const Round& round, Stages& ring) {
-  const int team = (warpgroup() - 1) / TEAM_SIZE;
-  const int first_row = (warpgroup() - 1) % TEAM_SIZE * BANDS * 64;
-  const Output& output = conv.jobs.output;
-  const i64 used = output.used_pixels(round);
+DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) {
+  const int group = (warpgroup() - 1) / WARPGROUPS_PER_TILE;
+  const int first_row = (warpgroup() - 1) % WARPGROUPS_PER_TILE * BANDS * 64;
+  const Output& output = conv.scheduler.output;
+  const i64 used = output.used_pixels(header);
   unsigned turn = 0;
-  if (STATISTICS) tallies_of(ring).open();
-  conv.jobs.for_each(used, [&](const Job& job) {
-    if (turn++ % TEAMS != team) {
-      ring.count += job.end - job.begin;
+  if (STATISTICS) partial_stats_of(ring).open();
+  conv.scheduler.for_each(used, [&](const WorkTile& work) {
+    if (turn++ % PINGPONG_GROUPS != group) {
+      ring.count += work.end - work.begin;
       return;
     }
-    float sums[BANDS][TILE_CHANNELS / 2] = {};
-    for (auto& band : sums) {
-      if (job.begin == 0) output.start_tile<SPANS>(job.first_channel, band);
+    float acc[BANDS][BLOCK_N / 2] = {};
+    for (auto& band : acc) {
+      if (work.begin == 0) output.start_tile<SPANS>(work.first_channel, band);
     }
-    // A stage's parity tells only its next filling from its last, so a team must not wait ahead.
-    if (TEAMS > 1 && turn > 1) ring.barriers().turns[team].wait((turn - 2) / TEAMS & 1);
+    // A stage's parity tells only its next filling from its last, so a group must not wait ahead.
+    if (PINGPONG_GROUPS > 1 && turn > 1) {
+      ring.barriers().turns[group].wait((turn - 2) / PINGPONG_GROUPS & 1);
+    }
 
-    int step = job.begin;
+    int step = work.begin;
 #pragma unroll 1
-    do {  // if the loop could be skipped, the assembler would not let the products overlap
-      const Matrix weights(ring.stage()), windows(ring.stage() + WEIGHT_BYTES);
+    do {  // if the loop could be skipped, the assembler would not let the wgmmas overlap
+      const MatrixDescriptor weights(ring.stage()), windows(ring.stage() + WEIGHT_BYTES);
       ring.wait_until_full();
-      for (auto& band : sums) pin(band);
-      begin_products();
+      for (auto& band : acc) fence_operands(band);
+      wgmma_fence();
 #pragma unroll
       for (int i = 0; i < SLICES * BANDS; ++i) {
         const int slice = i / BANDS, band = i % BANDS;
-        start_product(sums[band], windows.slice(first_row + band * 64, slice),
-                      weights.slice(0, slice));
+        wgmma(acc[band], windows.slice(first_row + band * 64, slice), weights.slice(0, slice));
       }
-      commit_products();
-      wait_for_products<1>();
-      if (step > job.begin) ring.release_previous();
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step > work.begin) ring.release_previous();
       ++ring.count;
-    } while (++step < job.end);
-    if (TEAMS > 1 && threadIdx.x % 32 == 0) ring.barriers().turns[turn % TEAMS].arrive();
-    wait_for_products<0>();
+    } while (++step < work.end);
+    if (PINGPONG_GROUPS > 1 && threadIdx.x % 32 == 0) {
+      ring.barriers().turns[turn % PINGPONG_GROUPS].arrive();
+    }
+    wgmma_wait<0>();
     ring.release_previous();
 
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
-      pin(sums[band]);
+      fence_operands(acc[band]);
       const int row = first_row + band * 64 + threadIdx.x % 128 / 32 * 16;
-      if (PARTS > 1) inbox_of(ring).share_out(row, sums[band]);
-      else write_sums(output, round, used, job, row, sums[band], STATISTICS ? sums[band] : nullptr);
-      if (STATISTICS) tallies_of(ring).add(used - job.first_pixel - row, sums[band]);
+      if (SPLIT_K > 1) cluster_reduce_of(ring).scatter(row, acc[band]);
+      else write_acc(output, header, used, work, row, acc[band], STATISTICS ? acc[band] : nullptr);
+      if (STATISTICS) partial_stats_of(ring).add(used - work.first_pixel - row, acc[band]);
     }
-    if (PARTS > 1) inbox_of(ring).add_up(output, round, used, job);
+    if (SPLIT_K > 1) cluster_reduce_of(ring).reduce(output, header, used, work);
   });
-  if (STATISTICS) tallies_of(ring).close(conv.statistics, conv.jobs);
+  if (STATISTICS) partial_stats_of(ring).close(conv.statistics, conv.scheduler);
 }
 
 extern "C" __global__ void PIPELINED
-hopper_gemm(const __grid_constant__ HopperGemm conv, const __grid_constant__ Round round,
+hopper_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
             const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x) {
   if (threadIdx.x == 32) prefetch(weights), prefetch(x);
   Stages ring;
-  if (PARTS > 1 && threadIdx.x == 0) inbox_of(ring).open();
+  if (SPLIT_K > 1 && threadIdx.x == 0) cluster_reduce_of(ring).open();
   ring.open();
   if (warpgroup() == 0) {
     become_producer<PRODUCER_REGISTERS>();
-    const Output& output = conv.jobs.output;
-    if (threadIdx.x >= 32) output.write_padding(round, threadIdx.x - 32, 96);
+    const Output& output = conv.scheduler.output;
+    if (threadIdx.x >= 32) output.write_padding(header, threadIdx.x - 32, 96);
     if (threadIdx.x > 0) return;
-    conv.jobs.for_each(output.used_pixels(round), [&](const Job& job) {
-      fill_stages(conv, x, weights, job, ring);
+    conv.scheduler.for_each(output.used_pixels(header), [&](const WorkTile& work) {
+      fill_stages(conv, x, weights, work, ring);
     });
   } else {
     become_consumer<PRODUCER_REGISTERS>();
-    consume(conv, round, ring);
+    consume(conv, header, ring);
   }
 }

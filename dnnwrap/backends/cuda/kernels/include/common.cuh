@@ -87,7 +87,7 @@ struct Divisor {
   u64 reciprocal;  // (2^64 - 1) / value, which makes the quotient at most one too small
 
   // Leaves the quotient in `index`, and returns the remainder.
-  DEVICE i64 split(i64& index) const {
+  DEVICE i64 divmod(i64& index) const {
     const i64 quotient = __umul64hi(index, reciprocal);
     const i64 remainder = index - quotient * value;
     const bool is_short = remainder >= value;
@@ -96,7 +96,7 @@ struct Divisor {
   }
 
   DEVICE i64 quotient(i64 index) const {
-    split(index);
+    divmod(index);
     return index;
   }
 };
@@ -109,8 +109,8 @@ struct Pixels {
   Divisor rows, columns;
 
   DEVICE Pixel operator[](i64 index) const {
-    const i64 column = columns.split(index);
-    const i64 row = rows.split(index);
+    const i64 column = columns.divmod(index);
+    const i64 row = rows.divmod(index);
     return {index, row, column};
   }
 };

@@ -1,12 +1,12 @@
 // The items of a tensor, with each one's pixels cut into chunks. No chunk spans two items.
 // Macros: ITEMS, CHUNK.
 #include "common.cuh"
-#include "round.cuh"
+#include "segment_table.cuh"
 
 enum ItemKind {
   BATCH,   // those of the tensor's batch
-  ROUND,   // those packed in it
-  WINDOW,  // the valid rows of a round's one piece
+  RAGGED,  // those packed in it
+  WINDOW,  // the valid rows of a micro-batch's one segment
 };
 
 struct Span { i64 begin, end; };
@@ -29,20 +29,20 @@ struct Item {
 };
 
 struct Items {
-  const Round* table;
+  const SegmentTable* table;
   Pixels pixels;
   i64 batch;
-  i64 offset, stride;  // a piece has (length + offset) / stride rows
-  i64 unit;            // in rows
+  i64 offset, stride;  // a segment has (length + offset) / stride rows
+  i64 alignment;       // rows in a unit
 
-  DEVICE int count() const { return ITEMS == ROUND ? table->items : batch; }
+  DEVICE int count() const { return ITEMS == RAGGED ? table->items : batch; }
 
   DEVICE Item operator[](int number) const {
     const i64 columns = pixels.columns.value, whole = pixels.rows.value * columns;
     if (ITEMS == BATCH) return {number, number * whole, whole};
     const Segment segment = table->item(number);
     if (ITEMS == WINDOW) return {0, segment.skip * columns, segment.valid * columns};
-    return {number, segment.start * unit * columns, segment.rows(offset, stride) * columns};
+    return {number, segment.start * alignment * columns, segment.rows(offset, stride) * columns};
   }
 
   DEVICE Item last_from(i64 chunk) const {

@@ -1,9 +1,11 @@
-// Where the tensor cores' sums go: through the epilogue to a dense y, or with UNPACK to a round's
-// targets. With SPLIT, each part of the sums goes to the workspace, and add_parts.cu does the rest.
-// Macros: UNPACK, POSITIONS, SPLIT, VECTOR (that divides y's channels), and the epilogue's.
+// Where the tensor cores' accumulators go: through the epilogue to a dense y, or with UNPACK to a
+// micro-batch's targets. With WRITES_PARTIALS, each split's partial sums go to the workspace, and
+// split_k_reduce.cu does the rest.
+// Macros: UNPACK, POSITIONS, WRITES_PARTIALS, VECTOR (that divides y's channels), and the
+// epilogue's.
 #include "common.cuh"
 #include "epilogue.cuh"
-#include "round.cuh"
+#include "segment_table.cuh"
 
 // The tensor cores leave a lane 2 of every 8 columns. With the weights in this order, those are 8
 // neighbouring channels of every 32, which it can store without asking any other lane.
@@ -17,10 +19,10 @@ struct Output {
   const T* bias;
   const T* residual;
   const T* positions;
-  Number* partial_sums;  // (part, pixel, channel), with whole runs of channels
-  const Round* table;    // null unless the tensors are packed
+  Number* partial_sums;  // (split, pixel, channel), with whole runs of channels
+  const SegmentTable* table;    // null unless the tensors are packed
   i64 pixels, channels, unit_pixels;
-  Divisor columns, parts;
+  Divisor columns, split_k;
 
   struct Target {
     i64 pixel;
@@ -29,131 +31,136 @@ struct Output {
   };
 
   // The rest of a bucket, past the last item, is left as it is.
-  DEVICE i64 used_pixels(const Round& round) const {
+  DEVICE i64 used_pixels(const SegmentTable& header) const {
     if (!UNPACK && !table) return pixels;
-    return min(pixels, (UNPACK ? round.units : table->units) * unit_pixels);
+    return min(pixels, (UNPACK ? header.units : table->units) * unit_pixels);
   }
 
-  DEVICE Target target(const Round& round, i64 pixel, i64 used) const {
+  DEVICE Target target(const SegmentTable& header, i64 pixel, i64 used) const {
     if (pixel >= used) return {};
     if (!UNPACK) return {pixel, reinterpret_cast<char*>(y + pixel * channels)};
     i64 row = pixel;
-    const i64 column = columns.split(row);
-    const Segment segment = round.holding(table, row);
+    const i64 column = columns.divmod(row);
+    const Segment segment = header.holding(table, row);
     row -= segment.start + segment.skip;
     if (u64(row) >= u64(segment.valid)) return {};
-    return {pixel, start_of(round, segment, row, column),
+    return {pixel, start_of(header, segment, row, column),
             positions + (segment.position + row) * channels};
   }
 
-  // Sets a lane's sums of WIDTH spans, as `write_tile` numbers them, to the bias. Its loads then
-  // cost the epilogue nothing.
+  // Sets a lane's accumulators of WIDTH spans, as `write_tile` numbers them, to the bias. Its loads
+  // then cost the epilogue nothing.
   template <int WIDTH>
-  DEVICE void start_tile(int channel, Number (&sums)[WIDTH * 16]) const {
+  DEVICE void start_tile(int channel, Number (&acc)[WIDTH * 16]) const {
     channel += threadIdx.x % 4 * RUN;
 #pragma unroll
     for (int span = 0; span < WIDTH; ++span, channel += SPAN) {
       Number values[RUN];
       load_or_zero(BIAS && channel < int(channels), bias + channel, values);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) sums[span * 16 + i] = values[i / 4 * 2 + i % 2];
+      for (int i = 0; i < 16; ++i) acc[span * 16 + i] = values[i / 4 * 2 + i % 2];
     }
   }
 
   // Finishes COUNT runs of N channels, which start SPAN apart. All loads precede the first store.
-  // The sums become the results, before they are rounded.
+  // The accumulators become the results, before they are rounded.
   template <bool HAS_BIAS = false, int COUNT, int N>
-  DEVICE void write(const Round& round, Target to, int first, Number (&sums)[COUNT][N]) const {
-    constexpr int PIECES = N / VECTOR;
-    Number values[COUNT * PIECES][VECTOR];
+  DEVICE void write(const SegmentTable& header, Target to, int first,
+                    Number (&acc)[COUNT][N]) const {
+    constexpr int VECTORS = N / VECTOR;
+    Number values[COUNT * VECTORS][VECTOR];
 #pragma unroll
-    for (int i = 0; i < COUNT * PIECES; ++i) {
-      const int channel = first + i / PIECES * SPAN + i % PIECES * VECTOR;
+    for (int i = 0; i < COUNT * VECTORS; ++i) {
+      const int channel = first + i / VECTORS * SPAN + i % VECTORS * VECTOR;
       const bool exists = channel < int(channels);
 #pragma unroll
-      for (int v = 0; v < VECTOR; ++v) values[i][v] = sums[i / PIECES][i % PIECES * VECTOR + v];
+      for (int v = 0; v < VECTOR; ++v) values[i][v] = acc[i / VECTORS][i % VECTORS * VECTOR + v];
       if (BIAS && !HAS_BIAS) add_if(exists, bias + channel, values[i]);
       if (RESIDUAL) add_if(exists, residual + to.pixel * channels + channel, values[i]);
       activate(values[i]);
       if (POSITIONS) add_if(exists, to.positions + channel, values[i]);
     }
 #pragma unroll
-    for (int i = 0; i < COUNT * PIECES; ++i) {
-      const int channel = first + i / PIECES * SPAN + i % PIECES * VECTOR;
-      if (channel < int(channels)) put(round, to.start, channel, values[i]);
-      memcpy(&sums[i / PIECES][i % PIECES * VECTOR], values[i], sizeof values[i]);
+    for (int i = 0; i < COUNT * VECTORS; ++i) {
+      const int channel = first + i / VECTORS * SPAN + i % VECTORS * VECTOR;
+      if (channel < int(channels)) put(header, to.start, channel, values[i]);
+      memcpy(&acc[i / VECTORS][i % VECTORS * VECTOR], values[i], sizeof values[i]);
     }
   }
 
-  DEVICE Number* partial_sum(i64 part, i64 pixel, int channel) const {
-    return partial_sums + (part * pixels + pixel) * ((channels + RUN - 1) / RUN * RUN) + channel;
+  DEVICE Number* partial_sum(i64 split, i64 pixel, int channel) const {
+    return partial_sums + (split * pixels + pixel) * ((channels + RUN - 1) / RUN * RUN) + channel;
   }
 
-  // A lane's share of 16 pixels by WIDTH spans, from this pixel and channel. `sum(i)` is number i
-  // of its sums, of which 4 belong to each 8 columns. `results` takes them after the epilogue.
-  template <int WIDTH, bool HAS_BIAS = false, typename Sum>
-  DEVICE void write_tile(const Round& round, i64 used, i64 part, i64 pixel, int channel,
-                         Sum sum, Number* results = nullptr) const {
+  // A lane's share of 16 pixels by WIDTH spans, from this pixel and channel. `acc_at(i)` is number
+  // i of its accumulators, of which 4 belong to each 8 columns. `results` takes them after the
+  // epilogue.
+  template <int WIDTH, bool HAS_BIAS = false, typename Acc>
+  DEVICE void write_tile(const SegmentTable& header, i64 used, i64 split, i64 pixel, int channel,
+                         Acc acc_at, Number* results = nullptr) const {
     constexpr int TOGETHER = WIDTH % 2 ? 1 : WIDTH % 4 ? 2 : 4;
     pixel += threadIdx.x % 32 / 4;
     channel += threadIdx.x % 4 * RUN;
 #pragma unroll
     for (int half = 0; half < 2; ++half, pixel += 8) {
-      const Target to = SPLIT ? Target{} : target(round, pixel, used);
-      if (SPLIT ? pixel >= used : !to.start) continue;
+      const Target to = WRITES_PARTIALS ? Target{} : target(header, pixel, used);
+      if (WRITES_PARTIALS ? pixel >= used : !to.start) continue;
 #pragma unroll
       for (int span = 0; span < WIDTH; span += TOGETHER) {
-        Number sums[TOGETHER][RUN];
+        Number acc[TOGETHER][RUN];
 #pragma unroll
         for (int i = 0; i < TOGETHER * RUN; ++i) {
-          sums[i / RUN][i % RUN] = sum(span * 16 + i / 2 * 4 + half * 2 + i % 2);
+          acc[i / RUN][i % RUN] = acc_at(span * 16 + i / 2 * 4 + half * 2 + i % 2);
         }
-        if (SPLIT) write_part(part, pixel, channel + span * SPAN, sums);
-        else write<HAS_BIAS>(round, to, channel + span * SPAN, sums);
+        if (WRITES_PARTIALS) write_partial(split, pixel, channel + span * SPAN, acc);
+        else write<HAS_BIAS>(header, to, channel + span * SPAN, acc);
 #pragma unroll
         for (int i = 0; i < TOGETHER * RUN; ++i) {
-          if (results) results[span * 16 + i / 2 * 4 + half * 2 + i % 2] = sums[i / RUN][i % RUN];
+          if (results) results[span * 16 + i / 2 * 4 + half * 2 + i % 2] = acc[i / RUN][i % RUN];
         }
       }
     }
   }
 
   // Zeroes the targets' rows past their valid ones. These threads of every block must call it.
-  DEVICE void write_padding(const Round& round, int thread, int threads) const {
-    if (!UNPACK || (round.segment_count == 1 && round.first.valid == round.first.written)) return;
-    const int items = round.items, slices = max(1, int(gridDim.x) / items);
+  DEVICE void write_padding(const SegmentTable& header, int thread, int threads) const {
+    if (!UNPACK || (header.segment_count == 1 && header.first.valid == header.first.written)) {
+      return;
+    }
+    const int items = header.items, slices = max(1, int(gridDim.x) / items);
     const unsigned vectors = channels / VECTOR;
     const Number zeros[VECTOR] = {};
-    for (i64 job = blockIdx.x; job < i64(items) * slices; job += gridDim.x) {
-      const int item = unsigned(job) / slices, slice = unsigned(job) % slices;
-      const Segment segment = round.segment_count == 1 ? round.repeat(item) : table->item(item);
+    for (i64 index = blockIdx.x; index < i64(items) * slices; index += gridDim.x) {
+      const int item = unsigned(index) / slices, slice = unsigned(index) % slices;
+      const Segment segment = header.segment_count == 1 ? header.repeat(item) : table->item(item);
       // A warp takes a pixel at a time.
       const i64 end = segment.written * columns.value, warps = threads / 32;
       i64 pixel = segment.valid * columns.value + slice * warps + thread / 32;
       for (; pixel < end; pixel += slices * warps) {
         i64 row = pixel;
-        const i64 column = columns.split(row);
-        char* start = start_of(round, segment, row, column);
-        for (unsigned i = thread % 32; i < vectors; i += 32) put(round, start, i * VECTOR, zeros);
+        const i64 column = columns.divmod(row);
+        char* start = start_of(header, segment, row, column);
+        for (unsigned i = thread % 32; i < vectors; i += 32) put(header, start, i * VECTOR, zeros);
       }
     }
   }
 
  private:
-  DEVICE static char* start_of(const Round& round, const Segment& segment, i64 row, i64 column) {
-    return segment.target + row * round.target_row_stride + column * round.target_column_stride;
+  DEVICE static char* start_of(const SegmentTable& header, const Segment& segment, i64 row,
+                               i64 column) {
+    return segment.target + row * header.target_row_stride + column * header.target_column_stride;
   }
 
-  DEVICE static void put(const Round& round, char* start, int channel,
+  DEVICE static void put(const SegmentTable& header, char* start, int channel,
                          const Number (&values)[VECTOR]) {
-    if (!UNPACK || round.is_dense) return store(reinterpret_cast<T*>(start) + channel, values);
+    if (!UNPACK || header.is_dense) return store(reinterpret_cast<T*>(start) + channel, values);
     // Unrolled, this rare case would crowd the instruction cache. Registers cannot be indexed in a
     // loop, so the values move up instead.
     Number left[VECTOR];
     memcpy(left, values, sizeof left);
-    char* target = start + channel * round.target_channel_stride;
+    char* target = start + channel * header.target_channel_stride;
 #pragma unroll 1
-    for (int done = 0; done < VECTOR; ++done, target += round.target_channel_stride) {
+    for (int done = 0; done < VECTOR; ++done, target += header.target_channel_stride) {
       const Number value[1] = {left[0]};
       store(reinterpret_cast<T*>(target), value);
 #pragma unroll
@@ -162,13 +169,14 @@ struct Output {
   }
 
   template <int COUNT>
-  DEVICE void write_part(i64 part, i64 pixel, int first, const Number (&sums)[COUNT][RUN]) const {
+  DEVICE void write_partial(i64 split, i64 pixel, int first,
+                            const Number (&acc)[COUNT][RUN]) const {
 #pragma unroll
     for (int i = 0; i < 2 * COUNT; ++i) {
       const int run = first + i / 2 * SPAN;
-      const Number* four = sums[i / 2] + i % 2 * 4;
+      const Number* four = acc[i / 2] + i % 2 * 4;
       const Number values[4] = {four[0], four[1], four[2], four[3]};
-      if (run < int(channels)) store(partial_sum(part, pixel, run + i % 2 * 4), values);
+      if (run < int(channels)) store(partial_sum(split, pixel, run + i % 2 * 4), values);
     }
   }
 };

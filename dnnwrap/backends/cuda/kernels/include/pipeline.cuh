@@ -1,53 +1,55 @@
-// The frame of a product on sm_90. A block stays on its SM and takes tile after tile. One thread
-// of its first warpgroup has the copy engine fill a ring of stages, and the other warpgroups
-// multiply what lands there. With several PARTS, the blocks of a cluster take one tile between
+// A persistent, warp-specialized GEMM on sm_90: a block takes tile after tile. One thread
+// of its first warpgroup has TMA fill a ring of stages, and the other warpgroups
+// multiply what lands there. With SPLIT_K above one, the blocks of a cluster take one tile between
 // them, and each a part of its steps.
-// Macros: TILE_PIXELS, TILE_CHANNELS, WARPGROUPS, TEAMS, STAGES, PARTS, and the output's.
+// Macros: BLOCK_M, BLOCK_N, WARPGROUPS, PINGPONG_GROUPS, STAGES, SPLIT_K, and the output's.
 #include "output.cuh"
 #include "ptx/ampere.cuh"
 #include "ptx/hopper.cuh"
 
 constexpr int THREADS = (1 + WARPGROUPS) * 128;
-constexpr int TEAM_SIZE = WARPGROUPS / TEAMS;  // the warpgroups that share a tile
-constexpr int ROW_BYTES = 128, DEPTH = ROW_BYTES / sizeof(T), SLICES = DEPTH / 16;
-constexpr int WEIGHT_BYTES = TILE_CHANNELS * ROW_BYTES, SPANS = TILE_CHANNELS / SPAN;
+constexpr int WARPGROUPS_PER_TILE = WARPGROUPS / PINGPONG_GROUPS;
+constexpr int ROW_BYTES = 128, BLOCK_K = ROW_BYTES / sizeof(T), SLICES = BLOCK_K / 16;
+constexpr int WEIGHT_BYTES = BLOCK_N * ROW_BYTES, SPANS = BLOCK_N / SPAN;
 
-#if PARTS > 1
-#define PIPELINED __launch_bounds__(THREADS, 1) __cluster_dims__(PARTS, 1, 1)
+#if SPLIT_K > 1
+#define PIPELINED __launch_bounds__(THREADS, 1) __cluster_dims__(SPLIT_K, 1, 1)
 #else
 #define PIPELINED __launch_bounds__(THREADS, 1)
 #endif
 
-struct Job {
+struct WorkTile {
   i64 first_pixel;
-  int first_channel, begin, end;  // the last two in steps of DEPTH
+  int first_channel, begin, end;  // the last two in steps of BLOCK_K
 };
 
-struct Jobs {
+struct TileScheduler {
   Output output;
   Divisor channel_tiles;
   i64 steps;
 
-  // visit(job) for each of this block's, in order.
+  // visit(work) for each of this block's, in order.
   template <typename Visit>
   DEVICE void for_each(i64 used, Visit visit) const {
-    const unsigned part = blockIdx.x % PARTS;
-    const int begin = part * unsigned(steps) / PARTS, end = (part + 1) * unsigned(steps) / PARTS;
-    for (unsigned number = blockIdx.x / PARTS;; number += gridDim.x / PARTS) {
+    const unsigned split = blockIdx.x % SPLIT_K;
+    const int begin = split * unsigned(steps) / SPLIT_K;
+    const int end = (split + 1) * unsigned(steps) / SPLIT_K;
+    for (unsigned number = blockIdx.x / SPLIT_K;; number += gridDim.x / SPLIT_K) {
       i64 tile = number;
-      const int first_channel = channel_tiles.split(tile) * TILE_CHANNELS;
-      if (tile * TILE_PIXELS >= used) return;
-      visit(Job{tile * TILE_PIXELS, first_channel, begin, end});
-      if (PARTS > 1) return;
+      const int first_channel = channel_tiles.divmod(tile) * BLOCK_N;
+      if (tile * BLOCK_M >= used) return;
+      visit(WorkTile{tile * BLOCK_M, first_channel, begin, end});
+      if (SPLIT_K > 1) return;
     }
   }
 };
 
-// A warp's 16 pixels from this row of the tile, whose sums began with `start_tile`.
-DEVICE void write_sums(const Output& output, const Round& round, i64 used, const Job& job, int row,
-                       const float (&sums)[TILE_CHANNELS / 2], float* results = nullptr) {
-  output.write_tile<SPANS, true>(round, used, 0, job.first_pixel + row, job.first_channel,
-                                 [&](int i) { return sums[i]; }, results);
+// A warp's 16 pixels from this row of the tile, whose accumulators began with `start_tile`.
+DEVICE void write_acc(const Output& output, const SegmentTable& header, i64 used,
+                      const WorkTile& work, int row, const float (&acc)[BLOCK_N / 2],
+                      float* results = nullptr) {
+  output.write_tile<SPANS, true>(header, used, 0, work.first_pixel + row, work.first_channel,
+                                 [&](int i) { return acc[i]; }, results);
 }
 
 // Each stage starts with its weights. Producer and consumers count the same steps.
@@ -56,7 +58,7 @@ struct Ring {
   char* stages;
   unsigned count = 0;
 
-  struct Barriers { Barrier filled[STAGES], emptied[STAGES], turns[TEAMS]; };
+  struct Barriers { Barrier full[STAGES], empty[STAGES], turns[PINGPONG_GROUPS]; };
 
   // A kernel's own data may lie at `spare()`.
   DEVICE Ring() : stages(dynamic_shared() + -shared_address(dynamic_shared()) % 1024 + 1024) {}
@@ -64,52 +66,52 @@ struct Ring {
   DEVICE Barriers& barriers() const { return *reinterpret_cast<Barriers*>(stages - 1024); }
   DEVICE char* spare() const { return stages + STAGES * STAGE_BYTES; }
   DEVICE char* stage() const { return stages + count % STAGES * STAGE_BYTES; }
-  DEVICE Barrier& filled() const { return barriers().filled[count % STAGES]; }
+  DEVICE Barrier& full() const { return barriers().full[count % STAGES]; }
 
   // By all threads, after they have written anything to `spare()`.
   DEVICE void open() const {
     if (threadIdx.x == 0) {
-      for (Barrier& each : barriers().filled) each.start(1);
-      for (Barrier& each : barriers().emptied) each.start(TEAM_SIZE * 4);
-      for (Barrier& each : barriers().turns) each.start(TEAM_SIZE * 4);
+      for (Barrier& each : barriers().full) each.init(1);
+      for (Barrier& each : barriers().empty) each.init(WARPGROUPS_PER_TILE * 4);
+      for (Barrier& each : barriers().turns) each.init(WARPGROUPS_PER_TILE * 4);
     }
     publish_shared();
-    if (PARTS > 1) sync_cluster();
+    if (SPLIT_K > 1) sync_cluster();
     else __syncthreads();
   }
 
-  DEVICE void wait_until_full() const { filled().wait(count / STAGES & 1); }
+  DEVICE void wait_until_full() const { full().wait(count / STAGES & 1); }
 
   // Claims the next stage, and starts the copy of its weights from this point of their line.
-  DEVICE void begin_stage(const TensorMap& weights, const Job& job, int along) const {
-    barriers().emptied[count % STAGES].wait(~(count / STAGES) & 1);
-    filled().arrive_expecting(STAGE_BYTES);
-    copy_box(stage(), weights, filled(), along, job.first_channel / SPAN);
+  DEVICE void begin_stage(const TensorMap& weights, const WorkTile& work, int along) const {
+    barriers().empty[count % STAGES].wait(~(count / STAGES) & 1);
+    full().arrive_expecting(STAGE_BYTES);
+    tma_load_tile(stage(), weights, full(), along, work.first_channel / SPAN);
   }
 
   // Where the stages hold nothing else.
-  DEVICE void fill_with_weights(const TensorMap& weights, const Job& job) {
-    for (int step = job.begin; step < job.end; ++step, ++count) {
-      begin_stage(weights, job, step * DEPTH);
+  DEVICE void fill_with_weights(const TensorMap& weights, const WorkTile& work) {
+    for (int step = work.begin; step < work.end; ++step, ++count) {
+      begin_stage(weights, work, step * BLOCK_K);
     }
   }
 
-  // By each warp of a team, once its products of the step before this one have ended.
+  // By each warp that shares the tile, once its wgmmas of the step before this one have ended.
   DEVICE void release_previous() const {
-    if (threadIdx.x % 32 == 0) barriers().emptied[(count - 1) % STAGES].arrive();
+    if (threadIdx.x % 32 == 0) barriers().empty[(count - 1) % STAGES].arrive();
   }
 
   // Adds the product of these operands and the full stage's weights, and then lets the stage go.
-  DEVICE void finish_step(const unsigned (&operands)[SLICES][4], float (&sums)[TILE_CHANNELS / 2]) {
-    const Matrix weights(stage());
-    pin(sums);
-    begin_products();
+  DEVICE void finish_step(const unsigned (&operands)[SLICES][4], float (&acc)[BLOCK_N / 2]) {
+    const MatrixDescriptor weights(stage());
+    fence_operands(acc);
+    wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice) {
-      start_product(sums, operands[slice], weights.slice(0, slice));
+      wgmma(acc, operands[slice], weights.slice(0, slice));
     }
-    commit_products();
-    wait_for_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
     ++count;
     release_previous();
   }

@@ -48,7 +48,7 @@ struct Operand {
   }
 };
 
-struct Map {
+struct Args {
   i64 vectors, length;  // in all; and the values along the last axis
   Divisor sizes[RANK];  // the last in vectors
   Operand inputs[INPUTS], outputs[OUTPUTS];
@@ -96,11 +96,12 @@ struct Map {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) dnnwrap_map(const __grid_constant__ Map map) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+dnnwrap_map(const __grid_constant__ Args map) {
   i64 rest = thread_index(), index[RANK];
   if (rest >= map.vectors) return;
 #pragma unroll
-  for (int axis = RANK - 1; axis > 0; --axis) index[axis] = map.sizes[axis].split(rest);
+  for (int axis = RANK - 1; axis > 0; --axis) index[axis] = map.sizes[axis].divmod(rest);
   index[0] = rest;
   i64& position = index[RANK - 1] *= VECTOR;
   if (VECTOR == 1 || position + VECTOR <= map.length) return map.apply<VECTOR>(index);

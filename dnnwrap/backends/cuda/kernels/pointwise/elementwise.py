@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.backends.user_code import text
 from dnnwrap.base import arrays, promotion
@@ -27,7 +27,7 @@ def offers(problem: Problem) -> list[Offer]:
         f"X({number}, {_element(each.dtype)}, {int(vector > 1 and not each.strides[-1])})"
         for number, each in enumerate(task.tensors[: function.inputs])
     )
-    macros: struct.Macros = {
+    macros: args.Macros = {
         "FUNCTION": text.as_call(function),
         "RANK": len(task.dims),
         "VECTOR": vector,
@@ -56,18 +56,18 @@ def _vector(task: MapTask) -> int:
     return width
 
 
-def _bind(task: MapTask, vector: int, function: Any, places: TensorArgs) -> Launch:
-    [by_role], words = places, task.function.words
-    sizes = (*task.dims[:-1], struct.ceil_div(task.dims[-1], vector))
+def _bind(task: MapTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role], words = tensors, task.function.words
+    sizes = (*task.dims[:-1], args.ceil_div(task.dims[-1], vector))
     given = by_role.get("scalars")
     fields = (
         (math.prod(sizes), task.dims[-1]),
-        [struct.divisor(size) for size in sizes],
+        [args.divisor(size) for size in sizes],
         [
-            (struct.pointer(by_role, role), each.strides)
+            (args.pointer(by_role, role), each.strides)
             for role, each in zip(task.roles, task.tensors, strict=True)
         ],
-        [struct.Slot(given.slot + index) for index in range(len(words))] if given else words,
+        [args.Slot(given.slot + index) for index in range(len(words))] if given else words,
         (0, 0),  # C++ has no empty array
     )
-    return struct.launcher(function, struct.ceil_div(math.prod(sizes), _THREADS), _THREADS, fields)
+    return args.launcher(function, args.ceil_div(math.prod(sizes), _THREADS), _THREADS, fields)

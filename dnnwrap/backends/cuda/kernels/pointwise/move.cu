@@ -6,7 +6,7 @@
 constexpr int THREADS = 256;
 constexpr int TILE = 64;
 
-struct Move {
+struct Args {
   Tensor<const SOURCE> x;
   Tensor<T> y;
   Pixels pixels;
@@ -25,9 +25,9 @@ struct Move {
 };
 
 // A thread moves VECTOR channels of one pixel.
-extern "C" __global__ void __launch_bounds__(THREADS) move_vectors(const Move move) {
+extern "C" __global__ void __launch_bounds__(THREADS) move_vectors(const Args move) {
   i64 index = thread_index();
-  const i64 channel = move.parts.split(index) * VECTOR;
+  const i64 channel = move.parts.divmod(index) * VECTOR;
   if (index >= move.pixels.count) return;
   const Pixel pixel = move.pixels[index];
   Number values[VECTOR];
@@ -50,7 +50,7 @@ struct Cell {
 };
 
 // A block moves TILE pixels by TILE channels, turning them in shared memory.
-extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move) {
+extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Args move) {
   constexpr int STEPS = TILE * TILE / THREADS;
   __shared__ Number tile[TILE][TILE + 1];
   __shared__ Pixel pixels[TILE];
@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Move move
   __shared__ T* targets[TILE];
 
   i64 pixel_tile = blockIdx.x;
-  const i64 first_channel = move.parts.split(pixel_tile) * TILE;
+  const i64 first_channel = move.parts.divmod(pixel_tile) * TILE;
   const int channels = min(i64(TILE), move.channels - first_channel);
   if (threadIdx.x < TILE) {
     const i64 index = pixel_tile * TILE + threadIdx.x;

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.base.dtypes import DType
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -36,8 +36,8 @@ def _offer(
     epilogue: Epilogue,
 ) -> Offer:
     is_tiled = MemoryFormat.PLANAR in (source, target) and channels >= _FEWEST_CHANNELS_FOR_TILES
-    vector = struct.widest_vector(channels, dtype) if source is target is MemoryFormat.DENSE else 1
-    macros = struct.epilogue_macros(dtype, epilogue)
+    vector = args.widest_vector(channels, dtype) if source is target is MemoryFormat.DENSE else 1
+    macros = args.epilogue_macros(dtype, epilogue)
     macros |= {"SOURCE": source_dtype.name, "NORMALIZE": normalize, "VECTOR": vector}
     macros |= {
         "SOURCE_PLANAR": source is MemoryFormat.PLANAR,
@@ -48,23 +48,23 @@ def _offer(
     return Offer(function, [Pass(kernel, functools.partial(_bind, is_tiled, vector))])
 
 
-def _bind(is_tiled: bool, vector: int, function: Any, places: TensorArgs) -> Launch:
-    [by_role] = places
+def _bind(is_tiled: bool, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role] = tensors
     y = by_role["x"].shape
-    pixels, parts = math.prod(y[:3]), struct.ceil_div(y.channels, _TILE if is_tiled else vector)
+    pixels, parts = math.prod(y[:3]), args.ceil_div(y.channels, _TILE if is_tiled else vector)
     blocks = (
-        struct.ceil_div(pixels, _TILE) * parts
+        args.ceil_div(pixels, _TILE) * parts
         if is_tiled
-        else struct.ceil_div(pixels * parts, _THREADS)
+        else args.ceil_div(pixels * parts, _THREADS)
     )
     fields = (
-        struct.tensor(by_role, "x"),
-        struct.tensor(by_role, "y"),
-        struct.pixels(y),
+        args.tensor(by_role, "x"),
+        args.tensor(by_role, "y"),
+        args.pixels(y),
         y.channels,
-        struct.divisor(parts),
-        struct.pointer(by_role, "mean"),
-        struct.pointer(by_role, "scale"),
-        struct.epilogue(by_role),
+        args.divisor(parts),
+        args.pointer(by_role, "mean"),
+        args.pointer(by_role, "scale"),
+        args.epilogue(by_role),
     )
-    return struct.launcher(function, blocks, _THREADS, fields)
+    return args.launcher(function, blocks, _THREADS, fields)

@@ -7,20 +7,20 @@ constexpr int THREADS = 256;
 
 using Values = float[VECTOR];
 
-struct PerVector {
+struct PerVectorArgs {
   const T* x;
   T* y;
-  Pixels pixels;  // of y
-  Divisor parts;  // vectors in a pixel of y
+  Pixels pixels;    // of y
+  Divisor vectors;  // in a pixel of y
   Epilogue epilogue;
 
-  DEVICE i64 channels() const { return parts.value * VECTOR; }
+  DEVICE i64 channels() const { return vectors.value * VECTOR; }
 
   // compute(the pixel's number, the first channel, values)
   template <typename Compute>
   DEVICE void write(Compute compute) const {
     i64 pixel = thread_index();
-    const i64 channel = parts.split(pixel) * VECTOR;
+    const i64 channel = vectors.divmod(pixel) * VECTOR;
     if (pixel >= pixels.count) return;
     Values values;
     compute(pixel, channel, values);

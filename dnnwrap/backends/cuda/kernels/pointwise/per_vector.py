@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.ir.ops import BatchNorm, Glu, MaxPool, Pad, Pool
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -20,25 +20,25 @@ def offers(problem: Problem) -> list[Offer]:
     if len(problem) > 1 or not isinstance(task, OpTask) or type(task.op) not in _FUNCTIONS:
         return []
     function = _FUNCTIONS[type(task.op)]
-    vector = struct.widest_vector(task.op.output_shape(task.shape).channels, task.dtype)
-    macros = struct.epilogue_macros(task.dtype, task.epilogue)
+    vector = args.widest_vector(task.op.output_shape(task.shape).channels, task.dtype)
+    macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"VECTOR": vector, "ZERO_PADDING": isinstance(task.op, Pad)}
     kernel = Kernel.of(Path(__file__).with_name(f"{function}.cu"), function, macros)
     return [Offer(function, [Pass(kernel, partial(_bind, task, vector))])]
 
 
-def _bind(task: OpTask, vector: int, function: Any, places: TensorArgs) -> Launch:
-    [by_role], op = places, task.op
+def _bind(task: OpTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role], op = tensors, task.op
     y = op.output_shape(task.shape)
-    parts = y.channels // vector
+    vectors = y.channels // vector
     fields = (
-        struct.pointer(by_role, "x"),
-        struct.pointer(by_role, "y"),
-        struct.pixels(y),
-        struct.divisor(parts),
-        struct.epilogue(by_role),
-        struct.windows(op, task.shape) if isinstance(op, Pool) else (),
-        [struct.pointer(by_role, role) for role in op.roles],
+        args.pointer(by_role, "x"),
+        args.pointer(by_role, "y"),
+        args.pixels(y),
+        args.divisor(vectors),
+        args.epilogue(by_role),
+        args.windows(op, task.shape) if isinstance(op, Pool) else (),
+        [args.pointer(by_role, role) for role in op.roles],
     )
-    blocks = struct.ceil_div(y.batch * y.rows * y.columns * parts, _THREADS)
-    return struct.launcher(function, blocks, _THREADS, fields)
+    blocks = args.ceil_div(y.batch * y.rows * y.columns * vectors, _THREADS)
+    return args.launcher(function, blocks, _THREADS, fields)

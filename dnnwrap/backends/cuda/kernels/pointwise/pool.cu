@@ -1,13 +1,13 @@
 // The largest value of each window. With windows of size one and ZERO_PADDING, it only pads.
 #include "per_vector.cuh"
 
-struct Pool {
-  PerVector out;
+struct Args {
+  PerVectorArgs out;
   Window rows, columns;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) pool(const Pool pool) {
-  const PerVector& out = pool.out;
+extern "C" __global__ void __launch_bounds__(THREADS) pool(const Args pool) {
+  const PerVectorArgs& out = pool.out;
   out.write([&](i64 index, i64 channel, Values& values) {
     const Pixel pixel = out.pixels[index];
     const T* item = out.x + pixel.item * pool.rows.length * pool.columns.length * out.channels();

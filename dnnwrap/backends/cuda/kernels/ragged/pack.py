@@ -1,11 +1,11 @@
-"""Packing a round's pieces end to end."""
+"""Packing a micro-batch's segments end to end."""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -21,21 +21,21 @@ def offers(problem: Problem) -> list[Offer]:
         return []
     row_size = task.shape.columns * task.shape.channels
     is_samples = row_size == 1 and not task.normalize
-    vector = struct.widest_vector(task.unit if is_samples else row_size, task.dtype)
-    macros: struct.Macros = {"T": task.dtype.name, "NORMALIZE": task.normalize, "VECTOR": vector}
+    vector = args.widest_vector(task.unit if is_samples else row_size, task.dtype)
+    macros: args.Macros = {"T": task.dtype.name, "NORMALIZE": task.normalize, "VECTOR": vector}
     kernel = Kernel.of(_SOURCE, "pack_samples" if is_samples else "pack", macros)
     return [Offer("pack", [upload.PASS, Pass(kernel, partial(_bind, task, vector))])]
 
 
-def _bind(task: PackTask, vector: int, function: Any, places: TensorArgs) -> Launch:
-    [by_role] = places
+def _bind(task: PackTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role] = tensors
     row_size = task.shape.columns * task.shape.channels
-    threads = struct.ceil_div(task.shape.rows, _ROWS_TOGETHER) * _ROWS_TOGETHER * row_size // vector
+    threads = args.ceil_div(task.shape.rows, _ROWS_TOGETHER) * _ROWS_TOGETHER * row_size // vector
     fields = (
-        struct.pointer(by_role, "y"),
-        struct.divisor(task.unit),
-        struct.divisor(struct.ceil_div(row_size, vector)),
-        *(struct.pointer(by_role, role) for role in ("mean", "scale", "table")),
+        args.pointer(by_role, "y"),
+        args.divisor(task.unit),
+        args.divisor(args.ceil_div(row_size, vector)),
+        *(args.pointer(by_role, role) for role in ("mean", "scale", "table")),
     )
-    blocks = struct.ceil_div(threads, _THREADS)
-    return struct.launcher(function, blocks, _THREADS, fields, round_slot=by_role["x"].slot)
+    blocks = args.ceil_div(threads, _THREADS)
+    return args.launcher(function, blocks, _THREADS, fields, table_slot=by_role["x"].slot)

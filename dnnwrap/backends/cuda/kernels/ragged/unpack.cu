@@ -1,31 +1,32 @@
-// Scatter the packed result to a round's targets: epilogue(x) + positions, and zero as padding.
+// Scatter the packed result to a micro-batch's targets: epilogue(x) + positions, and zero as
+// padding.
 // Macros: POSITIONS, VECTOR, STEPS, and the epilogue's.
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
-#include "../include/round.cuh"
+#include "../include/segment_table.cuh"
 
 constexpr int THREADS = 256;
 
-struct Unpack {
+struct Args {
   const T* x;
   Divisor lanes;  // threads that share a pixel; each takes STEPS vectors of its channels
   Divisor columns;
   i64 channels;
   Epilogue epilogue;
   const T* positions;
-  const Round* table;
+  const SegmentTable* table;
 };
 
 // The padding's size is not the plan's to know, so the grid strides over what there is to write.
 extern "C" __global__ void __launch_bounds__(THREADS)
-unpack(const Unpack unpack, const Round round) {
-  const i64 count = round.written * unpack.columns.value * unpack.lanes.value;
+unpack(const Args unpack, const SegmentTable header) {
+  const i64 count = header.written * unpack.columns.value * unpack.lanes.value;
   for (i64 index = thread_index(); index < count; index += i64(gridDim.x) * THREADS) {
     i64 written = index;
-    const int first_channel = unpack.lanes.split(written) * VECTOR;
+    const int first_channel = unpack.lanes.divmod(written) * VECTOR;
     const int channel_step = unpack.lanes.value * VECTOR;
-    const i64 column = unpack.columns.split(written);
-    const Segment segment = round.writing(unpack.table, written);
+    const i64 column = unpack.columns.divmod(written);
+    const Segment segment = header.writing(unpack.table, written);
     const i64 row = written - segment.written_before;
 
     float values[STEPS][VECTOR] = {};
@@ -43,18 +44,18 @@ unpack(const Unpack unpack, const Round round) {
     }
 
     char* target =
-        segment.target + row * round.target_row_stride + column * round.target_column_stride;
+        segment.target + row * header.target_row_stride + column * header.target_column_stride;
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       const int channel = first_channel + step * channel_step;
-      if (round.is_dense) {
+      if (header.is_dense) {
         store(reinterpret_cast<T*>(target) + channel, values[step]);
         continue;
       }
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) {
         const float value[1] = {values[step][i]};
-        store(reinterpret_cast<T*>(target + (channel + i) * round.target_channel_stride), value);
+        store(reinterpret_cast<T*>(target + (channel + i) * header.target_channel_stride), value);
       }
     }
   }

@@ -1,4 +1,4 @@
-"""Handing the packed result out to a round's targets."""
+"""Handing the packed result out to a micro-batch's targets."""
 
 import math
 from functools import partial
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import Problem, UnpackTask
@@ -21,8 +21,8 @@ def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, UnpackTask):
         return []
-    vector = struct.widest_vector(task.shape.channels, task.dtype)
-    macros = struct.epilogue_macros(task.dtype, task.epilogue)
+    vector = args.widest_vector(task.shape.channels, task.dtype)
+    macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"POSITIONS": task.positions, "VECTOR": vector}
     found = []
     for steps in (1, 2):
@@ -35,16 +35,16 @@ def offers(problem: Problem) -> list[Offer]:
     return found
 
 
-def _bind(task: UnpackTask, lanes: int, function: Any, places: TensorArgs) -> Launch:
-    [by_role] = places
+def _bind(task: UnpackTask, lanes: int, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role] = tensors
     fields = (
-        struct.pointer(by_role, "x"),
-        struct.divisor(lanes),
-        struct.divisor(task.shape.columns),
+        args.pointer(by_role, "x"),
+        args.divisor(lanes),
+        args.divisor(task.shape.columns),
         task.shape.channels,
-        struct.epilogue(by_role),
-        struct.pointer(by_role, "positions"),
-        struct.pointer(by_role, "table"),
+        args.epilogue(by_role),
+        args.pointer(by_role, "positions"),
+        args.pointer(by_role, "table"),
     )
-    blocks = max(struct.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS), _FEWEST_BLOCKS)
-    return struct.launcher(function, blocks, _THREADS, fields, round_slot=by_role["y"].slot)
+    blocks = max(args.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS), _FEWEST_BLOCKS)
+    return args.launcher(function, blocks, _THREADS, fields, table_slot=by_role["y"].slot)

@@ -1,13 +1,13 @@
-// Copy a part of a round's table from a launch's arguments to the arena. Unlike a copy from host
-// memory, that never waits, and needs no buffer to outlive the call. Macro: CAPACITY.
+// Copy a part of a micro-batch's table from a launch's arguments to the arena. Unlike a copy from
+// host memory, that never waits, and needs no buffer to outlive the call. Macro: CAPACITY.
 #include "../include/common.cuh"
 
-struct Upload {
+struct Args {
   u64* target;
   i64 count;
   u64 words[CAPACITY];
 };
 
-extern "C" __global__ void upload(const __grid_constant__ Upload upload) {
+extern "C" __global__ void upload(const __grid_constant__ Args upload) {
   if (threadIdx.x < upload.count) upload.target[threadIdx.x] = upload.words[threadIdx.x];
 }

@@ -1,4 +1,4 @@
-"""Getting a round's table to the arena, before the launch that packs."""
+"""Getting a micro-batch's table to the arena, before the launch that packs."""
 
 import ctypes
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ _THREADS, _WORD_BYTES = 512, 8
 _KERNEL = Kernel.of(Path(__file__).with_suffix(".cu"), "upload", {"CAPACITY": _WORDS})
 
 
-def _bind(function: Any, places: TensorArgs) -> Launch:
-    pack, words = places[0], (ctypes.c_uint64 * (2 + _WORDS))()
+def _bind(function: Any, tensors: TensorArgs) -> Launch:
+    pack, words = tensors[0], (ctypes.c_uint64 * (2 + _WORDS))()
     upload = driver.launcher(function, 1, _THREADS, (ctypes.c_void_p * 1)(ctypes.addressof(words)))
     source, read_word = pack["x"].slot, ctypes.c_int64.from_address
 

@@ -3,7 +3,7 @@
 // Each item's pixels are cut into chunks.
 // `chunk_moments` finds each channel's mean and squared deviation in each chunk. `item_statistics`
 // joins those in float64, and leaves each channel's mean and scale in place of the moments of the
-// item's first chunk. `standardize` applies them. A tally stops before that, and keeps its sums.
+// item's first chunk. `standardize` applies them. Partial statistics stop before that.
 // Macros: VECTOR, and the items' and the epilogue's.
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
@@ -15,7 +15,7 @@ constexpr int IN_FLIGHT = 4;             // loads that a thread issues before it
 
 using Values = float[VECTOR];
 
-struct GroupNorm {
+struct Args {
   const T* x;
   T* y;
   float* moments;  // (chunk, 2, channel)
@@ -23,14 +23,14 @@ struct GroupNorm {
   const float* shift;
   double* totals;  // (2, group)
   Items items;
-  Divisor parts;    // vectors in a pixel
+  Divisor vectors;  // in a pixel
   i64 group_width;  // in channels
   i64 tile_width;   // the channels of one block of item_statistics: whole groups
   Divisor tiles;
   double eps;
   Epilogue epilogue;
 
-  DEVICE i64 channels() const { return parts.value * VECTOR; }
+  DEVICE i64 channels() const { return vectors.value * VECTOR; }
   DEVICE float* moments_of(i64 chunk) const { return moments + chunk * 2 * channels(); }
 };
 
@@ -40,14 +40,14 @@ struct Strip {
   Item item;
   Span pixels;
 
-  DEVICE explicit Strip(const GroupNorm& norm)
+  DEVICE explicit Strip(const Args& norm)
       : chunk(thread_index()),
-        channel(norm.parts.split(chunk) * VECTOR),
+        channel(norm.vectors.divmod(chunk) * VECTOR),
         item(norm.items.last_from(chunk)),
         pixels(item.share(chunk)) {}
 
   template <typename Visit>
-  DEVICE void for_each_pixel(const GroupNorm& norm, Visit visit) const {
+  DEVICE void for_each_pixel(const Args& norm, Visit visit) const {
     for (i64 pixel = pixels.begin; pixel < pixels.end; pixel += IN_FLIGHT) {
       Values values[IN_FLIGHT];
 #pragma unroll
@@ -62,7 +62,7 @@ struct Strip {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) chunk_moments(const GroupNorm norm) {
+extern "C" __global__ void __launch_bounds__(THREADS) chunk_moments(const Args norm) {
   const Strip strip(norm);
   const i64 count = strip.pixels.end - strip.pixels.begin;
   if (count <= 0) return;
@@ -89,13 +89,13 @@ struct Sums { double values, squares; };
 
 // A block takes a tile of channels, of one item at a time.
 extern "C" __global__ void __launch_bounds__(LANES * WALKERS)
-item_statistics(const GroupNorm norm) {
+item_statistics(const Args norm) {
   __shared__ Sums partial[WALKERS][LANES];
   __shared__ float means[LANES], factors[LANES];  // of the tile's groups
 
   const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
   i64 number = blockIdx.x;
-  const i64 first = norm.tiles.split(number) * norm.tile_width;
+  const i64 first = norm.tiles.divmod(number) * norm.tile_width;
   const i64 width = min(norm.tile_width, norm.channels() - first);
 
   for (; number < norm.items.count(); number += gridDim.x / norm.tiles.value) {
@@ -148,7 +148,7 @@ item_statistics(const GroupNorm norm) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) standardize(const GroupNorm norm) {
+extern "C" __global__ void __launch_bounds__(THREADS) standardize(const Args norm) {
   const Strip strip(norm);
   if (strip.pixels.end <= strip.pixels.begin) return;
   const float* statistics = norm.moments_of(strip.item.first_chunk);

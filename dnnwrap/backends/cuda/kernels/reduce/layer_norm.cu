@@ -10,7 +10,7 @@ constexpr int STEP = LANES * VECTOR;
 
 using Values = float[VECTOR];
 
-struct LayerNorm {
+struct Args {
   const T* x;
   T* y;
   Pixels pixels;
@@ -57,7 +57,7 @@ struct Share {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) layer_norm(const LayerNorm norm) {
+extern "C" __global__ void __launch_bounds__(THREADS) layer_norm(const Args norm) {
   const i64 pixel = thread_index() / LANES;
   // Threads past the end have no channels, but still take part in their warp's sums.
   const i64 channels = pixel < norm.pixels.count ? norm.channels : 0;

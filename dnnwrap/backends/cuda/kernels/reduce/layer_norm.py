@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.ir.ops import LayerNorm
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -21,27 +21,27 @@ def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, OpTask) or not isinstance(task.op, LayerNorm):
         return []
-    vector = struct.widest_vector(task.shape.channels, task.dtype)
+    vector = args.widest_vector(task.shape.channels, task.dtype)
     vectors = task.shape.channels // vector
     lanes = min(1 << (vectors.bit_length() - 1), _WARP)
-    macros = struct.epilogue_macros(task.dtype, task.epilogue)
+    macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"VECTOR": vector, "LANES": lanes}
-    macros["KEPT"] = min(struct.ceil_div(vectors, lanes), _MOST_KEPT)
+    macros["KEPT"] = min(args.ceil_div(vectors, lanes), _MOST_KEPT)
     kernel = Kernel.of(_SOURCE, "layer_norm", macros)
     return [Offer("layer_norm", [Pass(kernel, partial(_bind, task, task.op.eps, lanes))])]
 
 
-def _bind(task: OpTask, eps: float, lanes: int, function: Any, places: TensorArgs) -> Launch:
-    [by_role] = places
+def _bind(task: OpTask, eps: float, lanes: int, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role] = tensors
     fields = (
-        struct.pointer(by_role, "x"),
-        struct.pointer(by_role, "y"),
-        struct.pixels(task.shape),
+        args.pointer(by_role, "x"),
+        args.pointer(by_role, "y"),
+        args.pixels(task.shape),
         task.shape.channels,
-        struct.pointer(by_role, "scale"),
-        struct.pointer(by_role, "shift"),
+        args.pointer(by_role, "scale"),
+        args.pointer(by_role, "shift"),
         eps,
-        struct.epilogue(by_role),
+        args.epilogue(by_role),
     )
-    blocks = struct.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS)
-    return struct.launcher(function, blocks, _THREADS, fields)
+    blocks = args.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS)
+    return args.launcher(function, blocks, _THREADS, fields)

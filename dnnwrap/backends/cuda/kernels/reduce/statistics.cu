@@ -7,7 +7,7 @@
 constexpr int THREADS = 256, WALKERS = THREADS / LANES, WIDTH = LANES * VECTOR;
 constexpr int IN_FLIGHT = 8;  // loads that a thread adds in float32, before it goes on in float64
 
-struct Statistics {
+struct Args {
   const T* x;
   float* results[2];  // the sums, and those of the squares
   double* partial;    // (2, channel, slice)
@@ -15,10 +15,10 @@ struct Statistics {
   Divisor slices;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) sum_slices(const Statistics task) {
+extern "C" __global__ void __launch_bounds__(THREADS) sum_slices(const Args task) {
   __shared__ double shares[WALKERS][2 * WIDTH];
   i64 tile = blockIdx.x;
-  const i64 slice = task.slices.split(tile), step = task.slices.value * WALKERS;
+  const i64 slice = task.slices.divmod(tile), step = task.slices.value * WALKERS;
   const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
   const i64 channel = tile * WIDTH + lane * VECTOR;
 
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_slices(const Statistic
 }
 
 // A warp takes one result.
-extern "C" __global__ void __launch_bounds__(THREADS) add_slices(const Statistics task) {
+extern "C" __global__ void __launch_bounds__(THREADS) add_slices(const Args task) {
   const i64 result = thread_index() / 32;
   if (result >= 2 * task.channels) return;
   double total = 0;

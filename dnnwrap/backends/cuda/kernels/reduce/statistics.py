@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
@@ -15,7 +15,7 @@ from dnnwrap.lowering.tasks import Problem, StatisticsTask
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _WARP = 256, 32
 _LINE_BYTES = 128  # that a block reads of each pixel
-_PIXELS_A_THREAD = 32  # with fewer, a second launch costs more than the slices save
+_PIXELS_PER_THREAD = 32  # with fewer, a second launch costs more than the slices save
 _MOST_BLOCKS = 1024
 
 
@@ -24,16 +24,16 @@ def offers(problem: Problem) -> list[Offer]:
     if len(problem) > 1 or not isinstance(task, StatisticsTask):
         return []
     pixels, channels = math.prod(task.shape[:3]), task.shape.channels
-    vector = struct.widest_vector(channels, task.dtype)
+    vector = args.widest_vector(channels, task.dtype)
     enough = 1 << (channels // vector - 1).bit_length()
     lanes = min(enough, _LINE_BYTES // (vector * task.dtype.itemsize))
-    tiles = struct.ceil_div(channels, lanes * vector)
-    macros: struct.Macros = {"T": task.dtype.name, "VECTOR": vector, "LANES": lanes}
+    tiles = args.ceil_div(channels, lanes * vector)
+    macros: args.Macros = {"T": task.dtype.name, "VECTOR": vector, "LANES": lanes}
 
     def offer(engine: str, slices: int, priority: Priority) -> Offer:
         blocks = {"sum_slices": tiles * slices}
         if slices > 1:
-            blocks["add_slices"] = struct.ceil_div(2 * channels * _WARP, _THREADS)
+            blocks["add_slices"] = args.ceil_div(2 * channels * _WARP, _THREADS)
         passes = [
             Pass(Kernel.of(_SOURCE, name, macros), partial(_bind, task, slices, count))
             for name, count in blocks.items()
@@ -41,19 +41,19 @@ def offers(problem: Problem) -> list[Offer]:
         workspace = 2 * channels * slices * dtypes.FLOAT64.itemsize * (slices > 1)
         return Offer(engine, passes, priority, workspace)
 
-    wanted = struct.ceil_div(pixels, _THREADS // lanes * _PIXELS_A_THREAD)
+    wanted = args.ceil_div(pixels, _THREADS // lanes * _PIXELS_PER_THREAD)
     return [
-        offer("statistics", min(wanted, struct.ceil_div(_MOST_BLOCKS, tiles)), Priority.NORMAL),
+        offer("statistics", min(wanted, args.ceil_div(_MOST_BLOCKS, tiles)), Priority.NORMAL),
         offer("statistics in one slice", 1, Priority.LAST_RESORT),
     ]
 
 
 def _bind(
-    task: StatisticsTask, slices: int, blocks: int, function: Any, places: TensorArgs
+    task: StatisticsTask, slices: int, blocks: int, function: Any, tensors: TensorArgs
 ) -> Launch:
     fields = (
-        [struct.pointer(places[0], role) for role in ("x", "y", "squares", "workspace")],
+        [args.pointer(tensors[0], role) for role in ("x", "y", "squares", "workspace")],
         (math.prod(task.shape[:3]), task.shape.channels),
-        struct.divisor(slices),
+        args.divisor(slices),
     )
-    return struct.launcher(function, blocks, _THREADS, fields)
+    return args.launcher(function, blocks, _THREADS, fields)

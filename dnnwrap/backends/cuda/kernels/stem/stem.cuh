@@ -3,7 +3,7 @@
 // stem's channels for 16 pixels, which is cheaper than reading them from memory.
 // Macros: T, STEM_ROWS, STEM_COLUMNS, STEM_BIAS.
 #include "../include/common.cuh"
-#include "../include/round.cuh"
+#include "../include/segment_table.cuh"
 
 constexpr int TAPS = STEM_ROWS * STEM_COLUMNS;
 constexpr int PATCH = 16;
@@ -51,7 +51,7 @@ struct Stem {
     return weight_value(channel, k) | weight_value(channel, k + 1) << 16;
   }
 
-  // A lane's operand for `multiply`, such that it gets channels `pair` and the next of its own N.
+  // A lane's operand for `mma`, such that it gets channels `pair` and the next of its own N.
   // Those follow each other through the four lanes of a pixel, from `first`.
   template <int N>
   DEVICE void load_weights(int first, int pair, unsigned (&words)[2]) const {
@@ -75,7 +75,7 @@ struct Patches {
     halves[1][index] = {words[4], words[5], words[6], words[7]};
   }
 
-  // What this lane names to `load_matrices`, for the 16 patches from `first`.
+  // What this lane names to `ldmatrix`, for the 16 patches from `first`.
   DEVICE const void* row(int first) const {
     return &halves[threadIdx.x % 32 / 16][first + threadIdx.x % 16];
   }

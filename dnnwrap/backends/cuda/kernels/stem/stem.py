@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels import output
+from dnnwrap.backends.cuda.kernels import args, output
 from dnnwrap.base import dtypes
 from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering.protocols import TensorArgs
@@ -28,7 +27,7 @@ def is_stem(task: Task) -> bool:
     )
 
 
-def macros(task: ConvTask) -> struct.Macros:
+def macros(task: ConvTask) -> args.Macros:
     return {
         "T": task.dtype.name,
         "STEM_ROWS": task.conv.rows.size,
@@ -37,48 +36,48 @@ def macros(task: ConvTask) -> struct.Macros:
     }
 
 
-def fields(task: ConvTask, places: TensorArgs) -> struct.Field:
+def fields(task: ConvTask, tensors: TensorArgs) -> args.Field:
     return (
-        [struct.pointer(places[0], role) for role in ("x", "weight", "bias")],
-        struct.windows(task.conv, task.shape),
+        [args.pointer(tensors[0], role) for role in ("x", "weight", "bias")],
+        args.windows(task.conv, task.shape),
         task.conv.output_shape(task.shape)[1:],
     )
 
 
 class Reading(NamedTuple):
     stem: ConvTask
-    gaps: GapTask | None
+    halo: GapTask | None
     reader: ConvTask
 
-    def macros(self) -> struct.Macros:
+    def macros(self) -> args.Macros:
         return macros(self.stem) | {
-            "GAPS": self.gaps is not None,
-            "STEM_ACTIVATION": struct.activation(self.stem.epilogue, for_halves=True),
+            "HALO": self.halo is not None,
+            "STEM_ACTIVATION": args.activation(self.stem.epilogue, for_halves=True),
             "STEM_RELU": self.stem.epilogue.activation == "relu",
             "KERNEL_ROWS": self.reader.conv.rows.size,
             "KERNEL_COLUMNS": self.reader.conv.columns.size,
         }
 
-    def fields(self, places: TensorArgs) -> struct.Field:
-        conv, gaps = self.reader.conv, self.gaps
-        rule, unit = (gaps.rule, gaps.unit) if gaps else (LengthRule(), conv.rows.stride)
+    def fields(self, tensors: TensorArgs) -> args.Field:
+        conv, halo = self.reader.conv, self.halo
+        rule, unit = (halo.rule, halo.unit) if halo else (LengthRule(), conv.rows.stride)
         return (
-            fields(self.stem, places),
-            struct.windows(conv, self.reader.shape),
-            struct.pixels(conv.output_shape(self.reader.shape)),
-            struct.pointer(places[1], "table"),
+            fields(self.stem, tensors),
+            args.windows(conv, self.reader.shape),
+            args.pixels(conv.output_shape(self.reader.shape)),
+            args.pointer(tensors[1], "table"),
             (rule.offset, rule.stride, unit),
-            struct.divisor(unit // conv.rows.stride),
+            args.divisor(unit // conv.rows.stride),
         )
 
 
 def reading(problem: Problem) -> Reading | None:
     match problem:
         case (ConvTask() as stem, ConvTask() as reader):
-            gaps = None
-        case (ConvTask() as stem, GapTask(value=0) as gaps, ConvTask() as reader):
+            halo = None
+        case (ConvTask() as stem, GapTask(value=0) as halo, ConvTask() as reader):
             pass
         case _:
             return None
     is_fit = is_stem(stem) and stem.epilogue.activation in _KEEP_ZERO
-    return Reading(stem, gaps, reader) if is_fit and output.has_32_bit_positions(reader) else None
+    return Reading(stem, halo, reader) if is_fit and output.has_32_bit_positions(reader) else None

@@ -11,7 +11,7 @@
 constexpr int THREADS = WARPS * 32;
 constexpr int PAIRS = VECTOR / 2;
 
-struct StemDepthwise {
+struct Args {
   StemReader reader;
   const T* weight;
   Divisor channel_tiles;
@@ -20,20 +20,21 @@ struct StemDepthwise {
 
 // At most 128 registers, so that one block can gather while another multiplies.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-stem_depthwise(const StemDepthwise conv, const Round round) {
+stem_depthwise(const Args conv, const SegmentTable header) {
   auto* patches = reinterpret_cast<Patches<PIXELS>*>(dynamic_shared());  // for each tap
   const Stem& stem = conv.reader.stem;
   i64 tile = blockIdx.x;
-  const int warp_channel = (conv.channel_tiles.split(tile) * WARPS + threadIdx.x / 32) * 4 * VECTOR;
-  const i64 first_pixel = tile * PIXELS, used = conv.output.used_pixels(round);
+  const int warp_channel =
+      (conv.channel_tiles.divmod(tile) * WARPS + threadIdx.x / 32) * 4 * VECTOR;
+  const i64 first_pixel = tile * PIXELS, used = conv.output.used_pixels(header);
   if (first_pixel >= used) return;
 
   constexpr int LANES = THREADS % PIXELS ? THREADS : PIXELS;  // the rest share out the taps
   for (int i = threadIdx.x % LANES; i < PIXELS; i += LANES) {
-    const StemReader::Reach reach = conv.reader.reach(first_pixel + i, used);
+    const StemReader::ReceptiveField field = conv.reader.receptive_field(first_pixel + i, used);
 #pragma unroll 3
     for (int tap = threadIdx.x / LANES; tap < READER_TAPS; tap += THREADS / LANES) {
-      patches[tap].gather(i, stem, conv.reader.spot(reach, tap));
+      patches[tap].gather(i, stem, conv.reader.spot(field, tap));
     }
   }
 
@@ -53,28 +54,28 @@ stem_depthwise(const StemDepthwise conv, const Round round) {
   const int count = min(i64(PIXELS), used - first_pixel);
 #pragma unroll 1
   for (int band = 0; band < count; band += 16) {
-    float sums[2][1][VECTOR] = {};
+    float acc[2][1][VECTOR] = {};
 #pragma unroll
     for (int tap = 0; tap < READER_TAPS; ++tap) {
       unsigned patch[4];
-      load_matrices(patches[tap].row(band), patch);
+      ldmatrix(patches[tap].row(band), patch);
 #pragma unroll
       for (int pair = 0; pair < PAIRS; ++pair) {
         float values[4] = {};
-        multiply(values, patch, stem_weights[pair], AS<T>);
+        mma(values, patch, stem_weights[pair], AS<T>);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int v = 2 * pair + i % 2, at = v * READER_TAPS + tap;
           const float value = activation::STEM_ACTIVATION(values[i]);
-          sums[i / 2][0][v] = fmaf(value, weights[at / VECTOR][at % VECTOR], sums[i / 2][0][v]);
+          acc[i / 2][0][v] = fmaf(value, weights[at / VECTOR][at % VECTOR], acc[i / 2][0][v]);
         }
       }
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const i64 pixel = first_pixel + band + half * 8 + threadIdx.x % 32 / 4;
-      const Output::Target to = conv.output.target(round, pixel, used);
-      if (to.start) conv.output.write(round, to, channel, sums[half]);
+      const Output::Target to = conv.output.target(header, pixel, used);
+      if (to.start) conv.output.write(header, to, channel, acc[half]);
     }
   }
 }

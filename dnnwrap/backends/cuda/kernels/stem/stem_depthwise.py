@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels import args
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.stem import stem
@@ -16,7 +16,7 @@ from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_MOST_WEIGHTS = 72  # that a thread can keep in registers beside its sums
+_MOST_WEIGHTS = 72  # that a thread can keep in registers beside its accumulators
 
 
 class _Knobs(NamedTuple):
@@ -25,17 +25,21 @@ class _Knobs(NamedTuple):
     vector: int
 
 
-_VALUES = {"pixels": (16, 32, 64, 128, 256), "warps": (1, 2, 4, 8, 16), "vector": (2, 4, 8)}
+_TABLE = {
+    "pixels": Knob("pixels", (16, 32, 64, 128, 256)),
+    "warps": Knob("warps", (1, 2, 4, 8, 16)),
+    "vector": Knob("vector", (2, 4, 8)),
+}
 
 
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     if not (found := stem.reading(problem)):
         return
     conv, out = found.reader.conv, Output.of(found.reader)
-    vectors = [each for each in _VALUES["vector"] if _suits(found, each)]
+    vectors = [each for each in _TABLE["vector"].values if _suits(found, each)]
     for vector in vectors[-2:]:
-        needed = struct.ceil_div(conv.out_channels, 4 * vector)
-        warps = next(each for each in _VALUES["warps"] if each >= min(needed, 8))
+        needed = args.ceil_div(conv.out_channels, 4 * vector)
+        warps = next(each for each in _TABLE["warps"].values if each >= min(needed, 8))
         is_large = out.pixels >= 256 * gpu.multiprocessors and conv.fan_in <= 9
         yield _Knobs(256 if is_large else 32, warps, vector)
 
@@ -60,14 +64,14 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _bind(
-    found: stem.Reading, knobs: _Knobs, shared_bytes: int, function: Any, places: TensorArgs
+    found: stem.Reading, knobs: _Knobs, shared_bytes: int, function: Any, tensors: TensorArgs
 ) -> Launch:
     out = Output.of(found.reader)
-    across = struct.ceil_div(out.shape.channels, knobs.warps * 4 * knobs.vector)
-    weight = struct.pointer(places[-1], "weight")
-    fields = found.fields(places), weight, struct.divisor(across), out.fields(places)
-    blocks = struct.ceil_div(out.pixels, knobs.pixels) * across
-    return struct.launcher(function, blocks, knobs.warps * 32, fields, shared_bytes=shared_bytes)
+    across = args.ceil_div(out.shape.channels, knobs.warps * 4 * knobs.vector)
+    weight = args.pointer(tensors[-1], "weight")
+    fields = found.fields(tensors), weight, args.divisor(across), out.fields(tensors)
+    blocks = args.ceil_div(out.pixels, knobs.pixels) * across
+    return args.launcher(function, blocks, knobs.warps * 32, fields, shared_bytes=shared_bytes)
 
 
-FAMILY = Family("stem_depthwise", _Knobs, _VALUES, _usual, _build)
+FAMILY = Family("stem_depthwise", _Knobs, _TABLE, _usual, _build)

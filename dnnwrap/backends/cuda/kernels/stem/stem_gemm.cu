@@ -1,29 +1,30 @@
 // A stem inside the dense convolution that reads it, on sm_90.
 //
-// Each step makes DEPTH of the stem's channels under one tap with a narrow product, and feeds
-// them to the main one from registers, so only weights pass through the ring. The narrow product
+// Each step makes BLOCK_K of the stem's channels under one tap with a narrow wgmma, and feeds
+// them to the main one from registers, so only weights pass through the ring. The narrow wgmma
 // runs a step ahead: its results are activated and rounded while the tensor cores are busy.
-// Macros: STEM_CHANNELS (a multiple of 2 DEPTH), and the reader's and the pipeline's.
+// Macros: STEM_CHANNELS (a multiple of 2 BLOCK_K), and the reader's and the pipeline's.
 #include "../include/pipeline.cuh"
 #include "stem_reader.cuh"
 
-constexpr int STEPS_A_TAP = STEM_CHANNELS / DEPTH;
+constexpr int STEPS_PER_TAP = STEM_CHANNELS / BLOCK_K;
 constexpr int PRODUCER_REGISTERS = 24;
 using Stages = Ring<WEIGHT_BYTES>;
-static_assert(TEAMS == 1 && TILE_PIXELS == 64 * WARPGROUPS && PARTS == 1 && STEPS_A_TAP % 2 == 0);
+static_assert(PINGPONG_GROUPS == 1 && BLOCK_M == 64 * WARPGROUPS && SPLIT_K == 1 &&
+              STEPS_PER_TAP % 2 == 0);
 
-struct StemGemm {
-  Jobs jobs;
+struct Args {
+  TileScheduler scheduler;
   StemReader reader;
 };
 
-// The stem's weights for step s are slice s % SLICES of the DEPTH rows from this one.
-DEVICE int first_row_of(int step) { return step / SLICES * DEPTH; }
+// The stem's weights for step s are slice s % SLICES of the BLOCK_K rows from this one.
+DEVICE int first_row_of(int step) { return step / SLICES * BLOCK_K; }
 
 DEVICE void lay_out_weights(const Stem& stem, char* matrix) {
   for (int i = threadIdx.x; i < STEM_CHANNELS * 2; i += THREADS) {
-    const int channel = i / 2, k = i % 2 * 8, step = channel / DEPTH;
-    const int row = first_row_of(step) + channel % DEPTH, byte = (step % SLICES * PATCH + k) * 2;
+    const int channel = i / 2, k = i % 2 * 8, step = channel / BLOCK_K;
+    const int row = first_row_of(step) + channel % BLOCK_K, byte = (step % SLICES * PATCH + k) * 2;
     *reinterpret_cast<uint4*>(matrix + row * ROW_BYTES + (byte ^ row % 8 * 16)) = {
         stem.weight_pair(channel, k), stem.weight_pair(channel, k + 2),
         stem.weight_pair(channel, k + 4), stem.weight_pair(channel, k + 6)};
@@ -31,88 +32,87 @@ DEVICE void lay_out_weights(const Stem& stem, char* matrix) {
 }
 
 // A lane's values of its warp's 16 patches under a tap.
-DEVICE void gather(const StemReader& reader, const StemReader::Reach (&reaches)[2], int tap,
+DEVICE void gather(const StemReader& reader, const StemReader::ReceptiveField (&fields)[2], int tap,
                    unsigned (&values)[8]) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int k = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    values[i] = reader.stem.patch_value(reader.spot(reaches[i / 2 % 2], tap), k);
+    values[i] = reader.stem.patch_value(reader.spot(fields[i / 2 % 2], tap), k);
   }
 }
 
-// Apart from `gather`: if a product's operand is written while any product may be reading it, the
-// assembler makes every product wait for the one before.
+// Apart from `gather`: if a wgmma's operand is written while any wgmma may be reading it, the
+// assembler makes every wgmma wait for the one before.
 DEVICE void pair_up(unsigned (&values)[8], unsigned (&words)[4]) {
-  pin(values);
+  fence_operands(values);
 #pragma unroll
   for (int i = 0; i < 4; ++i) words[i] = values[2 * i] | values[2 * i + 1] << 16;
-  pin(words);
+  fence_operands(words);
 }
 
-// The sums of one product lie just as the next one wants its operand.
+// The accumulators of one wgmma lie just as the next one wants its operand.
 DEVICE void finish_stem(float (&values)[32], unsigned (&words)[16]) {
-  pin(values);
+  fence_operands(values);
 #pragma unroll
   for (int i = 0; i < 16; ++i) words[i] = stem_pair(values[2 * i], values[2 * i + 1]);
-  pin(words);
+  fence_operands(words);
 }
 
-DEVICE void consume(const StemGemm& conv, const Round& round, Stages& ring) {
-  const Output& output = conv.jobs.output;
-  const i64 used = output.used_pixels(round);
-  const Matrix stem_weights(ring.spare());
-  conv.jobs.for_each(used, [&](const Job& job) {
+DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) {
+  const Output& output = conv.scheduler.output;
+  const i64 used = output.used_pixels(header);
+  const MatrixDescriptor stem_weights(ring.spare());
+  conv.scheduler.for_each(used, [&](const WorkTile& work) {
     const int row = (threadIdx.x - 128) / 32 * 16;
-    const i64 own = job.first_pixel + row + threadIdx.x % 32 / 4;
-    const StemReader::Reach reaches[2] = {conv.reader.reach(own, used),
-                                          conv.reader.reach(own + 8, used)};
-    float sums[TILE_CHANNELS / 2], stem_values[32];
+    const i64 own = work.first_pixel + row + threadIdx.x % 32 / 4;
+    const StemReader::ReceptiveField fields[2] = {conv.reader.receptive_field(own, used),
+                                                  conv.reader.receptive_field(own + 8, used)};
+    float acc[BLOCK_N / 2], stem_values[32];
     unsigned gathered[8], patches[4], operands[2][16];
 
-    gather(conv.reader, reaches, 0, gathered);
-    output.start_tile<SPANS>(job.first_channel, sums);
+    gather(conv.reader, fields, 0, gathered);
+    output.start_tile<SPANS>(work.first_channel, acc);
     pair_up(gathered, patches);
-    begin_products();
-    start_narrow_product(stem_values, patches, stem_weights.slice(0, 0));
-    commit_products();
-    wait_for_products<0>();
+    wgmma_fence();
+    wgmma_n64(stem_values, patches, stem_weights.slice(0, 0));
+    wgmma_commit();
+    wgmma_wait<0>();
     finish_stem(stem_values, operands[0]);
 
 #pragma unroll 1
     for (int tap = 0; tap < READER_TAPS; ++tap) {
 #pragma unroll
-      for (int step = 0; step < STEPS_A_TAP; ++step, ++ring.count) {
-        const int next = (step + 1) % STEPS_A_TAP;
-        const Matrix weights(ring.stage());
+      for (int step = 0; step < STEPS_PER_TAP; ++step, ++ring.count) {
+        const int next = (step + 1) % STEPS_PER_TAP;
+        const MatrixDescriptor weights(ring.stage());
         ring.wait_until_full();
-        pin(sums);
-        begin_products();
-        start_narrow_product(stem_values, patches,
-                             stem_weights.slice(first_row_of(next), next % SLICES));
-        commit_products();
+        fence_operands(acc);
+        wgmma_fence();
+        wgmma_n64(stem_values, patches, stem_weights.slice(first_row_of(next), next % SLICES));
+        wgmma_commit();
 #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
-          start_product(sums, operands[step % 2] + 4 * slice, weights.slice(0, slice));
+          wgmma(acc, operands[step % 2] + 4 * slice, weights.slice(0, slice));
         }
-        commit_products();
-        // After the last tap, the narrow product runs once more on the same patches, for nothing.
-        const bool is_due = step == STEPS_A_TAP - 2;
-        if (is_due) gather(conv.reader, reaches, min(tap + 1, READER_TAPS - 1), gathered);
-        wait_for_products<1>();
+        wgmma_commit();
+        // After the last tap, the narrow wgmma runs once more on the same patches, for nothing.
+        const bool is_due = step == STEPS_PER_TAP - 2;
+        if (is_due) gather(conv.reader, fields, min(tap + 1, READER_TAPS - 1), gathered);
+        wgmma_wait<1>();
         if (tap || step) ring.release_previous();
         finish_stem(stem_values, operands[next % 2]);
         if (is_due) pair_up(gathered, patches);
       }
     }
-    wait_for_products<0>();
+    wgmma_wait<0>();
     ring.release_previous();
-    pin(sums);
-    write_sums(output, round, used, job, row, sums);
+    fence_operands(acc);
+    write_acc(output, header, used, work, row, acc);
   });
 }
 
 extern "C" __global__ void PIPELINED
-stem_gemm(const __grid_constant__ StemGemm conv, const __grid_constant__ Round round,
+stem_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
           const __grid_constant__ TensorMap weights) {
   if (threadIdx.x == 32) prefetch(weights);
   Stages ring;
@@ -121,10 +121,10 @@ stem_gemm(const __grid_constant__ StemGemm conv, const __grid_constant__ Round r
   if (warpgroup() == 0) {
     become_producer<PRODUCER_REGISTERS>();
     if (threadIdx.x > 0) return;
-    conv.jobs.for_each(conv.jobs.output.used_pixels(round),
-                       [&](const Job& job) { ring.fill_with_weights(weights, job); });
+    conv.scheduler.for_each(conv.scheduler.output.used_pixels(header),
+                            [&](const WorkTile& work) { ring.fill_with_weights(weights, work); });
   } else {
     become_consumer<PRODUCER_REGISTERS>();
-    consume(conv, round, ring);
+    consume(conv, header, ring);
   }
 }

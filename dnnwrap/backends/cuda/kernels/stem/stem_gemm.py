@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels import pipeline
-from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels import args, pipeline
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
@@ -20,16 +19,20 @@ from dnnwrap.lowering.tasks import Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_STEM_CHANNELS = 1024  # each 64 of them are unrolled
-_CHANNELS_A_MATRIX = 256  # of the stem's weights, in DEPTH rows of shared memory
+_CHANNELS_PER_MATRIX = 256  # of the stem's weights, in BLOCK_K rows of shared memory
 
 
 class _Knobs(NamedTuple):
-    channels: int  # of a tile
+    block_n: int  # channels of a tile
     warpgroups: int  # each with 64 pixels of it
     stages: int = 2
 
 
-_VALUES = {"channels": pipeline.CHANNELS, "warpgroups": (1, 2), "stages": pipeline.STAGES}
+_TABLE = {
+    "channels": Knob("block_n", pipeline.BLOCK_N),
+    "warpgroups": Knob("warpgroups", (1, 2)),
+    "stages": Knob("stages", pipeline.STAGES),
+}
 
 
 def _reading(problem: Problem, gpu: DeviceFacts) -> stem.Reading | None:
@@ -37,13 +40,13 @@ def _reading(problem: Problem, gpu: DeviceFacts) -> stem.Reading | None:
     if not found or not pipeline.suits(found.reader, gpu) or found.reader.conv.groups > 1:
         return None
     channels = found.reader.conv.in_channels
-    return None if channels % (2 * pipeline.DEPTH) or channels > _MOST_STEM_CHANNELS else found
+    return None if channels % (2 * pipeline.BLOCK_K) or channels > _MOST_STEM_CHANNELS else found
 
 
 def _pipeline(found: stem.Reading, knobs: _Knobs) -> Pipeline:
-    matrices = struct.ceil_div(found.reader.conv.in_channels, _CHANNELS_A_MATRIX)
-    spare = matrices * pipeline.DEPTH * pipeline.ROW_BYTES
-    tile = 64 * knobs.warpgroups, knobs.channels
+    matrices = args.ceil_div(found.reader.conv.in_channels, _CHANNELS_PER_MATRIX)
+    spare = matrices * pipeline.BLOCK_K * pipeline.ROW_BYTES
+    tile = 64 * knobs.warpgroups, knobs.block_n
     return Pipeline(*tile, knobs.warpgroups, knobs.stages, spare_bytes=spare)
 
 
@@ -61,19 +64,19 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     found = _reading(problem, gpu)
-    if not found or not (frame := _pipeline(found, knobs)).fits(gpu):
+    if not found or not (pipe := _pipeline(found, knobs)).fits(gpu):
         return None
-    macros = Output.of(found.reader).macros() | found.macros() | frame.macros(found.stem.dtype)
+    macros = Output.of(found.reader).macros() | found.macros() | pipe.macros(found.stem.dtype)
     macros["STEM_CHANNELS"] = found.reader.conv.in_channels
     kernel = Kernel.of(_SOURCE, "stem_gemm", macros, is_specific=True)
-    return [Pass(kernel, partial(_bind, found, frame, gpu))], 0
+    return [Pass(kernel, partial(_bind, found, pipe, gpu))], 0
 
 
 def _bind(
-    found: stem.Reading, frame: Pipeline, gpu: DeviceFacts, function: Any, places: TensorArgs
+    found: stem.Reading, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
 ) -> Launch:
-    out, fields, weight = Output.of(found.reader), found.fields(places), places[-1]["weight"]
-    return frame.launcher(function, gpu, found.reader, out, fields, places, weight)
+    out, fields, weight = Output.of(found.reader), found.fields(tensors), tensors[-1]["weight"]
+    return pipe.launcher(function, gpu, found.reader, out, fields, tensors, weight)
 
 
-FAMILY = Family("stem_gemm", _Knobs, _VALUES, _usual, _build)
+FAMILY = Family("stem_gemm", _Knobs, _TABLE, _usual, _build)

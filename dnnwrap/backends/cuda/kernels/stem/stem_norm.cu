@@ -12,7 +12,7 @@
 constexpr int THREADS = WARPS * 32;
 constexpr int OCTETS = SPANS * SPAN / 8, WARP_CHANNELS = SPANS * SPAN;
 
-struct StemNorm {
+struct Args {
   Stem stem;
   Items items;
   const float* scale;  // of a group norm, (item, 2, channel): its factors, then its terms
@@ -26,13 +26,13 @@ using Values = float[2][SPANS][RUN];  // a lane's share of two pixels
 
 DEVICE void convolve(const void* patch_row, const Weights& weights, Values& values) {
   unsigned patch[4];
-  load_matrices(patch_row, patch);
+  ldmatrix(patch_row, patch);
 #pragma unroll
   for (int octet = 0; octet < OCTETS; ++octet) {
-    float sums[4] = {};
-    multiply(sums, patch, weights[octet], AS<T>);
+    float acc[4] = {};
+    mma(acc, patch, weights[octet], AS<T>);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i / 2][octet / 4][octet % 4 * 2 + i % 2] = sums[i];
+    for (int i = 0; i < 4; ++i) values[i / 2][octet / 4][octet % 4 * 2 + i % 2] = acc[i];
   }
 }
 
@@ -70,14 +70,14 @@ DEVICE Affine standardizing(const Moments (&of_warps)[WARPS][CHUNK], int pixel, 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-stem_norm(const StemNorm norm, const Round round) {
+stem_norm(const Args norm, const SegmentTable header) {
   __shared__ Patches<CHUNK> patches;
   __shared__ Moments moments[LAYER_NORM ? WARPS : 1][CHUNK];
   __shared__ Affine of_pixels[CHUNK];
 
   const Item item = norm.items.last_from(blockIdx.x);
   const Span chunk = item.share(blockIdx.x);
-  const i64 end = min(chunk.end, norm.output.used_pixels(round));
+  const i64 end = min(chunk.end, norm.output.used_pixels(header));
   if (end <= chunk.begin) return;
   const int count = end - chunk.begin, warp = threadIdx.x / 32, own = threadIdx.x % 32 / 4;
   for (int i = threadIdx.x; i < CHUNK; i += THREADS) {
@@ -129,8 +129,8 @@ stem_norm(const StemNorm norm, const Round round) {
         if (LAYER_NORM) value = fmaf(value, of_pixels[pixel].factor, of_pixels[pixel].term);
         value = fmaf(value, scale[i / RUN][i % RUN], shift[i / RUN][i % RUN]);
       }
-      const Output::Target to = norm.output.target(round, chunk.begin + pixel, end);
-      norm.output.write(round, to, channel, values[half]);
+      const Output::Target to = norm.output.target(header, chunk.begin + pixel, end);
+      norm.output.write(header, to, channel, values[half]);
     }
   }
 }

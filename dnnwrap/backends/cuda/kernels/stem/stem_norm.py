@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels.family import Built, Family
+from dnnwrap.backends.cuda.kernels import args
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import SPAN, Output
 from dnnwrap.backends.cuda.kernels.stem import stem
@@ -29,7 +29,10 @@ class _Knobs(NamedTuple):
     spans: int  # of a warp
 
 
-_VALUES = {"pixels": (32, 64, 128, 256, 512), "spans": (1, 2)}
+_TABLE = {
+    "pixels": Knob("pixels", (32, 64, 128, 256, 512)),
+    "spans": Knob("spans", (1, 2)),
+}
 
 
 class _Fused(NamedTuple):
@@ -47,17 +50,17 @@ class _Fused(NamedTuple):
         items = self.norm.most_items if isinstance(self.norm, GroupNormTask) else None
         return math.prod(self.norm.shape[:3]) // pixels + (items or self.norm.shape.batch)
 
-    def macros(self, pixels: int) -> struct.Macros:
+    def macros(self, pixels: int) -> args.Macros:
         is_packed = isinstance(self.norm, GroupNormTask) and self.norm.rule
         return stem.macros(self.conv) | {
-            "ITEMS": "ROUND" if is_packed else "BATCH",
+            "ITEMS": "RAGGED" if is_packed else "BATCH",
             "CHUNK": pixels,
         }
 
-    def fields(self, places: TensorArgs) -> struct.Field:
+    def fields(self, tensors: TensorArgs) -> args.Field:
         norm = self.norm
         spacing = (norm.rule, norm.unit) if isinstance(norm, GroupNormTask) else (None, 0)
-        return stem.fields(self.conv, places), struct.items(places[1], norm.shape, *spacing)
+        return stem.fields(self.conv, tensors), args.items(tensors[1], norm.shape, *spacing)
 
 
 def _fused(problem: Problem) -> _Fused | None:
@@ -108,22 +111,22 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     return [*passes, main], affine_bytes + chunks * size * (size + 1) // 2 * 8
 
 
-def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, places: TensorArgs) -> Launch:
+def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, tensors: TensorArgs) -> Launch:
     scale = "scale" if isinstance(found.norm, OpTask) else "workspace"
-    tables = [struct.pointer(places[1], role) for role in (scale, "shift")]
-    # Only the convolution has the round's table where the norm is of single pixels.
-    out = found.output.fields([{**places[0], **places[1]}])
-    fields = found.fields(places), tables, found.eps, out
-    return struct.launcher(function, found.chunks(knobs.pixels), warps * 32, fields)
+    tables = [args.pointer(tensors[1], role) for role in (scale, "shift")]
+    # Only the convolution has the micro-batch's table where the norm is of single pixels.
+    out = found.output.fields([{**tensors[0], **tensors[1]}])
+    fields = found.fields(tensors), tables, found.eps, out
+    return args.launcher(function, found.chunks(knobs.pixels), warps * 32, fields)
 
 
 def _bind_statistics(
-    found: _Fused, norm: GroupNormTask, blocks: int, function: Any, places: TensorArgs
+    found: _Fused, norm: GroupNormTask, blocks: int, function: Any, tensors: TensorArgs
 ) -> Launch:
-    tables = [struct.pointer(places[1], role) for role in ("scale", "shift", "workspace")]
+    tables = [args.pointer(tensors[1], role) for role in ("scale", "shift", "workspace")]
     sizes = norm.most_items, norm.op.channels // norm.op.groups
-    fields = found.fields(places), tables, sizes, found.eps
-    return struct.launcher(function, blocks, _STATISTICS_THREADS, fields)
+    fields = found.fields(tensors), tables, sizes, found.eps
+    return args.launcher(function, blocks, _STATISTICS_THREADS, fields)
 
 
-FAMILY = Family("stem_norm", _Knobs, _VALUES, _usual, _build)
+FAMILY = Family("stem_norm", _Knobs, _TABLE, _usual, _build)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import arguments as struct
-from dnnwrap.backends.cuda.kernels import pipeline
+from dnnwrap.backends.cuda.kernels import args, pipeline
 from dnnwrap.backends.cuda.kernels.conv import separable
 from dnnwrap.backends.cuda.kernels.conv.separable import Knobs
 from dnnwrap.backends.cuda.kernels.family import Built, Family
@@ -21,7 +20,7 @@ from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import ConvTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_MOST_TAPS = 9  # whose patches a thread can keep in registers beside its sums
+_MOST_TAPS = 9  # whose patches a thread can keep in registers beside its accumulators
 _BARRIER_BYTES = 32
 
 
@@ -35,7 +34,7 @@ class _Separable(NamedTuple):
         diagonals = conv.groups // 16 * 9 * (conv.fan_in // 2 + 1) * 16
         weights = conv.groups * stem.PATCH_BYTES + diagonals
         spare = weights + conv.fan_in * pixels * stem.PATCH_BYTES + _BARRIER_BYTES
-        return Pipeline(pixels, knobs.channels, knobs.warpgroups, knobs.stages, spare_bytes=spare)
+        return Pipeline(pixels, knobs.block_n, knobs.warpgroups, knobs.stages, spare_bytes=spare)
 
 
 def _separable(problem: Problem, gpu: DeviceFacts) -> _Separable | None:
@@ -63,22 +62,22 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[Knobs]:
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
     found = _separable(problem, gpu)
-    if not found or not (frame := found.pipeline(knobs)).fits(gpu):
+    if not found or not (pipe := found.pipeline(knobs)).fits(gpu):
         return None
     depthwise, pointwise = found
-    macros = Output.of(pointwise).macros() | depthwise.macros() | frame.macros(pointwise.dtype)
+    macros = Output.of(pointwise).macros() | depthwise.macros() | pipe.macros(pointwise.dtype)
     macros |= separable.depthwise_macros(depthwise.reader)
     kernel = Kernel.of(_SOURCE, "stem_separable", macros, is_specific=True)
-    return [Pass(kernel, partial(_bind, found, frame, gpu))], 0
+    return [Pass(kernel, partial(_bind, found, pipe, gpu))], 0
 
 
 def _bind(
-    found: _Separable, frame: Pipeline, gpu: DeviceFacts, function: Any, places: TensorArgs
+    found: _Separable, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
 ) -> Launch:
     depthwise, pointwise = found
-    fields = depthwise.fields(places), [struct.pointer(places[-2], r) for r in ("weight", "bias")]
-    out, weight = Output.of(pointwise), places[-1]["weight"]
-    return frame.launcher(function, gpu, pointwise, out, fields, places, weight)
+    fields = depthwise.fields(tensors), [args.pointer(tensors[-2], r) for r in ("weight", "bias")]
+    out, weight = Output.of(pointwise), tensors[-1]["weight"]
+    return pipe.launcher(function, gpu, pointwise, out, fields, tensors, weight)
 
 
-FAMILY = Family("stem_separable", Knobs, separable.VALUES, _usual, _build)
+FAMILY = Family("stem_separable", Knobs, separable.TABLE, _usual, _build)

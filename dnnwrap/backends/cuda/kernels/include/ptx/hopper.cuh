@@ -1,5 +1,5 @@
-// Barriers, tensor copies and a warpgroup's matrix instructions, which only sm_90a has.
-// An instruction names each of its sums, so pipeline.py spells those lists out as macros.
+// mbarriers, TMA and wgmma, which only sm_90a has.
+// An instruction names each of its accumulators, so pipeline.py spells those lists out as macros.
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
@@ -11,7 +11,7 @@ DEVICE void prefetch(const TensorMap& map) {
 struct Barrier {
   u64 state;
 
-  DEVICE void start(int arrivals) {
+  DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                  "r"(arrivals));
   }
@@ -54,7 +54,7 @@ struct Barrier {
   }
 };
 
-// Lets the tensor cores and the copy engine see this thread's barriers and shared stores.
+// Lets the tensor cores and TMA see this thread's barriers and shared stores.
 DEVICE void publish_shared() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -72,8 +72,9 @@ template <int COUNT>
 DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // One tap of consecutive windows, from the window whose corner is (column, row, item).
-DEVICE void copy_windows(void* target, const TensorMap& map, Barrier& done, int channel, int column,
-                         int row, int item, unsigned short right, unsigned short down) {
+DEVICE void tma_load_im2col(void* target, const TensorMap& map, Barrier& done, int channel,
+                            int column, int row, int item, unsigned short right,
+                            unsigned short down) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(shared_address(target)),
@@ -83,7 +84,7 @@ DEVICE void copy_windows(void* target, const TensorMap& map, Barrier& done, int 
 }
 
 // The box at (first, 0, 0, 0, last).
-DEVICE void copy_box(void* target, const TensorMap& map, Barrier& done, int first, int last) {
+DEVICE void tma_load_tile(void* target, const TensorMap& map, Barrier& done, int first, int last) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %4, %4, %5}], [%2];" ::"r"(shared_address(target)),
@@ -91,8 +92,8 @@ DEVICE void copy_box(void* target, const TensorMap& map, Barrier& done, int firs
       : "memory");
 }
 
-// Starts a store of four values in a block of the cluster. Both places are named by this block's.
-DEVICE void send(int rank, void* target, Barrier& done, const float* values) {
+// Starts a store of four values in a block of the cluster. Both addresses are this block's.
+DEVICE void st_async(int rank, void* target, Barrier& done, const float* values) {
   asm volatile(
       "{ .reg .b32 target, done;\n"
       "  mapa.shared::cluster.u32 target, %1, %0; mapa.shared::cluster.u32 done, %2, %0;\n"
@@ -103,10 +104,10 @@ DEVICE void send(int rank, void* target, Barrier& done, const float* values) {
 }
 
 // Rows of 128 swizzled bytes in shared memory, from a multiple of 1024 bytes.
-struct Matrix {
+struct MatrixDescriptor {
   u64 descriptor;
 
-  DEVICE explicit Matrix(const void* start) {
+  DEVICE explicit MatrixDescriptor(const void* start) {
     constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(1024 / 16) << 32, UNUSED = 1 << 16;
     descriptor = SWIZZLE_128 | EIGHT_ROWS | UNUSED | (shared_address(start) & 0x3ffff) / 16;
   }
@@ -115,41 +116,41 @@ struct Matrix {
   DEVICE u64 slice(int row, int number) const { return descriptor + row * 8 + number * 2; }
 };
 
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int LEFT_RUNNING>
-DEVICE void wait_for_products() {
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT_RUNNING) : "memory");
 }
 
-// Keeps the compiler from moving a use of these registers across a wait or a beginning.
+// Keeps the compiler from moving a use of these registers across a wgmma_wait or a wgmma_fence.
 template <int N>
-DEVICE void pin(float (&values)[N]) {
+DEVICE void fence_operands(float (&values)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 template <int N>
-DEVICE void pin(unsigned (&words)[N]) {
+DEVICE void fence_operands(unsigned (&words)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }
 
-// Starts sums += a b^T for 64 rows of a. Each warp holds 16 rows, laid out as `multiply` has them.
-DEVICE void start_product(float (&sums)[TILE_CHANNELS / 2], u64 a, u64 b) {
-  asm volatile(TILE_PRODUCT TILE_FROM_SHARED ", 1, 1, 1, 0, 0;"
-               : TILE_SUMS("+f", sums)
+// Starts acc += a b^T for 64 rows of a. Each warp holds 16 rows, laid out as `mma` has them.
+DEVICE void wgmma(float (&acc)[BLOCK_N / 2], u64 a, u64 b) {
+  asm volatile(TILE_WGMMA TILE_FROM_SHARED ", 1, 1, 1, 0, 0;"
+               : TILE_ACC("+f", acc)
                : "l"(a), "l"(b));
 }
-DEVICE void start_product(float (&sums)[TILE_CHANNELS / 2], const unsigned* a, u64 b) {
-  asm volatile(TILE_PRODUCT TILE_FROM_REGISTERS ", 1, 1, 1, 0;"
-               : TILE_SUMS("+f", sums)
+DEVICE void wgmma(float (&acc)[BLOCK_N / 2], const unsigned* a, u64 b) {
+  asm volatile(TILE_WGMMA TILE_FROM_REGISTERS ", 1, 1, 1, 0;"
+               : TILE_ACC("+f", acc)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
-// Starts sums = a b^T, for 64 rows of b.
-DEVICE void start_narrow_product(float (&sums)[32], const unsigned* a, u64 b) {
-  asm volatile(NARROW_PRODUCT NARROW_FROM_REGISTERS ", 0, 1, 1, 0;"
-               : NARROW_SUMS("=f", sums)
+// Starts acc = a b^T, for 64 rows of b.
+DEVICE void wgmma_n64(float (&acc)[32], const unsigned* a, u64 b) {
+  asm volatile(N64_WGMMA N64_FROM_REGISTERS ", 0, 1, 1, 0;"
+               : N64_ACC("=f", acc)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }

@@ -1,8 +1,8 @@
-// A round's table, field for field as planning/rounds.py has it. Strides are in bytes.
+// A micro-batch's table, as lowering/segment_table.py writes it. Strides are in bytes.
 
 enum SourceType { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 
-// Which value of a piece to read. One that is not there reads as zero.
+// Which value of a segment to read. One that is not there reads as zero.
 struct Cell {
   i64 row;
   int inner;  // its frequency or its channel
@@ -14,9 +14,9 @@ struct Segment {
   i64 type, row_stride, inner_stride, length;
   char* target;
   i64 skip, valid, written, position;
-  const float* history;
-  i64 history_rows;
-  i64 start, pitch, written_before;
+  const float* saved_state;
+  i64 saved_rows;
+  i64 start, padded_length, written_before;
 
   // In a tensor whose length rule has this offset and stride.
   DEVICE i64 rows(i64 offset, i64 stride) const { return length ? (length + offset) / stride : 0; }
@@ -30,11 +30,11 @@ struct Segment {
       case BFLOAT16: read_source<bfloat16>(cell, values); break;
       default: read_source<float64>(cell, values);
     }
-    if (history_rows == 0) return;
+    if (saved_rows == 0) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const Cell at = cell(i);
-      if (at.is_there && at.row < history_rows) values[i] = history[at.row * row_size + at.inner];
+      if (at.is_there && at.row < saved_rows) values[i] = saved_state[at.row * row_size + at.inner];
     }
   }
 
@@ -45,7 +45,7 @@ struct Segment {
     for (int i = 0; i < N; ++i) {
       const Cell at = cell(i);
       const char* address = source + at.row * row_stride + at.inner * inner_stride;
-      if (at.is_there && at.row >= history_rows) {
+      if (at.is_there && at.row >= saved_rows) {
         loaded[i] = *reinterpret_cast<const Element*>(address);
       }
     }
@@ -56,7 +56,7 @@ struct Segment {
 
 // A launch gets the header and the first segment as an argument. Where there are more segments,
 // the whole table has been uploaded to the arena.
-struct Round {
+struct SegmentTable {
   i64 segment_count, items, units, written;
   i64 source_item_stride;
   i64 target_item_stride, target_row_stride, target_column_stride, target_channel_stride;
@@ -67,7 +67,7 @@ struct Round {
   DEVICE const Segment* segments() const { return &first; }
 
   // Leaves a lone segment where the replayed launches look for it.
-  DEVICE void publish(Round* table) const {
+  DEVICE void publish(SegmentTable* table) const {
     if (table && segment_count == 1 && blockIdx.x == 0 && threadIdx.x == 0) *table = *this;
   }
 
@@ -76,7 +76,7 @@ struct Round {
     Segment segment = first;
     segment.source += item * source_item_stride;
     segment.target += item * target_item_stride;
-    segment.start += item * first.pitch;
+    segment.start += item * first.padded_length;
     segment.written_before += item * first.written;
     return segment;
   }
@@ -87,13 +87,15 @@ struct Round {
   }
 
   // The item that lies in a unit of the packed tensors.
-  DEVICE Segment holding(const Round* table, i64 unit) const {
-    if (segment_count == 1) return repeat(items > 1 ? unsigned(unit) / unsigned(first.pitch) : 0);
+  DEVICE Segment holding(const SegmentTable* table, i64 unit) const {
+    if (segment_count == 1) {
+      return repeat(items > 1 ? unsigned(unit) / unsigned(first.padded_length) : 0);
+    }
     return table->last_from<&Segment::start>(segment_count, unit);
   }
 
   // The item that writes a row, where the rows of all targets are counted in order.
-  DEVICE Segment writing(const Round* table, i64 row) const {
+  DEVICE Segment writing(const SegmentTable* table, i64 row) const {
     if (segment_count == 1) return repeat(items > 1 ? unsigned(row) / unsigned(first.written) : 0);
     return table->last_from<&Segment::written_before>(segment_count, row);
   }

@@ -1,4 +1,4 @@
-// Each channel's sum and sum of squares, taken from a product's tiles as they are written. All of a
+// Each channel's sum and sum of squares, taken from a GEMM's tiles as they are written. All of a
 // block's tiles must have the same channels. Each block leaves its sums in the workspace, and the
 // last to finish adds them, in one order whichever block that is.
 #include "../include/pipeline.cuh"
@@ -9,17 +9,17 @@ struct Statistics {
   unsigned* finished;  // counts the blocks, and is zero again after the last
 };
 
-struct Tallies {
-  static constexpr int CONSUMERS = WARPGROUPS * 128, COUNT = 2 * TILE_CHANNELS, IN_FLIGHT = 16;
+struct PartialStats {
+  static constexpr int CONSUMERS = WARPGROUPS * 128, COUNT = 2 * BLOCK_N, IN_FLIGHT = 16;
   double by_warp[CONSUMERS / 32][COUNT];
   bool is_last;
 
   DEVICE static int consumer() { return threadIdx.x - 128; }
 
-  // The first of the two tallies of a span that this lane keeps.
+  // The first of the two partial sums of a span that this lane keeps.
   DEVICE double* own(int span) {
     const int lane = threadIdx.x % 32, channel = lane % 4 * RUN + lane / 4 % 4 * 2;
-    return &by_warp[consumer() / 32][lane / 16 * TILE_CHANNELS + span * SPAN + channel];
+    return &by_warp[consumer() / 32][lane / 16 * BLOCK_N + span * SPAN + channel];
   }
 
   DEVICE void open() {
@@ -27,7 +27,7 @@ struct Tallies {
   }
 
   // A warp's 16 pixels, of which so many exist, as `write_tile` numbers them.
-  DEVICE void add(i64 pixels, const float (&results)[TILE_CHANNELS / 2]) {
+  DEVICE void add(i64 pixels, const float (&results)[BLOCK_N / 2]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int span = 0; span < SPANS; ++span) {
@@ -59,7 +59,7 @@ struct Tallies {
   }
 
   // By all consumers, after their last tile.
-  DEVICE void close(const Statistics& task, const Jobs& jobs) {
+  DEVICE void close(const Statistics& task, const TileScheduler& scheduler) {
     sync_consumers();
     for (int i = consumer(); i < COUNT; i += CONSUMERS) {
       double total = 0;
@@ -73,16 +73,16 @@ struct Tallies {
       __threadfence();
     }
     sync_consumers();
-    if (is_last) add_blocks(task, jobs.output.channels, jobs.channel_tiles.value);
+    if (is_last) add_blocks(task, scheduler.output.channels, scheduler.channel_tiles.value);
   }
 
  private:
   DEVICE static void add_blocks(const Statistics& task, int channels, int tiles) {
     for (int result = consumer(); result < 2 * channels; result += CONSUMERS) {
       const int kind = result >= channels, channel = result - kind * channels;
-      const double* sums = task.by_block + kind * TILE_CHANNELS + channel % TILE_CHANNELS;
+      const double* sums = task.by_block + kind * BLOCK_N + channel % BLOCK_N;
       double total = 0;
-      for (int first = channel / TILE_CHANNELS; first < gridDim.x; first += IN_FLIGHT * tiles) {
+      for (int first = channel / BLOCK_N; first < gridDim.x; first += IN_FLIGHT * tiles) {
         double values[IN_FLIGHT];
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; ++i) {

@@ -20,7 +20,7 @@ from dnnwrap.lowering.tasks import Epilogue
 ByRole = Mapping[str, TensorArg]
 Macros = dict[str, str | int | text.Code]
 
-_BLANK_ROUND = (ctypes.c_int64 * segment_table.table_words(1))()
+_BLANK_TABLE = (ctypes.c_int64 * segment_table.table_words(1))()
 
 
 class Slot(NamedTuple):
@@ -38,25 +38,25 @@ def launcher(
     blocks: int,
     threads: int,
     fields: Field,
-    round_slot: int | None = None,
+    table_slot: int | None = None,
     shared_bytes: int = 0,
     maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
 ) -> Launch:
     """After its struct, a kernel may take a `Round` and then the maps of some tensors.
 
-    The round is the one in `round_slot`, or else a blank.
+    The round is the one in `table_slot`, or else a blank.
     """
     flat = _flattened(fields, [])
     pointers = [(index, field.number) for index, field in enumerate(flat) if type(field) is Slot]
     words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
-    mapped = [(tensor_maps.TensorMap(layout), place) for layout, place in maps]
+    mapped = [(tensor_maps.TensorMap(layout), arg) for layout, arg in maps]
     arguments = (ctypes.c_void_p * (2 + len(maps)))(
-        ctypes.addressof(words), ctypes.addressof(_BLANK_ROUND), *[m.address for m, _ in mapped]
+        ctypes.addressof(words), ctypes.addressof(_BLANK_TABLE), *[m.address for m, _ in mapped]
     )
-    moving = [(tensor_map, place.slot) for tensor_map, place in mapped if place.address is None]
-    for tensor_map, place in mapped:
-        if place.address is not None:
-            tensor_map.point_at(place.address)
+    moving = [(tensor_map, arg.slot) for tensor_map, arg in mapped if arg.address is None]
+    for tensor_map, arg in mapped:
+        if arg.address is not None:
+            tensor_map.point_at(arg.address)
     start = driver.launcher(function, blocks, threads, arguments, shared_bytes)
 
     def launch(addresses: Sequence[int], stream: int, keep_alive: object = mapped) -> None:
@@ -64,8 +64,8 @@ def launcher(
             words[index] = addresses[slot]
         for tensor_map, slot in moving:
             tensor_map.point_at(addresses[slot])
-        if round_slot is not None:
-            arguments[1] = addresses[round_slot]
+        if table_slot is not None:
+            arguments[1] = addresses[table_slot]
         start(stream)
 
     return launch
@@ -86,15 +86,15 @@ def _word(field: int | float | Slot) -> int:
     return 0 if isinstance(field, Slot) else field
 
 
-def pointer(places: ByRole, role: str) -> Field:
-    place = places.get(role)
-    if place is None:
+def pointer(tensors: ByRole, role: str) -> Field:
+    arg = tensors.get(role)
+    if arg is None:
         return 0
-    return Slot(place.slot) if place.address is None else place.address
+    return Slot(arg.slot) if arg.address is None else arg.address
 
 
-def tensor(places: ByRole, role: str) -> Field:
-    return pointer(places, role), places[role].strides if role in places else (0,) * 4
+def tensor(tensors: ByRole, role: str) -> Field:
+    return pointer(tensors, role), tensors[role].strides if role in tensors else (0,) * 4
 
 
 def divisor(value: int) -> Field:
@@ -112,13 +112,22 @@ def windows(op: Op, x: Shape) -> Field:
     ]
 
 
-def items(places: ByRole, shape: Shape, rule: LengthRule | None = None, unit: int = 0) -> Field:
+def items(
+    tensors: ByRole, shape: Shape, rule: LengthRule | None = None, alignment: int = 0
+) -> Field:
     rule = rule or LengthRule()
-    return pointer(places, "table"), pixels(shape), shape.batch, rule.offset, rule.stride, unit
+    return (
+        pointer(tensors, "table"),
+        pixels(shape),
+        shape.batch,
+        rule.offset,
+        rule.stride,
+        alignment,
+    )
 
 
-def epilogue(places: ByRole) -> Field:
-    return pointer(places, "bias"), tensor(places, "residual")
+def epilogue(tensors: ByRole) -> Field:
+    return pointer(tensors, "bias"), tensor(tensors, "residual")
 
 
 def activation(epilogue: Epilogue, for_halves: bool = False) -> str | text.Code:

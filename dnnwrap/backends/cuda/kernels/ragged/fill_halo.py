@@ -1,11 +1,11 @@
-"""Filling the rows between packed items, before a padded layer reads them."""
+"""Filling the halo, the rows between packed items, before a padded layer reads them."""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dnnwrap.backends.cuda.compiler import Kernel
-from dnnwrap.backends.cuda.kernels import arguments as struct
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import GapTask, Problem
@@ -18,20 +18,20 @@ def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, GapTask):
         return []
-    kernel = Kernel.of(_SOURCE, "fill_gaps", {"T": task.dtype.name})
-    return [Offer("fill_gaps", [Pass(kernel, partial(_bind, task))])]
+    kernel = Kernel.of(_SOURCE, "fill_halo", {"T": task.dtype.name})
+    return [Offer("fill_halo", [Pass(kernel, partial(_bind, task))])]
 
 
-def _bind(task: GapTask, function: Any, places: TensorArgs) -> Launch:
-    [by_role] = places
+def _bind(task: GapTask, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role] = tensors
     fields = (
-        struct.pointer(by_role, "y"),
+        args.pointer(by_role, "y"),
         task.shape.rows,
         task.shape.columns * task.shape.channels,
-        struct.pointer(by_role, "table"),
+        args.pointer(by_role, "table"),
         task.rule.offset,
         task.rule.stride,
         task.unit,
         task.value,
     )
-    return struct.launcher(function, _BLOCKS, _THREADS, fields)
+    return args.launcher(function, _BLOCKS, _THREADS, fields)
