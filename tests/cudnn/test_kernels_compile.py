@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 from cuda.core import Program
@@ -15,7 +16,7 @@ from cuda.core import Program
 import dnnwrap as dw
 from dnnwrap.backends.cuda.compiler import Kernel, compile_kernel, cuda_core
 from dnnwrap.backends.cuda.driver import USUAL_STACK_BYTES, DeviceFacts
-from dnnwrap.backends.cuda.kernels import probe, provider
+from dnnwrap.backends.cuda.kernels import args, probe, provider
 from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.base.promotion import ELEMENTS
 from dnnwrap.ir.ops import (
@@ -50,7 +51,8 @@ from tests import sources
 FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
 STEM, FULL = Conv(1, 256, Window(3, 2), Window(3, 2)), Epilogue(True, True, "relu")
 
-SOURCES = sorted(Path(provider.__file__).parent.rglob("*.cu"))
+KERNELS = Path(provider.__file__).parent
+SOURCES = sorted(KERNELS.rglob("*.cu"))
 H100 = DeviceFacts("H100", (9, 0), 80 << 30, 132, 227 << 10)
 
 
@@ -167,6 +169,48 @@ def test_a_compile_error_carries_the_compilers_message(tmp_path):
     (tmp_path / "bad.cu").write_text("__global__ void f() { undeclared_name(); }")
     with pytest.raises(dw.DeviceError, match="undeclared_name"):
         compile_kernel(Kernel.of(tmp_path / "bad.cu", "f", {}), "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ("count value", "Args has another size in Python"),
+        ("count value last extra", "Args has another size in Python"),
+        ("value count last", r"Args\.value has another offset in Python"),
+        ("count value renamed", 'has no member "renamed"'),
+    ],
+)
+def test_arguments_that_differ_from_the_c_struct_do_not_compile(tmp_path, members, message):
+    source = tmp_path / "f.cu"
+    source.write_text(
+        f'#include "{KERNELS}/include/common.cuh"\n'
+        "struct Args { i64 count; double value; i64 last; };\n"
+        'extern "C" __global__ void f(const Args args) {}\n'
+    )
+
+    def compiled(names):
+        layout = NamedTuple("Args", [(name, int) for name in names.split()])
+        return compile_kernel(args.kernel(source, "f", layout, {}), "sm_90")
+
+    assert compiled("count value last")
+    with pytest.raises(dw.DeviceError, match=message):
+        compiled(members)
+
+
+@pytest.mark.parametrize(
+    ("function", "macro", "message"),
+    [
+        ("pack", "HEADER_WORDS", "the header differs from segment_table.py's"),
+        ("pack", "SEGMENT_WORDS", "Segment differs from segment_table.py's"),
+        ("separable", "SHARED_BYTES", "too little shared memory"),
+        ("tensor_gemm", "SHARED_BYTES", "too little shared memory"),
+    ],
+)
+def test_a_size_that_python_gets_wrong_does_not_compile(function, macro, message):
+    kernel = next(each for each in kernels() if each.function == function)
+    macros = tuple((name, value - 1 if name == macro else value) for name, value in kernel.macros)
+    with pytest.raises(dw.DeviceError, match=message):
+        compile_kernel(replace(kernel, macros=macros), "sm_90")
 
 
 def test_an_error_in_a_users_function_is_told_against_their_lines():

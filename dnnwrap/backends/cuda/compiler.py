@@ -30,6 +30,7 @@ class Kernel:
     function: str
     macros: tuple[tuple[str, str | int | Code], ...]
     is_specific: bool = False  # it has instructions that later generations lack
+    checks: str = ""  # static_asserts that follow the file
 
     @classmethod
     def of(
@@ -38,8 +39,9 @@ class Kernel:
         function: str,
         macros: Mapping[str, str | int | Code],
         is_specific: bool = False,
+        checks: str = "",
     ) -> "Kernel":
-        return cls(path, function, tuple(macros.items()), is_specific)
+        return cls(path, function, tuple(macros.items()), is_specific, checks)
 
     @property
     def user_code(self) -> Code | None:
@@ -48,7 +50,8 @@ class Kernel:
 
     def source(self) -> str:
         macros = (f"#define {name} {_spelled(value)}\n" for name, value in self.macros)
-        own, code = "".join(macros) + _with_includes(self.path, set()), self.user_code
+        own = "".join(macros) + _with_includes(self.path, set()) + self.checks
+        code = self.user_code
         return code.before(own) if code else own
 
 

@@ -1,12 +1,19 @@
-"""A kernel's macros and its argument struct, field for field as the headers have it."""
+"""A kernel's macros, its argument struct, and its launch.
+
+A struct is a NamedTuple with the name and the members of its C twin, each of 8 bytes or a struct
+itself. An array is `Annotated[Sequence[element], "its length in C"]`.
+"""
 
 import ctypes
+import functools
 import math
 import struct
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from dnnwrap.backends.cuda import driver, tensor_maps
+from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.user_code import text
 from dnnwrap.base import arrays, dtypes
 from dnnwrap.base.dtypes import DType
@@ -21,6 +28,10 @@ ByRole = Mapping[str, TensorArg]
 Macros = dict[str, str | int | text.Code]
 
 _BLANK_TABLE = (ctypes.c_int64 * segment_table.table_words(1))()
+_TABLE_MACROS = {
+    "HEADER_WORDS": segment_table.HEADER_WORDS,
+    "SEGMENT_WORDS": segment_table.SEGMENT_WORDS,
+}
 
 
 class Slot(NamedTuple):
@@ -29,26 +40,107 @@ class Slot(NamedTuple):
     number: int
 
 
-Field = int | float | Slot | Sequence["Field"]
-_LEAVES = (int, float, Slot)
+Pointer = int | Slot
+Struct = tuple[Any, ...]
+
+
+class Divisor(NamedTuple):
+    value: int
+    reciprocal: int
+
+
+class Pixels(NamedTuple):
+    count: int  # type: ignore[assignment]  # it hides tuple.count
+    rows: Divisor
+    columns: Divisor
+
+
+class Tensor(NamedTuple):
+    data: Pointer
+    item_stride: int
+    row_stride: int
+    column_stride: int
+    channel_stride: int
+
+
+class Window(NamedTuple):
+    length: int
+    size: int
+    stride: int
+    dilation: int
+    before: int
+
+
+class Items(NamedTuple):
+    table: Pointer
+    pixels: Pixels
+    batch: int
+    offset: int
+    stride: int
+    alignment: int
+
+
+class EpilogueArgs(NamedTuple):
+    bias: Pointer
+    residual: Tensor
+
+
+_NO_TENSOR = Tensor(0, 0, 0, 0, 0)
+
+
+def kernel(
+    path: Path, function: str, layout: type, macros: Macros, is_specific: bool = False
+) -> Kernel:
+    """It compiles only if `layout` matches the C struct of the same name."""
+    return Kernel.of(path, function, macros | _TABLE_MACROS, is_specific, _checks(layout))
+
+
+@functools.cache
+def _checks(layout: type) -> str:
+    name = layout.__name__.lstrip("_")
+    checks = {f"sizeof({name}) == 8 * ({_words(layout)})": f"{name} has another size in Python"}
+    end = "0"
+    for member, words in _members(layout, ""):
+        start = f"OFFSET_OF({name}, {member})"
+        checks[f"{start} == {end}"] = f"{name}.{member} has another offset in Python"
+        end = f"{start} + 8 * {words}"
+    return "".join(f'static_assert({test}, "{fault}");\n' for test, fault in checks.items())
+
+
+def _members(hint: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Each scalar or array within this, and its size in words, as C spells them."""
+    if get_origin(hint) is Annotated:
+        sequence, length = get_args(hint)
+        yield path, f"({length}) * ({_words(*get_args(sequence))})"
+    elif hint in (int, float, Pointer):
+        yield path, "1"
+    else:
+        for name, each in get_type_hints(hint, include_extras=True).items():
+            yield from _members(each, f"{path}.{name}" if path else name)
+
+
+def _words(hint: Any) -> str:
+    sizes = [words for _, words in _members(hint, "")]
+    return " + ".join([str(sizes.count("1")), *(each for each in sizes if each != "1")])
 
 
 def launcher(
     function: Any,
     blocks: int,
     threads: int,
-    fields: Field,
+    fields: Struct,
     table_slot: int | None = None,
     shared_bytes: int = 0,
     maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
 ) -> Launch:
-    """After its struct, a kernel may take a `Round` and then the maps of some tensors.
+    """After its struct, a kernel may take a `SegmentTable` and then the maps of some tensors.
 
-    The round is the one in `table_slot`, or else a blank.
+    The table is the one in `table_slot`, or else a blank.
     """
-    flat = _flattened(fields, [])
-    pointers = [(index, field.number) for index, field in enumerate(flat) if type(field) is Slot]
-    words = (ctypes.c_uint64 * len(flat))(*map(_word, flat))
+    flat: list[int] = []
+    pointers: list[tuple[int, int]] = []
+    _flatten(fields, flat, pointers)
+    words = (ctypes.c_uint64 * len(flat))(*flat)
     mapped = [(tensor_maps.TensorMap(layout), arg) for layout, arg in maps]
     arguments = (ctypes.c_void_p * (2 + len(maps)))(
         ctypes.addressof(words), ctypes.addressof(_BLANK_TABLE), *[m.address for m, _ in mapped]
@@ -71,63 +163,54 @@ def launcher(
     return launch
 
 
-def _flattened(fields: Any, into: list[int | float | Slot]) -> list[int | float | Slot]:
+def _flatten(fields: Any, words: list[int], pointers: list[tuple[int, int]]) -> None:
+    """`pointers` gets the index and the slot of each word that a launch fills in."""
     for field in fields:
-        if isinstance(field, _LEAVES):
-            into.append(field)
+        if isinstance(field, int):
+            words.append(field)
+        elif type(field) is Slot:
+            pointers.append((len(words), field.number))
+            words.append(0)
+        elif isinstance(field, float):
+            words.extend(struct.unpack("Q", struct.pack("d", field)))
         else:
-            _flattened(field, into)
-    return into
+            _flatten(field, words, pointers)
 
 
-def _word(field: int | float | Slot) -> int:
-    if isinstance(field, float):
-        return struct.unpack("Q", struct.pack("d", field))[0]
-    return 0 if isinstance(field, Slot) else field
-
-
-def pointer(tensors: ByRole, role: str) -> Field:
+def pointer(tensors: ByRole, role: str) -> Pointer:
     arg = tensors.get(role)
     if arg is None:
         return 0
     return Slot(arg.slot) if arg.address is None else arg.address
 
 
-def tensor(tensors: ByRole, role: str) -> Field:
-    return pointer(tensors, role), tensors[role].strides if role in tensors else (0,) * 4
+def tensor(tensors: ByRole, role: str) -> Tensor:
+    return Tensor(pointer(tensors, role), *tensors[role].strides) if role in tensors else _NO_TENSOR
 
 
-def divisor(value: int) -> Field:
-    return value, (2**64 - 1) // value
+def divisor(value: int) -> Divisor:
+    return Divisor(value, (2**64 - 1) // value)
 
 
-def pixels(shape: Shape) -> Field:
-    return math.prod(shape[:3]), divisor(shape.rows), divisor(shape.columns)
+def pixels(shape: Shape) -> Pixels:
+    return Pixels(math.prod(shape[:3]), divisor(shape.rows), divisor(shape.columns))
 
 
-def windows(op: Op, x: Shape) -> Field:
+def windows(op: Op, x: Shape) -> list[Window]:
+    """Along the rows, and along the columns."""
     return [
-        (length, window.size, window.stride, window.dilation, window.before)
+        Window(length, window.size, window.stride, window.dilation, window.before)
         for length, window in zip(x[1:3], op.windows(), strict=True)
     ]
 
 
-def items(
-    tensors: ByRole, shape: Shape, rule: LengthRule | None = None, alignment: int = 0
-) -> Field:
-    rule = rule or LengthRule()
-    return (
-        pointer(tensors, "table"),
-        pixels(shape),
-        shape.batch,
-        rule.offset,
-        rule.stride,
-        alignment,
-    )
+def items(tensors: ByRole, shape: Shape, rule: LengthRule | None, alignment: int) -> Items:
+    table, rule = pointer(tensors, "table"), rule or LengthRule()
+    return Items(table, pixels(shape), shape.batch, rule.offset, rule.stride, alignment)
 
 
-def epilogue(tensors: ByRole) -> Field:
-    return pointer(tensors, "bias"), tensor(tensors, "residual")
+def epilogue(tensors: ByRole) -> EpilogueArgs:
+    return EpilogueArgs(pointer(tensors, "bias"), tensor(tensors, "residual"))
 
 
 def activation(epilogue: Epilogue, for_halves: bool = False) -> str | text.Code:

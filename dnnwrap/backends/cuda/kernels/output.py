@@ -1,25 +1,33 @@
-"""The way out of the tensor-core kernels, field for field as output.cuh has it."""
+"""The epilogue and the stores of the tensor-core kernels: the host's side of output.cuh."""
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.family import Built
-from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.ir.ops import Shape
-from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.protocols import TensorArgs
 from dnnwrap.lowering.tasks import ConvTask, Epilogue, Problem, UnpackTask
 
 SPAN, RUN = 32, 8
 SPLIT_K = (1, 2, 3, 4, 6, 8, 12, 16)
-_REDUCE, _THREADS = Path(__file__).parent / "gemm" / "split_k_reduce.cu", 128
-_NUMBER_BYTES = 4
 _FEWEST_STEPS_PER_SPLIT = 3
+
+
+class OutputArgs(NamedTuple):
+    y: args.Pointer
+    bias: args.Pointer
+    residual: args.Pointer
+    positions: args.Pointer
+    partial_sums: args.Pointer
+    table: args.Pointer
+    pixels: int
+    channels: int
+    unit_pixels: int
+    columns: args.Divisor
+    split_k: args.Divisor
 
 
 @dataclass(frozen=True)
@@ -44,49 +52,32 @@ class Output:
         epilogue, unpack = self.epilogue, self.unpack
         if self.split_k > 1:  # the kernel then serves any epilogue
             epilogue, unpack = Epilogue(), None
-        return self._macros(epilogue, unpack) | {"WRITES_PARTIALS": self.split_k > 1}
-
-    def fields(self, tensors: TensorArgs) -> args.Field:
-        by_role, last = tensors[-2 if self.unpack else -1], tensors[-1]
-        return (
-            0 if self.unpack else args.pointer(by_role, "y"),
-            [args.pointer(by_role, role) for role in ("bias", "residual")],
-            [args.pointer(last, role) for role in ("positions", "workspace")],
-            args.pointer(last, "table") if self.alignment or self.unpack else 0,
-            self.pixels,
-            self.shape.channels,
-            (1 if self.unpack else self.alignment) * self.shape.columns,
-            args.divisor(self.shape.columns),
-            args.divisor(self.split_k),
-        )
-
-    def table_slot(self, tensors: TensorArgs) -> int | None:
-        return tensors[-1]["y"].slot if self.unpack else None
-
-    def after(self, main: Pass) -> Built:
-        """The kernel that writes here, with what finishes its work."""
-        if self.split_k == 1:
-            return [main], 0
-        macros = self._macros(self.epilogue, self.unpack) | {"WRITES_PARTIALS": False}
-        finish = Pass(Kernel.of(_REDUCE, "split_k_reduce", macros), self._bind_split_k_reduce)
-        return [main, finish], self.split_k * self.pixels * self._runs * RUN * _NUMBER_BYTES
-
-    @property
-    def _runs(self) -> int:
-        return args.ceil_div(self.shape.channels, RUN)
-
-    def _macros(self, epilogue: Epilogue, unpack: UnpackTask | None) -> args.Macros:
         return args.epilogue_macros(self.dtype, epilogue) | {
             "ACTIVATION": args.activation(epilogue, for_halves=True),
             "UNPACK": unpack is not None,
             "POSITIONS": unpack is not None and unpack.positions,
             "VECTOR": args.widest_vector(self.shape.channels, self.dtype),
+            "WRITES_PARTIALS": self.split_k > 1,
         }
 
-    def _bind_split_k_reduce(self, function: Any, tensors: TensorArgs) -> Launch:
-        fields = self.fields(tensors), args.divisor(self._runs)
-        blocks = args.ceil_div(self.pixels * self._runs, _THREADS)
-        return args.launcher(function, blocks, _THREADS, fields, self.table_slot(tensors))
+    def fields(self, tensors: TensorArgs) -> OutputArgs:
+        by_role, last = tensors[-2 if self.unpack else -1], tensors[-1]
+        return OutputArgs(
+            y=0 if self.unpack else args.pointer(by_role, "y"),
+            bias=args.pointer(by_role, "bias"),
+            residual=args.pointer(by_role, "residual"),
+            positions=args.pointer(last, "positions"),
+            partial_sums=args.pointer(last, "workspace"),
+            table=args.pointer(last, "table") if self.alignment or self.unpack else 0,
+            pixels=self.pixels,
+            channels=self.shape.channels,
+            unit_pixels=(1 if self.unpack else self.alignment) * self.shape.columns,
+            columns=args.divisor(self.shape.columns),
+            split_k=args.divisor(self.split_k),
+        )
+
+    def table_slot(self, tensors: TensorArgs) -> int | None:
+        return tensors[-1]["y"].slot if self.unpack else None
 
 
 def dense_conv(problem: Problem) -> tuple[ConvTask, UnpackTask | None] | None:

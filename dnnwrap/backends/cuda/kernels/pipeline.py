@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.output import RUN, SPAN, Output
+from dnnwrap.backends.cuda.kernels.output import RUN, SPAN, Output, OutputArgs
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.lowering.protocols import Launch, TensorArg, TensorArgs
@@ -28,6 +28,12 @@ def widest_tile(channels: int, most: int) -> int:
     """Of the tiles that make the fewest for these channels, the one that wastes the least."""
     count = args.ceil_div(channels, most)
     return next(each for each in BLOCK_N if each * count >= channels)
+
+
+class TileScheduler(NamedTuple):
+    output: OutputArgs
+    channel_tiles: args.Divisor
+    steps: int
 
 
 class Pipeline(NamedTuple):
@@ -60,6 +66,7 @@ class Pipeline(NamedTuple):
             "WARPGROUPS": self.warpgroups,
             "PINGPONG_GROUPS": self.pingpong_groups,
             "STAGES": self.stages,
+            "SHARED_BYTES": self.shared_bytes,
             "SPLIT_K": self.split_k,
             **_wgmma_macros("TILE", self.block_n, dtype),
             **_wgmma_macros("N64", BLOCK_K, dtype),
@@ -77,24 +84,26 @@ class Pipeline(NamedTuple):
             return across * min(down, max(gpu.multiprocessors // across, 1))
         return min(down * across, gpu.multiprocessors)
 
+    def scheduler(self, task: ConvTask, out: Output, tensors: TensorArgs) -> TileScheduler:
+        return TileScheduler(out.fields(tensors), args.divisor(self.tiles(out)[1]), steps(task))
+
     def launcher(
         self,
         function: Any,
         gpu: DeviceFacts,
         task: ConvTask,
         out: Output,
-        fields: args.Field,
+        fields: args.Struct,
         tensors: TensorArgs,
         weight: TensorArg,
         maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
     ) -> Launch:
-        """`fields` follow the struct `Jobs`, and `maps` follow the weight's."""
-        jobs = out.fields(tensors), args.divisor(self.tiles(out)[1]), steps(task)
+        """`maps` follow the weight's."""
         return args.launcher(
             function,
             self.blocks(out, gpu),
             (1 + self.warpgroups) * 128,
-            (jobs, fields),
+            fields,
             out.table_slot(tensors),
             self.shared_bytes,
             [(self._weight_boxes(task), weight), *maps],

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,9 +31,28 @@ _LARGE_X, _LARGE_SUM, _CANCELLING = 16, 66_304, -65_280
 _ROUNDING_SLACK, _SLACK_PER_TERM = 32, 2**-10  # the tensor cores truncate as they add
 
 
+class _FillArgs(NamedTuple):
+    target: args.Pointer
+    count: int  # type: ignore[assignment]  # it hides tuple.count
+    mean: float
+    deviation: float
+    nan_odds: int
+    nan_index: int
+    low: int
+    high: int
+
+
+class _SampleArgs(NamedTuple):
+    conv: direct.DirectArgs
+    pairs: args.Pointer
+    count: int  # type: ignore[assignment]  # it hides tuple.count
+
+
 def kernel(function: str, dtype: DType, epilogue: Epilogue) -> Kernel:
     macros = args.conv_macros(dtype, epilogue)
-    return Kernel.of(_SOURCE, function, macros | ({"T": dtype.name} if function == "fill" else {}))
+    if function == "fill":
+        return args.kernel(_SOURCE, function, _FillArgs, macros | {"T": dtype.name})
+    return args.kernel(_SOURCE, function, _SampleArgs, macros)
 
 
 class Probe:
@@ -52,7 +72,16 @@ class Probe:
         integers: tuple[int, int] = (-128, 127),
         mean: float = 0.0,
     ) -> None:
-        fields = (address, count, float(mean), float(deviation), nan_odds, nan_index, integers)
+        fields = _FillArgs(
+            target=address,
+            count=count,
+            mean=float(mean),
+            deviation=float(deviation),
+            nan_odds=nan_odds,
+            nan_index=nan_index,
+            low=integers[0],
+            high=integers[1],
+        )
         self._launch(kernel("fill", dtype, Epilogue()), count, fields, ())
 
     def check(
@@ -137,13 +166,13 @@ class Probe:
         self.fill(addresses[tensors["y"].slot], outputs, dtype, nan_odds=_ALWAYS)
         launch(addresses, self._stream)
         pairs = np.empty((min(outputs, _SAMPLES), 2), dtype if dtype.kind == "i" else np.float32)
-        fields = (direct.fields(task, tensors), self._pairs, len(pairs))
+        fields = _SampleArgs(conv=direct.fields(task, tensors), pairs=self._pairs, count=len(pairs))
         self._launch(kernel("sample", task.dtype, task.epilogue), len(pairs), fields, addresses)
         driver.copy_to_host(pairs.ctypes.data, self._pairs, pairs.nbytes, self._stream)
         return pairs.T.astype(np.float64)
 
     def _launch(
-        self, kernel: Kernel, threads: int, fields: args.Field, addresses: Sequence[int]
+        self, kernel: Kernel, threads: int, fields: args.Struct, addresses: Sequence[int]
     ) -> None:
         blocks = args.ceil_div(threads, _THREADS)
         args.launcher(self._loader.load(kernel), blocks, _THREADS, fields)(addresses, self._stream)

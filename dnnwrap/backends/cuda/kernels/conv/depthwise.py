@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
@@ -34,6 +33,19 @@ _TABLE = {
     "rows": Knob("rows", (1, 2, 4, 8)),
     "strips": Knob("strips", (1, 2, 4, 8, 16)),
 }
+
+
+class _Args(NamedTuple):
+    x: args.Pointer
+    weight: args.Pointer
+    epilogue: args.EpilogueArgs
+    y: args.Tensor
+    rows: args.Window
+    columns: args.Window
+    shares: args.Pixels
+    vectors: args.Divisor
+    share_rows: int
+    output_rows: int
 
 
 def _depthwise(problem: Problem) -> ConvTask | None:
@@ -73,7 +85,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
     macros |= {"ROW_STRIDE": conv.rows.stride, "ROW_DILATION": conv.rows.dilation}
     macros |= {"VECTOR": knobs.vector, "ROWS": knobs.rows}
-    return [Pass(Kernel.of(_SOURCE, "depthwise", macros), partial(_bind, task, knobs))], 0
+    return [Pass(args.kernel(_SOURCE, "depthwise", _Args, macros), partial(_bind, task, knobs))], 0
 
 
 def _shares(task: ConvTask, knobs: _Knobs) -> Shape:
@@ -89,16 +101,18 @@ def _blocks(task: ConvTask, knobs: _Knobs) -> int:
 
 def _bind(task: ConvTask, knobs: _Knobs, function: Any, tensors: TensorArgs) -> Launch:
     [by_role], shares = tensors, _shares(task, knobs)
-    fields = (
-        args.pointer(by_role, "x"),
-        args.pointer(by_role, "weight"),
-        args.epilogue(by_role),
-        args.tensor(by_role, "y"),
-        args.windows(task.conv, task.shape),
-        args.pixels(shares),
-        args.divisor(shares.channels),
-        knobs.rows * knobs.strips,
-        task.conv.output_shape(task.shape).rows,
+    rows, columns = args.windows(task.conv, task.shape)
+    fields = _Args(
+        x=args.pointer(by_role, "x"),
+        weight=args.pointer(by_role, "weight"),
+        epilogue=args.epilogue(by_role),
+        y=args.tensor(by_role, "y"),
+        rows=rows,
+        columns=columns,
+        shares=args.pixels(shares),
+        vectors=args.divisor(shares.channels),
+        share_rows=knobs.rows * knobs.strips,
+        output_rows=task.conv.output_shape(task.shape).rows,
     )
     return args.launcher(function, _blocks(task, knobs), _THREADS, fields)
 

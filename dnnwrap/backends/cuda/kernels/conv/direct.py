@@ -3,9 +3,8 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
@@ -15,27 +14,41 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
 
 
+class DirectArgs(NamedTuple):
+    x: args.Tensor
+    weight: args.Pointer
+    epilogue: args.EpilogueArgs
+    y: args.Pointer
+    rows: args.Window
+    columns: args.Window
+    pixels: args.Pixels
+    channels: args.Divisor
+    group_inputs: int
+    group_outputs: int
+
+
 def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, ConvTask):
         return []
-    kernel = Kernel.of(_SOURCE, "direct", args.conv_macros(task.dtype, task.epilogue))
+    kernel = args.kernel(_SOURCE, "direct", DirectArgs, args.conv_macros(task.dtype, task.epilogue))
     return [Offer("direct", [Pass(kernel, partial(_bind, task))], Priority.LAST_RESORT)]
 
 
-def fields(task: ConvTask, by_role: args.ByRole) -> args.Field:
-    """The struct `Direct`."""
+def fields(task: ConvTask, by_role: args.ByRole) -> DirectArgs:
     conv, y = task.conv, task.conv.output_shape(task.shape)
-    return (
-        args.tensor(by_role, "x"),
-        args.pointer(by_role, "weight"),
-        args.epilogue(by_role),
-        args.pointer(by_role, "y"),
-        args.windows(conv, task.shape),
-        args.pixels(y),
-        args.divisor(y.channels),
-        conv.in_channels // conv.groups,
-        conv.out_channels // conv.groups,
+    rows, columns = args.windows(conv, task.shape)
+    return DirectArgs(
+        x=args.tensor(by_role, "x"),
+        weight=args.pointer(by_role, "weight"),
+        epilogue=args.epilogue(by_role),
+        y=args.pointer(by_role, "y"),
+        rows=rows,
+        columns=columns,
+        pixels=args.pixels(y),
+        channels=args.divisor(y.channels),
+        group_inputs=conv.in_channels // conv.groups,
+        group_outputs=conv.out_channels // conv.groups,
     )
 
 

@@ -3,9 +3,8 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.backends.cuda.kernels.ragged import upload
@@ -18,6 +17,23 @@ _THREADS = 128
 _MOST_WEIGHTS = 104  # that a thread can keep in registers beside its other values
 _SHARED_BYTES = 48 << 10
 _PIXELS_A_BLOCK = (128, 32)
+
+
+class _Args(NamedTuple):
+    x: args.Tensor
+    mean: args.Pointer
+    scale: args.Pointer
+    weight: args.Pointer
+    epilogue: args.EpilogueArgs
+    y: args.Tensor
+    rows: args.Window
+    columns: args.Window
+    pixels: args.Pixels
+    channels: int
+    lanes: int
+    blocks: args.Divisor
+    table: args.Pointer
+    alignment: args.Divisor
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -46,7 +62,7 @@ def offers(problem: Problem) -> list[Offer]:
     found = []
     for pixels in _PIXELS_A_BLOCK:
         if pixels * bytes_per_pixel <= _SHARED_BYTES:
-            kernel = Kernel.of(_SOURCE, "one_channel", macros | {"PIXELS": pixels})
+            kernel = args.kernel(_SOURCE, "one_channel", _Args, macros | {"PIXELS": pixels})
             main = Pass(kernel, partial(_bind, feed, task, vector, pixels))
             found.append(Offer(f"one_channel(pixels={pixels})", [upload.PASS] * is_packed + [main]))
     return found
@@ -64,20 +80,23 @@ def _bind(
     lanes = min(y.channels // vector, _THREADS)
     blocks_per_pixel = args.ceil_div(y.channels // vector, lanes)
     is_packed = isinstance(feed, PackTask)
-    fields = (
-        args.tensor(source, "x"),
-        args.pointer(source, "mean"),
-        args.pointer(source, "scale"),
-        args.pointer(conv, "weight"),
-        args.epilogue(conv),
-        args.tensor(conv, "y"),
-        args.windows(task.conv, task.shape),
-        args.pixels(y),
-        y.channels,
-        lanes,
-        args.divisor(blocks_per_pixel),
-        args.pointer(source, "table"),
-        args.divisor(feed.unit // task.conv.rows.stride if isinstance(feed, PackTask) else 1),
+    alignment = feed.unit // task.conv.rows.stride if isinstance(feed, PackTask) else 1
+    rows, columns = args.windows(task.conv, task.shape)
+    fields = _Args(
+        x=args.tensor(source, "x"),
+        mean=args.pointer(source, "mean"),
+        scale=args.pointer(source, "scale"),
+        weight=args.pointer(conv, "weight"),
+        epilogue=args.epilogue(conv),
+        y=args.tensor(conv, "y"),
+        rows=rows,
+        columns=columns,
+        pixels=args.pixels(y),
+        channels=y.channels,
+        lanes=lanes,
+        blocks=args.divisor(blocks_per_pixel),
+        table=args.pointer(source, "table"),
+        alignment=args.divisor(alignment),
     )
     blocks = args.ceil_div(math.prod(y[:3]), pixels) * blocks_per_pixel
     return args.launcher(

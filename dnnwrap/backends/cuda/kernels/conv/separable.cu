@@ -9,7 +9,6 @@
 
 constexpr int TAPS = KERNEL_ROWS * KERNEL_COLUMNS, BOX_BYTES = BOX_PIXELS * ROW_BYTES;
 constexpr int CONSUMERS = WARPGROUPS * 128, PRODUCER_REGISTERS = 40;
-using Stages = Ring<WEIGHT_BYTES + BOXES * BOX_BYTES>;
 static_assert(PINGPONG_GROUPS == 1 && BLOCK_M == 64 * WARPGROUPS && SPLIT_K == 1 &&
               BOX_PIXELS % 8 == 0);
 
@@ -39,6 +38,8 @@ struct Shared {
   float terms[TAPS + 1][IN_CHANNELS];  // the depthwise weights, then the bias
   Barrier laid_out;
 };
+
+using Stages = Ring<WEIGHT_BYTES + BOXES * BOX_BYTES, sizeof(Shared)>;
 
 // By the consumers, while the first stage lands.
 DEVICE void lay_out_terms(const Args& conv, Shared& shared) {

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda import tensor_maps
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, output, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
@@ -36,6 +35,14 @@ TABLE = {
     "warpgroups": Knob("warpgroups", (1, 2)),
     "stages": Knob("stages", pipeline.STAGES),
 }
+
+
+class _Args(NamedTuple):
+    scheduler: pipeline.TileScheduler
+    rows: args.Window
+    columns: args.Window
+    depthwise_weight: args.Pointer
+    depthwise_bias: args.Pointer
 
 
 def is_pair(depthwise: ConvTask, pointwise: ConvTask, gpu: DeviceFacts) -> bool:
@@ -123,7 +130,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
     macros = out.macros() | pipe.macros(pointwise.dtype) | depthwise_macros(depthwise)
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
     macros |= {"BOXES": boxes, "BOX_PIXELS": box_pixels, "EVEN_STRIDE": stride % 2 == 0}
-    kernel = Kernel.of(_SOURCE, "separable", macros, is_specific=True)
+    kernel = args.kernel(_SOURCE, "separable", _Args, macros, is_specific=True)
     return [Pass(kernel, partial(_bind, found, pipe, gpu))], 0
 
 
@@ -137,9 +144,13 @@ def _bind(
         (x.channels,) * 4,
         (pipeline.BLOCK_K, 1, 1, 1, box_pixels),
     )
-    fields = (
-        args.windows(depthwise.conv, x),
-        [args.pointer(tensors[0], role) for role in ("weight", "bias")],
+    rows, columns = args.windows(depthwise.conv, x)
+    fields = _Args(
+        scheduler=pipe.scheduler(pointwise, out, tensors),
+        rows=rows,
+        columns=columns,
+        depthwise_weight=args.pointer(tensors[0], "weight"),
+        depthwise_bias=args.pointer(tensors[0], "bias"),
     )
     weight, maps = tensors[1]["weight"], [(boxes, tensors[0]["x"])]
     return pipe.launcher(function, gpu, pointwise, out, fields, tensors, weight, maps)

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.base import dtypes
@@ -27,6 +26,21 @@ _KNOBS = (
     *(_Knobs(128, 128), _Knobs(128, 256), _Knobs(64, 64)),
     *(_Knobs(128, 128, 264), _Knobs(128, 128, 528), _Knobs(64, 64, 132), _Knobs(64, 64, 264)),
 )
+
+
+class _Args(NamedTuple):
+    x: args.Tensor
+    weight: args.Pointer
+    epilogue: args.EpilogueArgs
+    y: args.Tensor
+    rows: args.Window
+    columns: args.Window
+    pixels: args.Pixels
+    in_channels: int
+    out_channels: int
+    channel_tiles: args.Divisor
+    split_k: args.Divisor
+    partial_sums: args.Pointer
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -52,7 +66,7 @@ def _offer(task: ConvTask, knobs: _Knobs) -> Offer:
     if split_k > 1:
         blocks["split_k_reduce"] = args.ceil_div(math.prod(y.shape) // _VECTOR, _THREADS)
     passes = [
-        Pass(Kernel.of(_SOURCE, function, macros), partial(_bind, task, knobs, count))
+        Pass(args.kernel(_SOURCE, function, _Args, macros), partial(_bind, task, knobs, count))
         for function, count in blocks.items()
     ]
     split = f", blocks={knobs.blocks}" if knobs.blocks else ""
@@ -73,17 +87,19 @@ def _split_k(task: ConvTask, knobs: _Knobs) -> int:
 def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
     y = task.conv.output_shape(task.shape)
-    fields = (
-        args.tensor(by_role, "x"),
-        args.pointer(by_role, "weight"),
-        args.epilogue(by_role),
-        args.tensor(by_role, "y"),
-        args.windows(task.conv, task.shape),
-        args.pixels(y),
-        task.conv.in_channels,
-        y.channels,
-        args.divisor(_tiles(task, knobs)[1]),
-        args.divisor(_split_k(task, knobs)),
-        args.pointer(by_role, "workspace"),
+    rows, columns = args.windows(task.conv, task.shape)
+    fields = _Args(
+        x=args.tensor(by_role, "x"),
+        weight=args.pointer(by_role, "weight"),
+        epilogue=args.epilogue(by_role),
+        y=args.tensor(by_role, "y"),
+        rows=rows,
+        columns=columns,
+        pixels=args.pixels(y),
+        in_channels=task.conv.in_channels,
+        out_channels=y.channels,
+        channel_tiles=args.divisor(_tiles(task, knobs)[1]),
+        split_k=args.divisor(_split_k(task, knobs)),
+        partial_sums=args.pointer(by_role, "workspace"),
     )
     return args.launcher(function, blocks, _THREADS, fields)

@@ -10,7 +10,8 @@
 
 constexpr int BANDS = BLOCK_M / WARPGROUPS_PER_TILE / 64;  // of 64 pixels, for each warpgroup
 constexpr int PRODUCER_REGISTERS = 40;
-using Stages = Ring<WEIGHT_BYTES + BLOCK_M * ROW_BYTES>;
+constexpr int SPARE = STATISTICS ? sizeof(PartialStats) : SPLIT_K > 1 ? sizeof(ClusterReduce) : 0;
+using Stages = Ring<WEIGHT_BYTES + BLOCK_M * ROW_BYTES, SPARE>;
 
 struct Args {
   TileScheduler scheduler;

@@ -1,14 +1,13 @@
 """Dense convolution of halves with sm_90's TMA and wgmma."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from dnnwrap.backends.cuda import tensor_maps
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, output, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
@@ -60,6 +59,23 @@ _TABLE = {
 }
 
 
+class _Statistics(NamedTuple):
+    results: Annotated[Sequence[args.Pointer], "2"]
+    by_block: args.Pointer
+    finished: args.Pointer
+
+
+class _Args(NamedTuple):
+    scheduler: pipeline.TileScheduler
+    rows: args.Window
+    columns: args.Window
+    pixels: args.Pixels
+    in_channels: int
+    steps_per_tap: args.Divisor
+    kernel_columns: args.Divisor
+    statistics: _Statistics
+
+
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     has_statistics = _has_statistics(problem)
     found = output.dense_conv(problem[:1] if has_statistics else problem)
@@ -106,7 +122,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     if not all(map(_is_gathered, task.conv.windows())):
         return None
     macros = out.macros() | pipe.macros(task.dtype) | {"STATISTICS": has_statistics}
-    kernel = Kernel.of(_SOURCE, "hopper_gemm", macros, is_specific=True)
+    kernel = args.kernel(_SOURCE, "hopper_gemm", _Args, macros, is_specific=True)
     workspace = pipe.blocks(out, gpu) * knobs.block_n * _STATS_BYTES * has_statistics
     return [Pass(kernel, partial(_bind, task, out, pipe, gpu), has_statistics)], workspace
 
@@ -146,7 +162,7 @@ def _bind(
 ) -> Launch:
     conv, x = task.conv, task.shape
     (top, bottom), (left, right) = map(_corners, conv.windows())
-    windows = tensor_maps.Im2col(
+    im2col = tensor_maps.Im2col(
         x[::-1],
         dense_strides(x)[2::-1],
         (left, top),
@@ -155,19 +171,25 @@ def _bind(
         pipeline.BLOCK_K,
         pipe.block_m,
     )
-    sums = tensors[1] if pipe.keeps_channels else {}
-    fields = (
-        args.windows(conv, x),
-        args.pixels(conv.output_shape(x)),
-        conv.in_channels,
-        args.divisor(args.ceil_div(conv.in_channels, pipeline.BLOCK_K)),
-        args.divisor(conv.columns.size),
-        [args.pointer(sums, role) for role in ("y", "squares", "workspace", "counter")],
+    stats = tensors[1] if pipe.keeps_channels else {}
+    statistics = _Statistics(
+        results=(args.pointer(stats, "y"), args.pointer(stats, "squares")),
+        by_block=args.pointer(stats, "workspace"),
+        finished=args.pointer(stats, "counter"),
     )
-    weight, maps = tensors[0]["weight"], [(windows, tensors[0]["x"])]
-    return pipe.launcher(
-        function, gpu, task, out, fields, tensors[:1] if sums else tensors, weight, maps
+    rows, columns = args.windows(conv, x)
+    fields = _Args(
+        scheduler=pipe.scheduler(task, out, tensors[:1] if stats else tensors),
+        rows=rows,
+        columns=columns,
+        pixels=args.pixels(conv.output_shape(x)),
+        in_channels=conv.in_channels,
+        steps_per_tap=args.divisor(args.ceil_div(conv.in_channels, pipeline.BLOCK_K)),
+        kernel_columns=args.divisor(conv.columns.size),
+        statistics=statistics,
     )
+    weight, maps = tensors[0]["weight"], [(im2col, tensors[0]["x"])]
+    return pipe.launcher(function, gpu, task, out, fields, tensors, weight, maps)
 
 
 FAMILY = Family("hopper_gemm", _Knobs, _TABLE, _usual, _build, Priority.LOW)

@@ -4,7 +4,7 @@
 // line, a row of 128 bytes at a time, so a channel count such as 3 or 24 wastes nothing. The rows
 // are copied CHUNK bytes at once, STAGES - 1 steps ahead of their use.
 // Macros: OPERAND, HALF_ACC, CHUNK, BLOCK_M, BLOCK_N, WARP_M, WARP_N,
-// STAGES, and the output's.
+// STAGES, SHARED_BYTES, and the output's.
 #include "../include/output.cuh"
 #include "../include/ptx/ampere.cuh"
 
@@ -39,6 +39,9 @@ struct alignas(16) Corner {
   const OPERAND* address;
   int row, column;
 };
+
+static_assert(STAGES * STAGE_BYTES + BLOCK_M * sizeof(Corner) <= SHARED_BYTES,
+              "the launch gives too little shared memory");
 
 // Eight rows of one 16-byte column then lie in different banks.
 DEVICE int swizzled(int row, int byte) { return row * ROW_BYTES + (byte ^ row % 8 * 16); }

@@ -6,14 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, output, pipeline
 from dnnwrap.backends.cuda.kernels.conv import one_channel
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
-from dnnwrap.backends.cuda.kernels.gemm import hopper_gemm
+from dnnwrap.backends.cuda.kernels.gemm import hopper_gemm, split_k_reduce
 from dnnwrap.backends.cuda.kernels.offer import Pass
-from dnnwrap.backends.cuda.kernels.output import Output
+from dnnwrap.backends.cuda.kernels.output import Output, OutputArgs
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import ConvTask, Problem
 
@@ -60,6 +59,19 @@ _LARGEST_FIRST = (
 )
 
 
+class _Args(NamedTuple):
+    x: args.Pointer
+    weight: args.Pointer
+    rows: args.Window
+    columns: args.Window
+    pixels: args.Pixels
+    in_channels: args.Divisor
+    kernel_columns: args.Divisor
+    channel_tiles: args.Divisor
+    fan_in: int
+    output: OutputArgs
+
+
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     """The largest tile that fills the GPU, or else the smallest ones, whole and split."""
     found = output.dense_conv(problem)
@@ -103,9 +115,10 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         "WARP_M": knobs.warp_m,
         "WARP_N": knobs.warp_n,
         "STAGES": knobs.stages,
+        "SHARED_BYTES": knobs.shared_bytes,
     }
-    kernel = Kernel.of(_SOURCE, "tensor_gemm", out.macros() | macros)
-    return out.after(Pass(kernel, partial(_bind, task, out, knobs)))
+    kernel = args.kernel(_SOURCE, "tensor_gemm", _Args, out.macros() | macros)
+    return split_k_reduce.after(Pass(kernel, partial(_bind, task, out, knobs)), out)
 
 
 def _tiles(task: ConvTask, knobs: _Knobs) -> tuple[int, int]:
@@ -120,13 +133,18 @@ def _steps(task: ConvTask) -> int:
 
 def _bind(task: ConvTask, out: Output, knobs: _Knobs, function: Any, tensors: TensorArgs) -> Launch:
     conv, (down, across) = task.conv, _tiles(task, knobs)
-    fields = (
-        [args.pointer(tensors[0], role) for role in ("x", "weight")],
-        args.windows(conv, task.shape),
-        args.pixels(out.shape),
-        [args.divisor(each) for each in (conv.in_channels, conv.columns.size, across)],
-        conv.fan_in,
-        out.fields(tensors),
+    rows, columns = args.windows(conv, task.shape)
+    fields = _Args(
+        x=args.pointer(tensors[0], "x"),
+        weight=args.pointer(tensors[0], "weight"),
+        rows=rows,
+        columns=columns,
+        pixels=args.pixels(out.shape),
+        in_channels=args.divisor(conv.in_channels),
+        kernel_columns=args.divisor(conv.columns.size),
+        channel_tiles=args.divisor(across),
+        fan_in=conv.fan_in,
+        output=out.fields(tensors),
     )
     blocks, threads = down * across * knobs.split_k, knobs.warps * 32
     return args.launcher(

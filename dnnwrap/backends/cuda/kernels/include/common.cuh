@@ -1,5 +1,5 @@
 // Types, conversions and indexing for all kernels. No CUDA header is needed, so none is installed.
-// Each kernel takes a struct of 8-byte fields, which its .py file fills in the same order.
+// Each kernel takes a struct of 8-byte fields, which args.py checks against its Python twin.
 
 using i64 = long long;
 using u64 = unsigned long long;
@@ -11,6 +11,12 @@ struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
 
 #define DEVICE __device__ __forceinline__
+
+#ifdef __CUDACC_RTC__  // NVRTC 12 has no __builtin_offsetof
+#define OFFSET_OF(Struct, member) __INTADDR__(&((Struct*)0)->member)
+#else
+#define OFFSET_OF(Struct, member) __builtin_offsetof(Struct, member)
+#endif
 
 // An argument that only picks an overload.
 template <typename Element>

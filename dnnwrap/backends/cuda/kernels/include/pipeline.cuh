@@ -2,7 +2,8 @@
 // of its first warpgroup has TMA fill a ring of stages, and the other warpgroups
 // multiply what lands there. With SPLIT_K above one, the blocks of a cluster take one tile between
 // them, and each a part of its steps.
-// Macros: BLOCK_M, BLOCK_N, WARPGROUPS, PINGPONG_GROUPS, STAGES, SPLIT_K, and the output's.
+// Macros: BLOCK_M, BLOCK_N, WARPGROUPS, PINGPONG_GROUPS, STAGES, SPLIT_K, SHARED_BYTES, and the
+// output's.
 #include "output.cuh"
 #include "ptx/ampere.cuh"
 #include "ptx/hopper.cuh"
@@ -53,14 +54,18 @@ DEVICE void write_acc(const Output& output, const SegmentTable& header, i64 used
 }
 
 // Each stage starts with its weights. Producer and consumers count the same steps.
-template <int STAGE_BYTES>
+// The kernel has SPARE_BYTES of its own at `spare()`.
+template <int STAGE_BYTES, int SPARE_BYTES>
 struct Ring {
   char* stages;
   unsigned count = 0;
 
   struct Barriers { Barrier full[STAGES], empty[STAGES], turns[PINGPONG_GROUPS]; };
 
-  // A kernel's own data may lie at `spare()`.
+  // Up to 1024 bytes go to alignment, and as many to the barriers.
+  static_assert(2048 + STAGES * STAGE_BYTES + SPARE_BYTES <= SHARED_BYTES,
+                "the launch gives too little shared memory");
+
   DEVICE Ring() : stages(dynamic_shared() + -shared_address(dynamic_shared()) % 1024 + 1024) {}
 
   DEVICE Barriers& barriers() const { return *reinterpret_cast<Barriers*>(stages - 1024); }

@@ -1,4 +1,5 @@
 // A micro-batch's table, as lowering/segment_table.py writes it. Strides are in bytes.
+// Macros: HEADER_WORDS, SEGMENT_WORDS.
 
 enum SourceType { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 
@@ -109,3 +110,7 @@ struct SegmentTable {
     return segments()[low];
   }
 };
+
+static_assert(sizeof(Segment) == 8 * SEGMENT_WORDS, "Segment differs from segment_table.py's");
+static_assert(OFFSET_OF(SegmentTable, first) == 8 * HEADER_WORDS,
+              "the header differs from segment_table.py's");

@@ -1,13 +1,13 @@
 // (x - mean) * scale + shift, for a batch norm that no convolution has taken in.
 #include "per_vector.cuh"
 
-struct Args {
+struct BatchNormArgs {
   PerVectorArgs out;
   const float* statistics;  // each channel's mean, and then each channel's scale
   const float* shift;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) batch_norm(const Args norm) {
+extern "C" __global__ void __launch_bounds__(THREADS) batch_norm(const BatchNormArgs norm) {
   const PerVectorArgs& out = norm.out;
   out.write([&](i64 pixel, i64 channel, Values& values) {
     Values mean, scale;

@@ -1,11 +1,11 @@
 """A user's elementwise function on its own."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.backends.user_code import text
@@ -16,6 +16,20 @@ from dnnwrap.lowering.tasks import MapTask, Problem
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
+
+
+class _Operand(NamedTuple):
+    data: args.Pointer
+    strides: Annotated[Sequence[int], "RANK"]
+
+
+class _Args(NamedTuple):
+    vectors: int
+    length: int
+    sizes: Annotated[Sequence[args.Divisor], "RANK"]
+    inputs: Annotated[Sequence[_Operand], "INPUTS"]
+    outputs: Annotated[Sequence[_Operand], "OUTPUTS"]
+    scalars: Annotated[Sequence[int | args.Slot], "2 * (SCALARS + 1)"]  # two words each
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -38,7 +52,7 @@ def offers(problem: Problem) -> list[Offer]:
         "SCALARS": len(function.scalars),
         "EACH_INPUT(X)": " ".join(inputs),
     }
-    kernel = Kernel.of(_SOURCE, "dnnwrap_map", macros)
+    kernel = args.kernel(_SOURCE, "dnnwrap_map", _Args, macros)
     return [Offer("elementwise", [Pass(kernel, partial(_bind, task, vector))])]
 
 
@@ -59,15 +73,18 @@ def _vector(task: MapTask) -> int:
 def _bind(task: MapTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role], words = tensors, task.function.words
     sizes = (*task.dims[:-1], args.ceil_div(task.dims[-1], vector))
+    operands = [
+        _Operand(args.pointer(by_role, role), each.strides)
+        for role, each in zip(task.roles, task.tensors, strict=True)
+    ]
     given = by_role.get("scalars")
-    fields = (
-        (math.prod(sizes), task.dims[-1]),
-        [args.divisor(size) for size in sizes],
-        [
-            (args.pointer(by_role, role), each.strides)
-            for role, each in zip(task.roles, task.tensors, strict=True)
-        ],
-        [args.Slot(given.slot + index) for index in range(len(words))] if given else words,
-        (0, 0),  # C++ has no empty array
+    scalars = [args.Slot(given.slot + index) for index in range(len(words))] if given else words
+    fields = _Args(
+        vectors=math.prod(sizes),
+        length=task.dims[-1],
+        sizes=[args.divisor(size) for size in sizes],
+        inputs=operands[: task.function.inputs],
+        outputs=operands[task.function.inputs :],
+        scalars=[*scalars, 0, 0],  # C++ has no empty array
     )
-    return args.launcher(function, args.ceil_div(math.prod(sizes), _THREADS), _THREADS, fields)
+    return args.launcher(function, args.ceil_div(fields.vectors, _THREADS), _THREADS, fields)

@@ -3,9 +3,8 @@
 import functools
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.base.dtypes import DType
@@ -15,6 +14,17 @@ from dnnwrap.lowering.tasks import Epilogue, MemoryFormat, MoveTask, Problem
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _TILE = 256, 64
 _FEWEST_CHANNELS_FOR_TILES = 8
+
+
+class _Args(NamedTuple):
+    x: args.Tensor
+    y: args.Tensor
+    pixels: args.Pixels
+    channels: int
+    parts: args.Divisor
+    mean: args.Pointer
+    scale: args.Pointer
+    epilogue: args.EpilogueArgs
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -44,7 +54,7 @@ def _offer(
         "TARGET_PLANAR": target is MemoryFormat.PLANAR,
     }
     function = "move_tiles" if is_tiled else "move_vectors"
-    kernel = Kernel.of(_SOURCE, function, macros)
+    kernel = args.kernel(_SOURCE, function, _Args, macros)
     return Offer(function, [Pass(kernel, functools.partial(_bind, is_tiled, vector))])
 
 
@@ -57,14 +67,14 @@ def _bind(is_tiled: bool, vector: int, function: Any, tensors: TensorArgs) -> La
         if is_tiled
         else args.ceil_div(pixels * parts, _THREADS)
     )
-    fields = (
-        args.tensor(by_role, "x"),
-        args.tensor(by_role, "y"),
-        args.pixels(y),
-        y.channels,
-        args.divisor(parts),
-        args.pointer(by_role, "mean"),
-        args.pointer(by_role, "scale"),
-        args.epilogue(by_role),
+    fields = _Args(
+        x=args.tensor(by_role, "x"),
+        y=args.tensor(by_role, "y"),
+        pixels=args.pixels(y),
+        channels=y.channels,
+        parts=args.divisor(parts),
+        mean=args.pointer(by_role, "mean"),
+        scale=args.pointer(by_role, "scale"),
+        epilogue=args.epilogue(by_role),
     )
     return args.launcher(function, blocks, _THREADS, fields)

@@ -2,9 +2,8 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.ir.ops import BatchNorm, Glu, MaxPool, Pad, Pool
@@ -15,6 +14,29 @@ _THREADS = 256
 _FUNCTIONS: dict[type, str] = {Glu: "glu", BatchNorm: "batch_norm", MaxPool: "pool", Pad: "pool"}
 
 
+class _PerVectorArgs(NamedTuple):
+    x: args.Pointer
+    y: args.Pointer
+    pixels: args.Pixels
+    vectors: args.Divisor
+    epilogue: args.EpilogueArgs
+
+
+class _BatchNormArgs(NamedTuple):
+    out: _PerVectorArgs
+    statistics: args.Pointer
+    shift: args.Pointer
+
+
+class _PoolArgs(NamedTuple):
+    out: _PerVectorArgs
+    rows: args.Window
+    columns: args.Window
+
+
+_LAYOUTS = {"glu": _PerVectorArgs, "batch_norm": _BatchNormArgs, "pool": _PoolArgs}
+
+
 def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, OpTask) or type(task.op) not in _FUNCTIONS:
@@ -23,7 +45,9 @@ def offers(problem: Problem) -> list[Offer]:
     vector = args.widest_vector(task.op.output_shape(task.shape).channels, task.dtype)
     macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"VECTOR": vector, "ZERO_PADDING": isinstance(task.op, Pad)}
-    kernel = Kernel.of(Path(__file__).with_name(f"{function}.cu"), function, macros)
+    kernel = args.kernel(
+        Path(__file__).with_name(f"{function}.cu"), function, _LAYOUTS[function], macros
+    )
     return [Offer(function, [Pass(kernel, partial(_bind, task, vector))])]
 
 
@@ -31,14 +55,18 @@ def _bind(task: OpTask, vector: int, function: Any, tensors: TensorArgs) -> Laun
     [by_role], op = tensors, task.op
     y = op.output_shape(task.shape)
     vectors = y.channels // vector
-    fields = (
-        args.pointer(by_role, "x"),
-        args.pointer(by_role, "y"),
-        args.pixels(y),
-        args.divisor(vectors),
-        args.epilogue(by_role),
-        args.windows(op, task.shape) if isinstance(op, Pool) else (),
-        [args.pointer(by_role, role) for role in op.roles],
+    out = _PerVectorArgs(
+        x=args.pointer(by_role, "x"),
+        y=args.pointer(by_role, "y"),
+        pixels=args.pixels(y),
+        vectors=args.divisor(vectors),
+        epilogue=args.epilogue(by_role),
     )
+    fields: args.Struct = out
+    if isinstance(op, Pool):
+        fields = _PoolArgs(out, *args.windows(op, task.shape))
+    elif isinstance(op, BatchNorm):
+        statistics, shift = args.pointer(by_role, "statistics"), args.pointer(by_role, "shift")
+        fields = _BatchNormArgs(out, statistics, shift)
     blocks = args.ceil_div(y.batch * y.rows * y.columns * vectors, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields)

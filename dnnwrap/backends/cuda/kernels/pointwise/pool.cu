@@ -1,12 +1,12 @@
 // The largest value of each window. With windows of size one and ZERO_PADDING, it only pads.
 #include "per_vector.cuh"
 
-struct Args {
+struct PoolArgs {
   PerVectorArgs out;
   Window rows, columns;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) pool(const Args pool) {
+extern "C" __global__ void __launch_bounds__(THREADS) pool(const PoolArgs pool) {
   const PerVectorArgs& out = pool.out;
   out.write([&](i64 index, i64 channel, Values& values) {
     const Pixel pixel = out.pixels[index];

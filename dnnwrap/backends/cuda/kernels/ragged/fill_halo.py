@@ -2,9 +2,8 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -14,24 +13,35 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _BLOCKS, _THREADS = 128, 256
 
 
+class _Args(NamedTuple):
+    y: args.Pointer
+    rows: int
+    row_size: int
+    table: args.Pointer
+    offset: int
+    stride: int
+    alignment: int
+    value: float
+
+
 def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, GapTask):
         return []
-    kernel = Kernel.of(_SOURCE, "fill_halo", {"T": task.dtype.name})
+    kernel = args.kernel(_SOURCE, "fill_halo", _Args, {"T": task.dtype.name})
     return [Offer("fill_halo", [Pass(kernel, partial(_bind, task))])]
 
 
 def _bind(task: GapTask, function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
-    fields = (
-        args.pointer(by_role, "y"),
-        task.shape.rows,
-        task.shape.columns * task.shape.channels,
-        args.pointer(by_role, "table"),
-        task.rule.offset,
-        task.rule.stride,
-        task.unit,
-        task.value,
+    fields = _Args(
+        y=args.pointer(by_role, "y"),
+        rows=task.shape.rows,
+        row_size=task.shape.columns * task.shape.channels,
+        table=args.pointer(by_role, "table"),
+        offset=task.rule.offset,
+        stride=task.rule.stride,
+        alignment=task.unit,
+        value=task.value,
     )
     return args.launcher(function, _BLOCKS, _THREADS, fields)

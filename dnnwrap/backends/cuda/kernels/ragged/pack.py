@@ -2,9 +2,8 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.backends.cuda.kernels.ragged import upload
@@ -15,6 +14,15 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _ROWS_TOGETHER = 256, 16
 
 
+class _Args(NamedTuple):
+    y: args.Pointer
+    alignment: args.Divisor
+    vectors: args.Divisor
+    mean: args.Pointer
+    scale: args.Pointer
+    table: args.Pointer
+
+
 def offers(problem: Problem) -> list[Offer]:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, PackTask):
@@ -23,7 +31,7 @@ def offers(problem: Problem) -> list[Offer]:
     is_samples = row_size == 1 and not task.normalize
     vector = args.widest_vector(task.unit if is_samples else row_size, task.dtype)
     macros: args.Macros = {"T": task.dtype.name, "NORMALIZE": task.normalize, "VECTOR": vector}
-    kernel = Kernel.of(_SOURCE, "pack_samples" if is_samples else "pack", macros)
+    kernel = args.kernel(_SOURCE, "pack_samples" if is_samples else "pack", _Args, macros)
     return [Offer("pack", [upload.PASS, Pass(kernel, partial(_bind, task, vector))])]
 
 
@@ -31,11 +39,13 @@ def _bind(task: PackTask, vector: int, function: Any, tensors: TensorArgs) -> La
     [by_role] = tensors
     row_size = task.shape.columns * task.shape.channels
     threads = args.ceil_div(task.shape.rows, _ROWS_TOGETHER) * _ROWS_TOGETHER * row_size // vector
-    fields = (
-        args.pointer(by_role, "y"),
-        args.divisor(task.unit),
-        args.divisor(args.ceil_div(row_size, vector)),
-        *(args.pointer(by_role, role) for role in ("mean", "scale", "table")),
+    fields = _Args(
+        y=args.pointer(by_role, "y"),
+        alignment=args.divisor(task.unit),
+        vectors=args.divisor(args.ceil_div(row_size, vector)),
+        mean=args.pointer(by_role, "mean"),
+        scale=args.pointer(by_role, "scale"),
+        table=args.pointer(by_role, "table"),
     )
     blocks = args.ceil_div(threads, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields, table_slot=by_role["x"].slot)

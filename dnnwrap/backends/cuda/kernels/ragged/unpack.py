@@ -3,9 +3,8 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -15,6 +14,16 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
 _FEWEST_BLOCKS = 132  # a small plan may have much padding to write
 _FEWEST_LANES = 8  # so that a pixel's threads still write whole cache lines
+
+
+class _Args(NamedTuple):
+    x: args.Pointer
+    lanes: args.Divisor
+    columns: args.Divisor
+    channels: int
+    epilogue: args.EpilogueArgs
+    positions: args.Pointer
+    table: args.Pointer
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -28,7 +37,7 @@ def offers(problem: Problem) -> list[Offer]:
     for steps in (1, 2):
         lanes, rest = divmod(task.shape.channels // vector, steps)
         if steps == 1 or (lanes >= _FEWEST_LANES and not rest):
-            kernel = Kernel.of(_SOURCE, "unpack", macros | {"STEPS": steps})
+            kernel = args.kernel(_SOURCE, "unpack", _Args, macros | {"STEPS": steps})
             found.append(
                 Offer(f"unpack(steps={steps})", [Pass(kernel, partial(_bind, task, lanes))])
             )
@@ -37,14 +46,14 @@ def offers(problem: Problem) -> list[Offer]:
 
 def _bind(task: UnpackTask, lanes: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
-    fields = (
-        args.pointer(by_role, "x"),
-        args.divisor(lanes),
-        args.divisor(task.shape.columns),
-        task.shape.channels,
-        args.epilogue(by_role),
-        args.pointer(by_role, "positions"),
-        args.pointer(by_role, "table"),
+    fields = _Args(
+        x=args.pointer(by_role, "x"),
+        lanes=args.divisor(lanes),
+        columns=args.divisor(task.shape.columns),
+        channels=task.shape.channels,
+        epilogue=args.epilogue(by_role),
+        positions=args.pointer(by_role, "positions"),
+        table=args.pointer(by_role, "table"),
     )
     blocks = max(args.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS), _FEWEST_BLOCKS)
     return args.launcher(function, blocks, _THREADS, fields, table_slot=by_role["y"].slot)

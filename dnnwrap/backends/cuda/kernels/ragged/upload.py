@@ -3,17 +3,27 @@
 import ctypes
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 from dnnwrap.backends.cuda import driver
-from dnnwrap.backends.cuda.compiler import Kernel
+from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 
 _WORDS = 510  # with two more, the 4 KiB that a kernel's arguments may take
 _THREADS, _WORD_BYTES = 512, 8
-_KERNEL = Kernel.of(Path(__file__).with_suffix(".cu"), "upload", {"CAPACITY": _WORDS})
+
+
+class _Args(NamedTuple):
+    """`launch` writes it in place, since its words are a block copy."""
+
+    target: int
+    count: int  # type: ignore[assignment]  # it hides tuple.count
+    words: Annotated[Sequence[int], "CAPACITY"]
+
+
+_KERNEL = args.kernel(Path(__file__).with_suffix(".cu"), "upload", _Args, {"CAPACITY": _WORDS})
 
 
 def _bind(function: Any, tensors: TensorArgs) -> Launch:

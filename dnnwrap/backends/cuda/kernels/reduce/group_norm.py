@@ -2,9 +2,8 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -13,6 +12,22 @@ from dnnwrap.lowering.tasks import CHUNK_PIXELS, Epilogue, GroupNormTask, Proble
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _LANES, _WALKERS = 128, 32, 16
 _STATISTICS_BLOCKS = 512  # a replay keeps its grid, however many items a micro-batch has
+
+
+class _Args(NamedTuple):
+    x: args.Pointer
+    y: args.Pointer
+    moments: args.Pointer
+    scale: args.Pointer
+    shift: args.Pointer
+    totals: args.Pointer
+    items: args.Items
+    vectors: args.Divisor
+    group_width: int
+    tile_width: int
+    tiles: args.Divisor
+    eps: float
+    epilogue: args.EpilogueArgs
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -27,7 +42,7 @@ def offers(problem: Problem) -> list[Offer]:
     macros: args.Macros = {"ITEMS": items, "VECTOR": vector, "CHUNK": CHUNK_PIXELS}
     passes = [
         Pass(
-            Kernel.of(_SOURCE, name, macros | args.epilogue_macros(task.dtype, epilogue)),
+            args.kernel(_SOURCE, name, _Args, macros | args.epilogue_macros(task.dtype, epilogue)),
             partial(_bind, task, vector, name == "item_statistics"),
         )
         for name, epilogue in functions.items()
@@ -42,18 +57,23 @@ def _bind(
     vectors, group_width = op.channels // vector, op.channels // op.groups
     tile_width = max(1, _LANES // group_width) * group_width
     tiles = args.ceil_div(op.channels, tile_width)
-    rule, unit, items = None, 0, 1
+    rule, alignment, items = None, 0, 1
     if isinstance(task, GroupNormTask):
-        rule, unit, items = task.rule, task.unit, task.most_items
-    roles = ("x", "y", "moments", "scale", "shift", "totals")
-    fields = (
-        [args.pointer(by_role, role) for role in roles],
-        args.items(by_role, task.shape, rule, unit),
-        args.divisor(vectors),
-        (group_width, tile_width),
-        args.divisor(tiles),
-        op.eps,
-        args.epilogue(by_role),
+        rule, alignment, items = task.rule, task.unit, task.most_items
+    fields = _Args(
+        x=args.pointer(by_role, "x"),
+        y=args.pointer(by_role, "y"),
+        moments=args.pointer(by_role, "moments"),
+        scale=args.pointer(by_role, "scale"),
+        shift=args.pointer(by_role, "shift"),
+        totals=args.pointer(by_role, "totals"),
+        items=args.items(by_role, task.shape, rule, alignment),
+        vectors=args.divisor(vectors),
+        group_width=group_width,
+        tile_width=tile_width,
+        tiles=args.divisor(tiles),
+        eps=op.eps,
+        epilogue=args.epilogue(by_role),
     )
     if by_item:
         blocks = tiles * min(items, args.ceil_div(_STATISTICS_BLOCKS, tiles))

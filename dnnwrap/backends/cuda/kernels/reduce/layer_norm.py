@@ -3,9 +3,8 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.ir.ops import LayerNorm
@@ -15,6 +14,17 @@ from dnnwrap.lowering.tasks import OpTask, Problem
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _WARP = 128, 32
 _MOST_KEPT = 4
+
+
+class _Args(NamedTuple):
+    x: args.Pointer
+    y: args.Pointer
+    pixels: args.Pixels
+    channels: int
+    scale: args.Pointer
+    shift: args.Pointer
+    eps: float
+    epilogue: args.EpilogueArgs
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -27,21 +37,21 @@ def offers(problem: Problem) -> list[Offer]:
     macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"VECTOR": vector, "LANES": lanes}
     macros["KEPT"] = min(args.ceil_div(vectors, lanes), _MOST_KEPT)
-    kernel = Kernel.of(_SOURCE, "layer_norm", macros)
+    kernel = args.kernel(_SOURCE, "layer_norm", _Args, macros)
     return [Offer("layer_norm", [Pass(kernel, partial(_bind, task, task.op.eps, lanes))])]
 
 
 def _bind(task: OpTask, eps: float, lanes: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
-    fields = (
-        args.pointer(by_role, "x"),
-        args.pointer(by_role, "y"),
-        args.pixels(task.shape),
-        task.shape.channels,
-        args.pointer(by_role, "scale"),
-        args.pointer(by_role, "shift"),
-        eps,
-        args.epilogue(by_role),
+    fields = _Args(
+        x=args.pointer(by_role, "x"),
+        y=args.pointer(by_role, "y"),
+        pixels=args.pixels(task.shape),
+        channels=task.shape.channels,
+        scale=args.pointer(by_role, "scale"),
+        shift=args.pointer(by_role, "shift"),
+        eps=eps,
+        epilogue=args.epilogue(by_role),
     )
     blocks = args.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields)

@@ -1,11 +1,11 @@
 """Each channel's sum and sum of squares, where no convolution gives them as it writes."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
 from dnnwrap.base import dtypes
@@ -17,6 +17,15 @@ _THREADS, _WARP = 256, 32
 _LINE_BYTES = 128  # that a block reads of each pixel
 _PIXELS_PER_THREAD = 32  # with fewer, a second launch costs more than the slices save
 _MOST_BLOCKS = 1024
+
+
+class _Args(NamedTuple):
+    x: args.Pointer
+    results: Annotated[Sequence[args.Pointer], "2"]
+    partial: args.Pointer
+    pixels: int
+    channels: int
+    slices: args.Divisor
 
 
 def offers(problem: Problem) -> list[Offer]:
@@ -35,7 +44,7 @@ def offers(problem: Problem) -> list[Offer]:
         if slices > 1:
             blocks["add_slices"] = args.ceil_div(2 * channels * _WARP, _THREADS)
         passes = [
-            Pass(Kernel.of(_SOURCE, name, macros), partial(_bind, task, slices, count))
+            Pass(args.kernel(_SOURCE, name, _Args, macros), partial(_bind, task, slices, count))
             for name, count in blocks.items()
         ]
         workspace = 2 * channels * slices * dtypes.FLOAT64.itemsize * (slices > 1)
@@ -51,9 +60,13 @@ def offers(problem: Problem) -> list[Offer]:
 def _bind(
     task: StatisticsTask, slices: int, blocks: int, function: Any, tensors: TensorArgs
 ) -> Launch:
-    fields = (
-        [args.pointer(tensors[0], role) for role in ("x", "y", "squares", "workspace")],
-        (math.prod(task.shape[:3]), task.shape.channels),
-        args.divisor(slices),
+    [by_role] = tensors
+    fields = _Args(
+        x=args.pointer(by_role, "x"),
+        results=(args.pointer(by_role, "y"), args.pointer(by_role, "squares")),
+        partial=args.pointer(by_role, "workspace"),
+        pixels=math.prod(task.shape[:3]),
+        channels=task.shape.channels,
+        slices=args.divisor(slices),
     )
     return args.launcher(function, blocks, _THREADS, fields)

@@ -13,6 +13,29 @@ _MOST_TAPS = 15  # the patch's last value is for the bias
 _KEEP_ZERO = (None, "relu", "gelu", "gelu_tanh", "silu", "tanh")
 
 
+class Stem(NamedTuple):
+    x: args.Pointer
+    weight: args.Pointer
+    bias: args.Pointer
+    rows: args.Window
+    columns: args.Window
+    height: int
+    width: int
+    channels: int
+
+
+class StemReader(NamedTuple):
+    stem: Stem
+    rows: args.Window
+    columns: args.Window
+    pixels: args.Pixels
+    table: args.Pointer
+    offset: int
+    stride: int
+    stem_alignment: int
+    alignment: args.Divisor
+
+
 def is_stem(task: Task) -> bool:
     if not isinstance(task, ConvTask) or task.dtype not in dtypes.HALVES:
         return False
@@ -36,11 +59,18 @@ def macros(task: ConvTask) -> args.Macros:
     }
 
 
-def fields(task: ConvTask, tensors: TensorArgs) -> args.Field:
-    return (
-        [args.pointer(tensors[0], role) for role in ("x", "weight", "bias")],
-        args.windows(task.conv, task.shape),
-        task.conv.output_shape(task.shape)[1:],
+def fields(task: ConvTask, tensors: TensorArgs) -> Stem:
+    by_role, y = tensors[0], task.conv.output_shape(task.shape)
+    rows, columns = args.windows(task.conv, task.shape)
+    return Stem(
+        x=args.pointer(by_role, "x"),
+        weight=args.pointer(by_role, "weight"),
+        bias=args.pointer(by_role, "bias"),
+        rows=rows,
+        columns=columns,
+        height=y.rows,
+        width=y.columns,
+        channels=y.channels,
     )
 
 
@@ -58,16 +88,20 @@ class Reading(NamedTuple):
             "KERNEL_COLUMNS": self.reader.conv.columns.size,
         }
 
-    def fields(self, tensors: TensorArgs) -> args.Field:
+    def fields(self, tensors: TensorArgs) -> StemReader:
         conv, halo = self.reader.conv, self.halo
-        rule, unit = (halo.rule, halo.unit) if halo else (LengthRule(), conv.rows.stride)
-        return (
-            fields(self.stem, tensors),
-            args.windows(conv, self.reader.shape),
-            args.pixels(conv.output_shape(self.reader.shape)),
-            args.pointer(tensors[1], "table"),
-            (rule.offset, rule.stride, unit),
-            args.divisor(unit // conv.rows.stride),
+        rule, alignment = (halo.rule, halo.unit) if halo else (LengthRule(), conv.rows.stride)
+        rows, columns = args.windows(conv, self.reader.shape)
+        return StemReader(
+            stem=fields(self.stem, tensors),
+            rows=rows,
+            columns=columns,
+            pixels=args.pixels(conv.output_shape(self.reader.shape)),
+            table=args.pointer(tensors[1], "table"),
+            offset=rule.offset,
+            stride=rule.stride,
+            stem_alignment=alignment,
+            alignment=args.divisor(alignment // conv.rows.stride),
         )
 
 

@@ -3,13 +3,15 @@
 //
 // A block gathers the patches under PIXELS outputs. Each of its WARPS then keeps the weights of
 // VECTOR channels a lane in registers, and runs them over all of those, 16 outputs at a time.
-// Macros: PIXELS, WARPS, and the reader's and the output's.
+// Macros: PIXELS, WARPS, SHARED_BYTES, and the reader's and the output's.
 #include "../include/output.cuh"
 #include "../include/ptx/ampere.cuh"
 #include "stem_reader.cuh"
 
 constexpr int THREADS = WARPS * 32;
 constexpr int PAIRS = VECTOR / 2;
+static_assert(READER_TAPS * sizeof(Patches<PIXELS>) <= SHARED_BYTES,
+              "the launch gives too little shared memory");
 
 struct Args {
   StemReader reader;

@@ -5,12 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
 from dnnwrap.backends.cuda.kernels.offer import Pass
-from dnnwrap.backends.cuda.kernels.output import Output
+from dnnwrap.backends.cuda.kernels.output import Output, OutputArgs
 from dnnwrap.backends.cuda.kernels.stem import stem
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import Problem
@@ -30,6 +29,13 @@ _TABLE = {
     "warps": Knob("warps", (1, 2, 4, 8, 16)),
     "vector": Knob("vector", (2, 4, 8)),
 }
+
+
+class _Args(NamedTuple):
+    reader: stem.StemReader
+    weight: args.Pointer
+    channel_tiles: args.Divisor
+    output: OutputArgs
 
 
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
@@ -59,7 +65,8 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     macros = Output.of(found.reader).macros() | found.macros()
     macros |= {"PIXELS": knobs.pixels, "WARPS": knobs.warps, "VECTOR": knobs.vector}
-    kernel = Kernel.of(_SOURCE, "stem_depthwise", macros)
+    macros["SHARED_BYTES"] = shared_bytes
+    kernel = args.kernel(_SOURCE, "stem_depthwise", _Args, macros)
     return [Pass(kernel, partial(_bind, found, knobs, shared_bytes))], 0
 
 
@@ -68,8 +75,12 @@ def _bind(
 ) -> Launch:
     out = Output.of(found.reader)
     across = args.ceil_div(out.shape.channels, knobs.warps * 4 * knobs.vector)
-    weight = args.pointer(tensors[-1], "weight")
-    fields = found.fields(tensors), weight, args.divisor(across), out.fields(tensors)
+    fields = _Args(
+        reader=found.fields(tensors),
+        weight=args.pointer(tensors[-1], "weight"),
+        channel_tiles=args.divisor(across),
+        output=out.fields(tensors),
+    )
     blocks = args.ceil_div(out.pixels, knobs.pixels) * across
     return args.launcher(function, blocks, knobs.warps * 32, fields, shared_bytes=shared_bytes)
 

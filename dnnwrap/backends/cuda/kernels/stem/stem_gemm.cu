@@ -9,7 +9,8 @@
 
 constexpr int STEPS_PER_TAP = STEM_CHANNELS / BLOCK_K;
 constexpr int PRODUCER_REGISTERS = 24;
-using Stages = Ring<WEIGHT_BYTES>;
+constexpr int STEM_MATRICES = (STEPS_PER_TAP + SLICES - 1) / SLICES;
+using Stages = Ring<WEIGHT_BYTES, STEM_MATRICES * BLOCK_K * ROW_BYTES>;
 static_assert(PINGPONG_GROUPS == 1 && BLOCK_M == 64 * WARPGROUPS && SPLIT_K == 1 &&
               STEPS_PER_TAP % 2 == 0);
 

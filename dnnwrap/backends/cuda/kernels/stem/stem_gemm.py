@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
@@ -33,6 +32,11 @@ _TABLE = {
     "warpgroups": Knob("warpgroups", (1, 2)),
     "stages": Knob("stages", pipeline.STAGES),
 }
+
+
+class _Args(NamedTuple):
+    scheduler: pipeline.TileScheduler
+    reader: stem.StemReader
 
 
 def _reading(problem: Problem, gpu: DeviceFacts) -> stem.Reading | None:
@@ -68,14 +72,17 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     macros = Output.of(found.reader).macros() | found.macros() | pipe.macros(found.stem.dtype)
     macros["STEM_CHANNELS"] = found.reader.conv.in_channels
-    kernel = Kernel.of(_SOURCE, "stem_gemm", macros, is_specific=True)
+    kernel = args.kernel(_SOURCE, "stem_gemm", _Args, macros, is_specific=True)
     return [Pass(kernel, partial(_bind, found, pipe, gpu))], 0
 
 
 def _bind(
     found: stem.Reading, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
 ) -> Launch:
-    out, fields, weight = Output.of(found.reader), found.fields(tensors), tensors[-1]["weight"]
+    out, weight = Output.of(found.reader), tensors[-1]["weight"]
+    fields = _Args(
+        scheduler=pipe.scheduler(found.reader, out, tensors), reader=found.fields(tensors)
+    )
     return pipe.launcher(function, gpu, found.reader, out, fields, tensors, weight)
 
 

@@ -6,12 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
 from dnnwrap.backends.cuda.kernels.offer import Pass
-from dnnwrap.backends.cuda.kernels.output import SPAN, Output
+from dnnwrap.backends.cuda.kernels.output import SPAN, Output, OutputArgs
 from dnnwrap.backends.cuda.kernels.stem import stem
 from dnnwrap.ir.ops import LayerNorm
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -35,6 +34,26 @@ _TABLE = {
 }
 
 
+class _Args(NamedTuple):
+    stem: stem.Stem
+    items: args.Items
+    scale: args.Pointer
+    shift: args.Pointer
+    eps: float
+    output: OutputArgs
+
+
+class _StatisticsArgs(NamedTuple):
+    stem: stem.Stem
+    items: args.Items
+    scale: args.Pointer
+    shift: args.Pointer
+    affine: args.Pointer
+    most_items: int
+    group_width: int
+    eps: float
+
+
 class _Fused(NamedTuple):
     conv: ConvTask
     norm: GroupNormTask | OpTask
@@ -43,8 +62,8 @@ class _Fused(NamedTuple):
     @property
     def output(self) -> Output:
         # A group norm's chunks already end with their items.
-        unit = self.conv.unit if isinstance(self.norm, OpTask) else 0
-        return Output(self.norm.shape, self.norm.dtype, self.norm.epilogue, unit)
+        alignment = self.conv.unit if isinstance(self.norm, OpTask) else 0
+        return Output(self.norm.shape, self.norm.dtype, self.norm.epilogue, alignment)
 
     def chunks(self, pixels: int) -> int:
         items = self.norm.most_items if isinstance(self.norm, GroupNormTask) else None
@@ -57,10 +76,10 @@ class _Fused(NamedTuple):
             "CHUNK": pixels,
         }
 
-    def fields(self, tensors: TensorArgs) -> args.Field:
+    def items(self, tensors: TensorArgs) -> args.Items:
         norm = self.norm
         spacing = (norm.rule, norm.unit) if isinstance(norm, GroupNormTask) else (None, 0)
-        return stem.fields(self.conv, tensors), args.items(tensors[1], norm.shape, *spacing)
+        return args.items(tensors[1], norm.shape, *spacing)
 
 
 def _fused(problem: Problem) -> _Fused | None:
@@ -94,7 +113,9 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     macros = found.output.macros() | found.macros(knobs.pixels)
     macros |= {"LAYER_NORM": isinstance(norm, OpTask), "WARPS": warps, "SPANS": knobs.spans}
-    main = Pass(Kernel.of(_SOURCE, "stem_norm", macros), partial(_bind, found, knobs, warps))
+    main = Pass(
+        args.kernel(_SOURCE, "stem_norm", _Args, macros), partial(_bind, found, knobs, warps)
+    )
     if isinstance(norm, OpTask):
         return [main], 0
 
@@ -102,7 +123,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     grids = {"patch_moments": chunks, "stem_statistics": min(norm.most_items, _STATISTICS_BLOCKS)}
     passes = [
         Pass(
-            Kernel.of(_STATISTICS, function, found.macros(_STATISTICS_CHUNK)),
+            args.kernel(_STATISTICS, function, _StatisticsArgs, found.macros(_STATISTICS_CHUNK)),
             partial(_bind_statistics, found, norm, blocks),
         )
         for function, blocks in grids.items()
@@ -113,19 +134,32 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, tensors: TensorArgs) -> Launch:
     scale = "scale" if isinstance(found.norm, OpTask) else "workspace"
-    tables = [args.pointer(tensors[1], role) for role in (scale, "shift")]
     # Only the convolution has the micro-batch's table where the norm is of single pixels.
     out = found.output.fields([{**tensors[0], **tensors[1]}])
-    fields = found.fields(tensors), tables, found.eps, out
+    fields = _Args(
+        stem=stem.fields(found.conv, tensors),
+        items=found.items(tensors),
+        scale=args.pointer(tensors[1], scale),
+        shift=args.pointer(tensors[1], "shift"),
+        eps=found.eps,
+        output=out,
+    )
     return args.launcher(function, found.chunks(knobs.pixels), warps * 32, fields)
 
 
 def _bind_statistics(
     found: _Fused, norm: GroupNormTask, blocks: int, function: Any, tensors: TensorArgs
 ) -> Launch:
-    tables = [args.pointer(tensors[1], role) for role in ("scale", "shift", "workspace")]
-    sizes = norm.most_items, norm.op.channels // norm.op.groups
-    fields = found.fields(tensors), tables, sizes, found.eps
+    fields = _StatisticsArgs(
+        stem=stem.fields(found.conv, tensors),
+        items=found.items(tensors),
+        scale=args.pointer(tensors[1], "scale"),
+        shift=args.pointer(tensors[1], "shift"),
+        affine=args.pointer(tensors[1], "workspace"),
+        most_items=norm.most_items,
+        group_width=norm.op.channels // norm.op.groups,
+        eps=found.eps,
+    )
     return args.launcher(function, blocks, _STATISTICS_THREADS, fields)
 
 

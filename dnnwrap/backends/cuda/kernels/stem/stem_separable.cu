@@ -13,7 +13,6 @@
 #include "stem_reader.cuh"
 
 constexpr int CONSUMERS = WARPGROUPS * 128, PRODUCER_REGISTERS = 40;
-using Stages = Ring<WEIGHT_BYTES>;
 static_assert(PINGPONG_GROUPS == 1 && BLOCK_M == 64 * WARPGROUPS && SPLIT_K == 1);
 
 struct Args {
@@ -38,6 +37,8 @@ struct Shared {
   Patches<BLOCK_M> patches[READER_TAPS];
   Barrier laid_out, gathered, taken;
 };
+
+using Stages = Ring<WEIGHT_BYTES, sizeof(Shared)>;
 
 // By the consumers, while the first patches are gathered.
 DEVICE void lay_out_weights(const Args& conv, Shared& shared) {

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, pipeline
 from dnnwrap.backends.cuda.kernels.conv import separable
@@ -22,6 +21,13 @@ from dnnwrap.lowering.tasks import ConvTask, Problem
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_TAPS = 9  # whose patches a thread can keep in registers beside its accumulators
 _BARRIER_BYTES = 32
+
+
+class _Args(NamedTuple):
+    scheduler: pipeline.TileScheduler
+    reader: stem.StemReader
+    depthwise_weight: args.Pointer
+    depthwise_bias: args.Pointer
 
 
 class _Separable(NamedTuple):
@@ -67,7 +73,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
     depthwise, pointwise = found
     macros = Output.of(pointwise).macros() | depthwise.macros() | pipe.macros(pointwise.dtype)
     macros |= separable.depthwise_macros(depthwise.reader)
-    kernel = Kernel.of(_SOURCE, "stem_separable", macros, is_specific=True)
+    kernel = args.kernel(_SOURCE, "stem_separable", _Args, macros, is_specific=True)
     return [Pass(kernel, partial(_bind, found, pipe, gpu))], 0
 
 
@@ -75,8 +81,13 @@ def _bind(
     found: _Separable, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
 ) -> Launch:
     depthwise, pointwise = found
-    fields = depthwise.fields(tensors), [args.pointer(tensors[-2], r) for r in ("weight", "bias")]
     out, weight = Output.of(pointwise), tensors[-1]["weight"]
+    fields = _Args(
+        scheduler=pipe.scheduler(pointwise, out, tensors),
+        reader=depthwise.fields(tensors),
+        depthwise_weight=args.pointer(tensors[-2], "weight"),
+        depthwise_bias=args.pointer(tensors[-2], "bias"),
+    )
     return pipe.launcher(function, gpu, pointwise, out, fields, tensors, weight)
 
 

@@ -12,7 +12,7 @@ constexpr int THREADS = 256;
 constexpr int SIZE = TAPS + 1, PRODUCTS = SIZE * (SIZE + 1) / 2;
 constexpr int WALKERS = THREADS / PRODUCTS, MOST_CHANNELS = 1024;
 
-struct Args {
+struct StatisticsArgs {
   Stem stem;
   Items items;
   const float* scale;
@@ -30,7 +30,7 @@ DEVICE constexpr int product(int i, int j) { return i * (i + 1) / 2 + j; }  // w
 
 DEVICE double from_bits(unsigned bits) { return to_float(T{static_cast<unsigned short>(bits)}); }
 
-extern "C" __global__ void __launch_bounds__(THREADS) patch_moments(const Args norm) {
+extern "C" __global__ void __launch_bounds__(THREADS) patch_moments(const StatisticsArgs norm) {
   __shared__ double of_warps[THREADS / 32][PRODUCTS];
   const Span chunk = norm.items.last_from(blockIdx.x).share(blockIdx.x);
   if (chunk.end <= chunk.begin) return;
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) patch_moments(const Args n
 }
 
 // A block takes an item at a time.
-extern "C" __global__ void __launch_bounds__(THREADS) stem_statistics(const Args norm) {
+extern "C" __global__ void __launch_bounds__(THREADS) stem_statistics(const StatisticsArgs norm) {
   __shared__ double partial[WALKERS][PRODUCTS], averages[PRODUCTS];
   __shared__ double means[MOST_CHANNELS], squares[MOST_CHANNELS];
   const int channels = norm.stem.channels, width = norm.group_width;
