@@ -4,6 +4,7 @@ import io
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -95,8 +96,7 @@ def user_problems():
             yield (maps.task_of(mathematics.function, [((3,), (2,), dtype, False)] * 8),)
 
 
-@cache
-def kernels():
+def all_problems():
     problems = [(ConvTask(WIDE, FLOAT32, Conv(256, 256, Window(3)), FULL),)]
     problems += [
         (MoveTask(WIDE, FLOAT32, FLOAT32, epilogue=Epilogue(activation=a)),) for a in ACTIVATIONS
@@ -105,7 +105,6 @@ def kernels():
     problems += [(TallyTask(WIDE, FLOAT16, PartialStats(256, 256, 1e-5)),)]
     problems += [(MoveTask(WIDE, dtype, INT8, MemoryFormat.PLANAR),) for dtype in (INT8, INT32)]
     problems += [(ConvTask(WIDE, INT8, Conv(256, 256, groups=2), FULL),)]
-    found = [probe.kernel(function, INT8, FULL) for function in ("fill", "sample")]
     for dtype in (FLOAT32, FLOAT16, BFLOAT16):
         conv, pack = ConvTask(FRAMES, dtype, STEM, FULL), PackTask(FRAMES, dtype, 4, normalize=True)
         problems += [(conv,), (MoveTask(FRAMES, dtype, FLOAT64), conv), (pack, conv), (pack,)]
@@ -122,18 +121,48 @@ def kernels():
             (ConvTask(WIDE, dtype, Conv(256, 256, Window(3), groups=256), FULL),),
             (GroupNormTask(WIDE, dtype, GroupNorm(256, 8, 1e-5), FULL, LengthRule(), 4),),
         ]
-        found += [probe.kernel(function, dtype, FULL) for function in ("fill", "sample")]
         problems += [(PackTask(Shape(1, 640, 1, 1), dtype, 320),)]
     problems += tensor_core_problems()
     problems += [(StatisticsTask(Shape(8, 100, 80, 24), dtype),) for dtype in (FLOAT32, BFLOAT16)]
     problems += user_problems()
-    offers = [offer for problem in problems for offer in provider.offers(problem)]
-    offers += [o for p in problems for family in provider.FAMILIES for o in family.offers(p, H100)]
+    return problems
+
+
+@cache
+def kernels():
+    dtypes = (INT8, FLOAT32, FLOAT16, BFLOAT16)
+    found = [probe.kernel(name, dtype, FULL) for dtype in dtypes for name in ("fill", "sample")]
+    offers = [offer for problem in all_problems() for offer in provider.offers(problem, H100)]
     return dict.fromkeys(found + [each.kernel for offer in offers for each in offer.passes])
 
 
-def test_the_list_covers_every_source_file():
-    assert {kernel.path for kernel in kernels()} == set(SOURCES)
+def test_the_list_covers_every_global_function():
+    entry = re.compile(r"__global__\s+void\s+(?:PIPELINED\s+|__launch_bounds__\(.*?\)\s+)?(\w+)\(")
+    declared = {(path, name) for path in SOURCES for name in entry.findall(path.read_text())}
+    assert len(declared) == sum(path.read_text().count("__global__") for path in SOURCES)
+    assert {(kernel.path, kernel.function) for kernel in kernels()} == declared
+    assert all(kernel.checks for kernel in kernels())
+
+
+def test_the_list_covers_every_family_and_each_offer_is_found_by_its_name():
+    kernel_provider, offered = provider.KernelProvider(None, H100), set()
+    for problem in all_problems():
+        for offer in provider.offers(problem, H100):
+            found = kernel_provider.lookup(ExitStack(), problem, offer.engine, offer.workspace)
+            assert (found.engine, found.workspace) == (offer.engine, offer.workspace)
+            offered.add(offer.engine.partition("(")[0])
+    assert sorted(offered) == sorted(family.name for family in provider.FAMILIES)
+
+
+def test_engine_names_keep_the_spelling_that_is_stored():
+    kernel_provider = provider.KernelProvider(None, H100)
+    problem = (ConvTask(WIDE, FLOAT16, Conv(256, 256, Window(3))),)
+    engine = "hopper_gemm(pixels=128, channels=64, warpgroups=2, teams=2, stages=4, parts=1)"
+    assert kernel_provider.lookup(ExitStack(), problem, engine, 0).engine == engine
+    assert kernel_provider.space(problem, engine)
+    assert kernel_provider.space(problem, "unpack(steps=1)") is None
+    for unknown in (engine.replace("pixels", "block_m"), engine[:-1], "hopper_gemm", "direct()"):
+        assert kernel_provider.lookup(ExitStack(), problem, unknown, 0) is None
 
 
 @pytest.fixture
@@ -216,7 +245,7 @@ def test_a_size_that_python_gets_wrong_does_not_compile(function, macro, message
 def test_an_error_in_a_users_function_is_told_against_their_lines():
     source = "\ntemplate <typename T> T broken(T x) {\n  return x + undeclared;\n}"
     epilogue = Epilogue(activation=dw.elementwise(source).function)
-    [offer] = provider.offers((MoveTask(WIDE, FLOAT16, FLOAT16, epilogue=epilogue),))
+    [offer] = provider.offers((MoveTask(WIDE, FLOAT16, FLOAT16, epilogue=epilogue),), H100)
     with pytest.raises(dw.InputError, match=r'broken\.cpp\(3\): error: .*"undeclared"') as caught:
         compile_kernel(offer.passes[0].kernel, "sm_90")
     assert "   3 |   return x + undeclared;" in str(caught.value)
@@ -225,7 +254,7 @@ def test_an_error_in_a_users_function_is_told_against_their_lines():
 @pytest.mark.parametrize("body", sources.UNRETURNED)
 def test_a_missing_return_is_an_error(body):
     function = dw.elementwise(f"template <typename T> T f(T x) {{ {body} }}").function
-    [offer] = provider.offers((maps.task_of(function, [((1,), (1,), FLOAT32, True)] * 2),))
+    [offer] = provider.offers((maps.task_of(function, [((1,), (1,), FLOAT32, True)] * 2),), H100)
     with pytest.raises(dw.InputError, match=r"f\.cpp\(1\): error.*return"):
         compile_kernel(offer.passes[0].kernel, "sm_90")
 

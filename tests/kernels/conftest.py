@@ -14,6 +14,7 @@ from dnnwrap.lowering.tasks import ConvTask
 from tests import emulator
 
 FOR_SM_90 = {"hopper_gemm", "separable", "stem_gemm", "stem_separable"}
+FIXED = [family for family in provider.FAMILIES if not family.is_tunable]
 
 
 @pytest.fixture(scope="session")
@@ -71,10 +72,9 @@ class Forced:
             if rng is None:
                 return family.offers(problem, rated)[:1]
             for _ in range(500):
-                setting = {knob: rng.choice(values) for knob, values in family.values.items()}
-                if offer := family.named(
-                    problem, self._gpu, family.engine(setting | (knobs or {}))
-                ):
+                setting = {knob: rng.choice(each) for knob, each in family.knobs.values.items()}
+                label = family.knobs.label(setting | (knobs or {}))
+                if offer := family.offer(problem, self._gpu, label):
                     return [offer]
             return []
 
@@ -83,7 +83,8 @@ class Forced:
             self.engines.update(each.engine for each in found)
             # A pack that convolves could tie with the family's route.
             is_rival = len(problem) > 1 and isinstance(problem[1], ConvTask)
-            found = found or ([] if is_rival else provider.offers(problem))
+            if not found and not is_rival:
+                found = [offer for each in FIXED for offer in each.offers(problem, self._gpu)]
             return [kernels._candidate(each) for each in found if each.workspace <= limit]
 
         self._patch.setattr(provider.KernelProvider, "candidates", candidates)

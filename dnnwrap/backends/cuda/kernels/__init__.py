@@ -1,1 +1,4 @@
-"""Our own kernels. Each has a .cu file, and a .py file that offers and launches it."""
+"""Our own kernels. Each has a .cu file, and a .py file whose `Family` offers and launches it.
+
+A folder's `__init__` lists its families.
+"""

@@ -1,68 +1,120 @@
-"""A kernel whose knobs are data: any setting that its module accepts is a candidate."""
+"""How a kernel is declared. An engine's name is its family's, and then a label for its knobs."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
-from dnnwrap.lowering.protocols import Priority, Space
+from dnnwrap.lowering.protocols import Launch, Priority, Space, TensorArgs
 from dnnwrap.lowering.tasks import Problem
 
+
+class Pass(NamedTuple):
+    kernel: Kernel
+    # (the loaded function, tensors). The last task's tensors include a "workspace".
+    bind: Callable[[Any, TensorArgs], Launch]
+    has_counter: bool = False  # they also include a "counter": a zero, which each launch leaves so
+
+
+class Offer(NamedTuple):
+    engine: str
+    passes: Sequence[Pass]  # launched in order
+    priority: Priority
+    workspace: int
+
+
 Built = tuple[Sequence[Pass], int]  # and the workspace that they need
+NoKnobs = tuple[()]
+
+
+class Presets(NamedTuple):
+    """A fixed list of settings, which are all offered and never searched."""
+
+    by_label: Mapping[str, Any]
+
+    def labels(self, problem: Problem, gpu: DeviceFacts) -> Iterable[str]:
+        return self.by_label
+
+    def parse(self, label: str) -> Any:
+        return self.by_label.get(label)
 
 
 class Knob(NamedTuple):
-    field: str  # of the family's NamedTuple
+    field: str
     values: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Tunable:
+    """Knobs that a search may set to any of their values."""
+
+    fields: Any  # a NamedTuple of integers
+    table: Mapping[str, Knob]  # by the spelling in a label, which stores and search logs keep
+    # The few settings that are worth timing without a search.
+    usual: Callable[[Problem, DeviceFacts], Iterable[Any]]
+
+    @property
+    def values(self) -> Mapping[str, Sequence[int]]:
+        return {name: knob.values for name, knob in self.table.items()}
+
+    def labels(self, problem: Problem, gpu: DeviceFacts) -> Iterable[str]:
+        return dict.fromkeys(self.label(self.setting(each)) for each in self.usual(problem, gpu))
+
+    def parse(self, label: str) -> Any:
+        return _parse(self, label)
+
+    def setting(self, knobs: Any) -> Mapping[str, int]:
+        return {name: getattr(knobs, knob.field) for name, knob in self.table.items()}
+
+    def label(self, setting: Mapping[str, int]) -> str:
+        return f"({', '.join(f'{name}={setting[name]}' for name in self.table)})"
+
+
+@functools.lru_cache(1024)
+def _parse(tunable: Tunable, label: str) -> Any:
+    """None unless this is one of its labels. Nothing else may reach a kernel's source."""
+    terms = label[1:-1].split(", ")
+    given = {
+        knob.field: value
+        for name, knob in tunable.table.items()
+        for value in knob.values
+        if f"{name}={value}" in terms
+    }
+    if len(given) < len(tunable.table):
+        return None
+    knobs = tunable.fields(**given)
+    return knobs if tunable.label(tunable.setting(knobs)) == label else None
+
+
+_NO_KNOBS = Presets({"": ()})
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
     name: str
-    knobs: Any  # a NamedTuple of integers
-    table: Mapping[str, Knob]  # by the spelling in an engine's name, which is stored
-    # The few settings that are worth timing without a search. `build` may still refuse them.
-    usual: Callable[[Problem, DeviceFacts], Iterable[Any]]
-    build: Callable[[Problem, DeviceFacts, Any], Built | None]
+    build: Callable[[Problem, DeviceFacts, Any], Built | None]  # None refuses the problem or knobs
+    knobs: Presets | Tunable = _NO_KNOBS
     priority: Priority = Priority.NORMAL
 
     @property
-    def values(self) -> Mapping[str, Sequence[int]]:
-        return {spelling: knob.values for spelling, knob in self.table.items()}
+    def is_tunable(self) -> bool:
+        return isinstance(self.knobs, Tunable)
 
     def offers(self, problem: Problem, gpu: DeviceFacts) -> list[Offer]:
-        names = dict.fromkeys(
-            self.engine({s: getattr(each, k.field) for s, k in self.table.items()})
-            for each in self.usual(problem, gpu)
+        labels = self.knobs.labels(problem, gpu)
+        return [offer for label in labels if (offer := self.offer(problem, gpu, label))]
+
+    def offer(self, problem: Problem, gpu: DeviceFacts, label: str) -> Offer | None:
+        knobs = self.knobs.parse(label)
+        built = None if knobs is None else self.build(problem, gpu, knobs)
+        return Offer(self.name + label, built[0], self.priority, built[1]) if built else None
+
+    def space(self, label: str) -> Space | None:
+        tunable = self.knobs
+        if not isinstance(tunable, Tunable) or (knobs := tunable.parse(label)) is None:
+            return None
+        return Space(
+            tunable.values, tunable.setting(knobs), lambda each: self.name + tunable.label(each)
         )
-        return [offer for name in names if (offer := self.named(problem, gpu, name))]
-
-    def named(self, problem: Problem, gpu: DeviceFacts, engine: str) -> Offer | None:
-        setting = _setting(self, engine)
-        built = setting and self.build(
-            problem, gpu, self.knobs(**{self.table[s].field: v for s, v in setting.items()})
-        )
-        return Offer(engine, built[0], self.priority, built[1]) if built else None
-
-    def space(self, engine: str) -> Space | None:
-        setting = _setting(self, engine)
-        return Space(self.values, setting, self.engine) if setting else None
-
-    def engine(self, setting: Mapping[str, int]) -> str:
-        return f"{self.name}({', '.join(f'{knob}={setting[knob]}' for knob in self.values)})"
-
-
-@functools.lru_cache(1024)
-def _setting(family: Family, engine: str) -> Mapping[str, int] | None:
-    """None unless this is one of the family's names. Nothing else may reach a kernel's source."""
-    parts = engine.removeprefix(f"{family.name}(").removesuffix(")").split(", ")
-    setting = {
-        knob: value
-        for knob, values in family.values.items()
-        for value in values
-        if f"{knob}={value}" in parts
-    }
-    is_whole = len(setting) == len(family.values)
-    return setting if is_whole and family.engine(setting) == engine else None

@@ -9,13 +9,8 @@ from pathlib import Path
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Loader
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels.conv import depthwise, direct, one_channel, separable
-from dnnwrap.backends.cuda.kernels.gemm import float_gemm, hopper_gemm, tensor_gemm
-from dnnwrap.backends.cuda.kernels.offer import Offer
-from dnnwrap.backends.cuda.kernels.pointwise import elementwise, move, per_vector
-from dnnwrap.backends.cuda.kernels.ragged import fill_halo, pack, unpack
-from dnnwrap.backends.cuda.kernels.reduce import group_norm, layer_norm, statistics
-from dnnwrap.backends.cuda.kernels.stem import stem_depthwise, stem_gemm, stem_norm, stem_separable
+from dnnwrap.backends.cuda.kernels import conv, gemm, pointwise, ragged, reduce, stem
+from dnnwrap.backends.cuda.kernels.family import Family, Offer
 from dnnwrap.ir.ops import Shape
 from dnnwrap.lowering.protocols import (
     NO_SLOT,
@@ -29,22 +24,21 @@ from dnnwrap.lowering.protocols import (
 )
 from dnnwrap.lowering.tasks import Problem
 
-_MODULES = (
-    *(move, pack, unpack, fill_halo, one_channel, float_gemm, direct),
-    *(per_vector, layer_norm, group_norm, statistics, elementwise),
-)
-FAMILIES = tuple(
-    module.FAMILY
-    for module in (
-        *(stem_gemm, stem_separable, stem_depthwise, stem_norm),
-        *(separable, depthwise, hopper_gemm, tensor_gemm),
-    )
+_FOLDERS = (ragged, pointwise, reduce, stem, gemm, conv)
+# Where nothing is timed, the first offer of the best priority wins. Tunable families come last.
+FAMILIES: Sequence[Family] = sorted(
+    (family for folder in _FOLDERS for family in folder.FAMILIES), key=lambda each: each.is_tunable
 )
 _FAMILIES_BY_NAME = {family.name: family for family in FAMILIES}
 
 
-def offers(problem: Problem) -> list[Offer]:
-    return [offer for module in _MODULES for offer in module.offers(problem)]
+def offers(problem: Problem, gpu: DeviceFacts) -> list[Offer]:
+    return [offer for family in FAMILIES for offer in family.offers(problem, gpu)]
+
+
+def _family_and_label(engine: str) -> tuple[Family | None, str]:
+    name, bracket, rest = engine.partition("(")
+    return _FAMILIES_BY_NAME.get(name), bracket + rest
 
 
 def source_digest() -> str:
@@ -76,22 +70,16 @@ class KernelProvider:
     def lookup(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
-        offer = self._named(problem, engine)
+        family, label = _family_and_label(engine)
+        offer = family.offer(problem, self._gpu, label) if family else None
         return self._candidate(offer) if offer and offer.workspace <= workspace_limit else None
 
     def space(self, problem: Problem, engine: str) -> Space | None:
-        return next(filter(None, (family.space(engine) for family in FAMILIES)), None)
+        family, label = _family_and_label(engine)
+        return family.space(label) if family else None
 
     def _offers(self, problem: Problem, workspace_limit: int) -> list[Offer]:
-        found = offers(problem)
-        found += [each for family in FAMILIES for each in family.offers(problem, self._gpu)]
-        return [each for each in found if each.workspace <= workspace_limit]
-
-    def _named(self, problem: Problem, engine: str) -> Offer | None:
-        if family := _FAMILIES_BY_NAME.get(engine.partition("(")[0]):
-            return family.named(problem, self._gpu, engine)
-        fixed = (offer for module in _MODULES for offer in module.offers(problem))
-        return next((offer for offer in fixed if offer.engine == engine), None)
+        return [each for each in offers(problem, self._gpu) if each.workspace <= workspace_limit]
 
     def _candidate(self, offer: Offer) -> Candidate:
         build = partial(self._build, offer)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.base import dtypes
 from dnnwrap.ir.ops import Shape
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -117,4 +116,4 @@ def _bind(task: ConvTask, knobs: _Knobs, function: Any, tensors: TensorArgs) -> 
     return args.launcher(function, _blocks(task, knobs), _THREADS, fields)
 
 
-FAMILY = Family("depthwise", _Knobs, _TABLE, _usual, _build)
+FAMILY = Family("depthwise", _build, Tunable(_Knobs, _TABLE, _usual))

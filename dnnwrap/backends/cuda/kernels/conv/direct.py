@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import ConvTask, Problem
 
@@ -27,12 +28,12 @@ class DirectArgs(NamedTuple):
     group_outputs: int
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, ConvTask):
-        return []
+        return None
     kernel = args.kernel(_SOURCE, "direct", DirectArgs, args.conv_macros(task.dtype, task.epilogue))
-    return [Offer("direct", [Pass(kernel, partial(_bind, task))], Priority.LAST_RESORT)]
+    return [Pass(kernel, partial(_bind, task))], 0
 
 
 def fields(task: ConvTask, by_role: args.ByRole) -> DirectArgs:
@@ -57,3 +58,6 @@ def _bind(task: ConvTask, function: Any, tensors: TensorArgs) -> Launch:
     return args.launcher(
         function, args.ceil_div(outputs, _THREADS), _THREADS, fields(task, tensors[0])
     )
+
+
+FAMILY = Family("direct", _build, priority=Priority.LAST_RESORT)

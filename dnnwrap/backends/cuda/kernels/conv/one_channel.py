@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Presets
 from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -16,7 +17,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
 _MOST_WEIGHTS = 104  # that a thread can keep in registers beside its other values
 _SHARED_BYTES = 48 << 10
-_PIXELS_A_BLOCK = (128, 32)
+_PIXELS_PER_BLOCK = (128, 32)
 
 
 class _Args(NamedTuple):
@@ -36,7 +37,7 @@ class _Args(NamedTuple):
     alignment: args.Divisor
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, pixels: int) -> Built | None:
     feed: MoveTask | PackTask
     match problem:
         case (ConvTask() as task,):
@@ -46,10 +47,10 @@ def offers(problem: Problem) -> list[Offer]:
         case (PackTask() as feed, ConvTask() as task):
             pass
         case _:
-            return []
+            return None
     conv, taps = task.conv, task.conv.fan_in
     if conv.in_channels != 1 or taps > _MOST_WEIGHTS or task.dtype not in dtypes.COMPUTED:
-        return []
+        return None
     vector = args.widest_vector(conv.out_channels, task.dtype)
     while vector * taps > _MOST_WEIGHTS:
         vector //= 2
@@ -59,13 +60,10 @@ def offers(problem: Problem) -> list[Offer]:
     macros |= {"PACKED": is_packed, "NORMALIZE": feed.normalize, "VECTOR": vector}
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
     bytes_per_pixel = 4 * taps + 32  # with its two pointers and its alignment
-    found = []
-    for pixels in _PIXELS_A_BLOCK:
-        if pixels * bytes_per_pixel <= _SHARED_BYTES:
-            kernel = args.kernel(_SOURCE, "one_channel", _Args, macros | {"PIXELS": pixels})
-            main = Pass(kernel, partial(_bind, feed, task, vector, pixels))
-            found.append(Offer(f"one_channel(pixels={pixels})", [upload.PASS] * is_packed + [main]))
-    return found
+    if pixels * bytes_per_pixel > _SHARED_BYTES:
+        return None
+    kernel = args.kernel(_SOURCE, "one_channel", _Args, macros | {"PIXELS": pixels})
+    return [upload.PASS] * is_packed + [Pass(kernel, partial(_bind, feed, task, vector, pixels))], 0
 
 
 def _bind(
@@ -102,3 +100,6 @@ def _bind(
     return args.launcher(
         function, blocks, _THREADS, fields, source["x"].slot if is_packed else None
     )
+
+
+FAMILY = Family("one_channel", _build, Presets({f"(pixels={n})": n for n in _PIXELS_PER_BLOCK}))

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, output, pipeline
-from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
 from dnnwrap.ir.function import Function
@@ -156,4 +155,4 @@ def _bind(
     return pipe.launcher(function, gpu, pointwise, out, fields, tensors, weight, maps)
 
 
-FAMILY = Family("separable", Knobs, TABLE, _usual, _build)
+FAMILY = Family("separable", _build, Tunable(Knobs, TABLE, _usual))

@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Presets
 from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import ConvTask, Problem
@@ -19,7 +20,12 @@ _FEWEST_SLICES_PER_SPLIT = 4
 class _Knobs(NamedTuple):
     block_m: int  # pixels of a tile
     block_n: int  # and its channels
-    blocks: int = 0  # where there are fewer tiles, each one's sum is split to make about this many
+    blocks: int = 0  # where there are fewer tiles, split-K makes about this many
+
+    @property
+    def label(self) -> str:
+        split = f", blocks={self.blocks}" if self.blocks else ""
+        return f"({self.block_m}x{self.block_n}{split})"
 
 
 _KNOBS = (
@@ -43,25 +49,18 @@ class _Args(NamedTuple):
     partial_sums: args.Pointer
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, ConvTask) or task.dtype != dtypes.FLOAT32:
-        return []
+        return None
     conv = task.conv
     if conv.groups > 1 or conv.in_channels % _BLOCK_K or conv.out_channels % _VECTOR:
-        return []
-    return [
-        _offer(task, knobs)
-        for knobs in _KNOBS
-        if knobs.block_n <= max(64, 2 * conv.out_channels - 1)
-        and (not knobs.blocks or _split_k(task, knobs) > 1)
-    ]
-
-
-def _offer(task: ConvTask, knobs: _Knobs) -> Offer:
+        return None
+    split_k, y = _split_k(task, knobs), task.operands()["y"]
+    if knobs.block_n > max(64, 2 * conv.out_channels - 1) or (knobs.blocks and split_k == 1):
+        return None
     macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"BLOCK_M": knobs.block_m, "BLOCK_N": knobs.block_n}
-    split_k, y = _split_k(task, knobs), task.operands()["y"]
     blocks = {"float_gemm": math.prod(_tiles(task, knobs)) * split_k}
     if split_k > 1:
         blocks["split_k_reduce"] = args.ceil_div(math.prod(y.shape) // _VECTOR, _THREADS)
@@ -69,9 +68,7 @@ def _offer(task: ConvTask, knobs: _Knobs) -> Offer:
         Pass(args.kernel(_SOURCE, function, _Args, macros), partial(_bind, task, knobs, count))
         for function, count in blocks.items()
     ]
-    split = f", blocks={knobs.blocks}" if knobs.blocks else ""
-    name = f"float_gemm({knobs.block_m}x{knobs.block_n}{split})"
-    return Offer(name, passes, Priority.LOW, y.nbytes * split_k if split_k > 1 else 0)
+    return passes, y.nbytes * split_k if split_k > 1 else 0
 
 
 def _tiles(task: ConvTask, knobs: _Knobs) -> tuple[int, int]:
@@ -103,3 +100,6 @@ def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, tensors: Te
         partial_sums=args.pointer(by_role, "workspace"),
     )
     return args.launcher(function, blocks, _THREADS, fields)
+
+
+FAMILY = Family("float_gemm", _build, Presets({each.label: each for each in _KNOBS}), Priority.LOW)

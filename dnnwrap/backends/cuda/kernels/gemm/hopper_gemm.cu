@@ -1,11 +1,11 @@
-// Dense convolution on sm_90, as an implicit GEMM. TMA gathers each tap of a
-// tile's windows, with its padding, BLOCK_K channels a step.
+// Dense convolution on sm_90, as an implicit GEMM. TMA gathers each tap of a tile's windows, with
+// its padding, BLOCK_K channels a step.
 //
 // With two PINGPONG_GROUPS, the warpgroups take tiles in turns, so that one's epilogue runs beside
 // the other's wgmmas. With one they cooperate on a tile, which fetches less for each wgmma.
 // With STATISTICS, it also gives each channel's sum and sum of squares.
-#include "cluster_reduce.cuh"
 #include "../include/pipeline.cuh"
+#include "cluster_reduce.cuh"
 #include "partial_stats.cuh"
 
 constexpr int BANDS = BLOCK_M / WARPGROUPS_PER_TILE / 64;  // of 64 pixels, for each warpgroup

@@ -10,8 +10,7 @@ from typing import Annotated, Any, NamedTuple
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, output, pipeline
-from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
 from dnnwrap.base.arrays import dense_strides
@@ -192,4 +191,4 @@ def _bind(
     return pipe.launcher(function, gpu, task, out, fields, tensors, weight, maps)
 
 
-FAMILY = Family("hopper_gemm", _Knobs, _TABLE, _usual, _build, Priority.LOW)
+FAMILY = Family("hopper_gemm", _build, Tunable(_Knobs, _TABLE, _usual), Priority.LOW)

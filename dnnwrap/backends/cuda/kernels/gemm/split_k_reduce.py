@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.family import Built
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Pass
 from dnnwrap.backends.cuda.kernels.output import RUN, Output, OutputArgs
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 

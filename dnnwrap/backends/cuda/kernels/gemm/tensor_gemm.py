@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, output, pipeline
 from dnnwrap.backends.cuda.kernels.conv import one_channel
-from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.gemm import hopper_gemm, split_k_reduce
-from dnnwrap.backends.cuda.kernels.offer import Pass
 from dnnwrap.backends.cuda.kernels.output import Output, OutputArgs
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import ConvTask, Problem
@@ -92,7 +91,8 @@ def _is_outclassed(task: ConvTask, gpu: DeviceFacts) -> bool:
     fills_steps = task.conv.in_channels >= pipeline.BLOCK_K and not task.conv.may_sum_in_float16
     problem = (task,)
     return bool(
-        one_channel.offers(problem) or (fills_steps and hopper_gemm.FAMILY.offers(problem, gpu))
+        one_channel.FAMILY.offers(problem, gpu)
+        or (fills_steps and hopper_gemm.FAMILY.offers(problem, gpu))
     )
 
 
@@ -152,4 +152,4 @@ def _bind(task: ConvTask, out: Output, knobs: _Knobs, function: Any, tensors: Te
     )
 
 
-FAMILY = Family("tensor_gemm", _Knobs, _TABLE, _usual, _build, Priority.LOW)
+FAMILY = Family("tensor_gemm", _build, Tunable(_Knobs, _TABLE, _usual), Priority.LOW)

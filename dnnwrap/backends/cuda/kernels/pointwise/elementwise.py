@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.backends.user_code import text
 from dnnwrap.base import arrays, promotion
 from dnnwrap.base.dtypes import DType
@@ -32,10 +33,10 @@ class _Args(NamedTuple):
     scalars: Annotated[Sequence[int | args.Slot], "2 * (SCALARS + 1)"]  # two words each
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, MapTask):
-        return []
+        return None
     function, vector = task.function, _vector(task)
     inputs = (
         f"X({number}, {_element(each.dtype)}, {int(vector > 1 and not each.strides[-1])})"
@@ -53,7 +54,7 @@ def offers(problem: Problem) -> list[Offer]:
         "EACH_INPUT(X)": " ".join(inputs),
     }
     kernel = args.kernel(_SOURCE, "dnnwrap_map", _Args, macros)
-    return [Offer("elementwise", [Pass(kernel, partial(_bind, task, vector))])]
+    return [Pass(kernel, partial(_bind, task, vector))], 0
 
 
 def _element(dtype: DType) -> str:
@@ -88,3 +89,6 @@ def _bind(task: MapTask, vector: int, function: Any, tensors: TensorArgs) -> Lau
         scalars=[*scalars, 0, 0],  # C++ has no empty array
     )
     return args.launcher(function, args.ceil_div(fields.vectors, _THREADS), _THREADS, fields)
+
+
+FAMILY = Family("elementwise", _build)

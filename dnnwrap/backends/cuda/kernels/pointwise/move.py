@@ -5,8 +5,9 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.base.dtypes import DType
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import Epilogue, MemoryFormat, MoveTask, Problem
@@ -27,16 +28,17 @@ class _Args(NamedTuple):
     epilogue: args.EpilogueArgs
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(function: str, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, MoveTask):
-        return []
+        return None
     types, ends = (task.dtype, task.source_dtype), (task.source, task.target)
-    return [_offer(task.shape.channels, *types, *ends, task.normalize, task.epilogue)]
+    found = _pass(task.shape.channels, *types, *ends, task.normalize, task.epilogue)
+    return ([found], 0) if found.kernel.function == function else None
 
 
 @functools.lru_cache(256)  # a layer with a separate activation asks again for each new shape
-def _offer(
+def _pass(
     channels: int,
     dtype: DType,
     source_dtype: DType,
@@ -44,7 +46,7 @@ def _offer(
     target: MemoryFormat,
     normalize: bool,
     epilogue: Epilogue,
-) -> Offer:
+) -> Pass:
     is_tiled = MemoryFormat.PLANAR in (source, target) and channels >= _FEWEST_CHANNELS_FOR_TILES
     vector = args.widest_vector(channels, dtype) if source is target is MemoryFormat.DENSE else 1
     macros = args.epilogue_macros(dtype, epilogue)
@@ -55,7 +57,7 @@ def _offer(
     }
     function = "move_tiles" if is_tiled else "move_vectors"
     kernel = args.kernel(_SOURCE, function, _Args, macros)
-    return Offer(function, [Pass(kernel, functools.partial(_bind, is_tiled, vector))])
+    return Pass(kernel, functools.partial(_bind, is_tiled, vector))
 
 
 def _bind(is_tiled: bool, vector: int, function: Any, tensors: TensorArgs) -> Launch:
@@ -78,3 +80,8 @@ def _bind(is_tiled: bool, vector: int, function: Any, tensors: TensorArgs) -> La
         epilogue=args.epilogue(by_role),
     )
     return args.launcher(function, blocks, _THREADS, fields)
+
+
+FAMILIES = tuple(
+    Family(name, functools.partial(_build, name)) for name in ("move_tiles", "move_vectors")
+)

@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.ir.ops import BatchNorm, Glu, MaxPool, Pad, Pool
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import OpTask, Problem
@@ -37,18 +38,18 @@ class _PoolArgs(NamedTuple):
 _LAYOUTS = {"glu": _PerVectorArgs, "batch_norm": _BatchNormArgs, "pool": _PoolArgs}
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(function: str, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
-    if len(problem) > 1 or not isinstance(task, OpTask) or type(task.op) not in _FUNCTIONS:
-        return []
-    function = _FUNCTIONS[type(task.op)]
+    if len(problem) > 1 or not isinstance(task, OpTask):
+        return None
+    if _FUNCTIONS.get(type(task.op)) != function:
+        return None
     vector = args.widest_vector(task.op.output_shape(task.shape).channels, task.dtype)
     macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"VECTOR": vector, "ZERO_PADDING": isinstance(task.op, Pad)}
-    kernel = args.kernel(
-        Path(__file__).with_name(f"{function}.cu"), function, _LAYOUTS[function], macros
-    )
-    return [Offer(function, [Pass(kernel, partial(_bind, task, vector))])]
+    source = Path(__file__).with_name(f"{function}.cu")
+    kernel = args.kernel(source, function, _LAYOUTS[function], macros)
+    return [Pass(kernel, partial(_bind, task, vector))], 0
 
 
 def _bind(task: OpTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
@@ -70,3 +71,6 @@ def _bind(task: OpTask, vector: int, function: Any, tensors: TensorArgs) -> Laun
         fields = _BatchNormArgs(out, statistics, shift)
     blocks = args.ceil_div(y.batch * y.rows * y.columns * vectors, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields)
+
+
+FAMILIES = tuple(Family(function, partial(_build, function)) for function in _LAYOUTS)

@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import GapTask, Problem
 
@@ -24,12 +25,12 @@ class _Args(NamedTuple):
     value: float
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, GapTask):
-        return []
+        return None
     kernel = args.kernel(_SOURCE, "fill_halo", _Args, {"T": task.dtype.name})
-    return [Offer("fill_halo", [Pass(kernel, partial(_bind, task))])]
+    return [Pass(kernel, partial(_bind, task))], 0
 
 
 def _bind(task: GapTask, function: Any, tensors: TensorArgs) -> Launch:
@@ -45,3 +46,6 @@ def _bind(task: GapTask, function: Any, tensors: TensorArgs) -> Launch:
         value=task.value,
     )
     return args.launcher(function, _BLOCKS, _THREADS, fields)
+
+
+FAMILY = Family("fill_halo", _build)

@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import PackTask, Problem
@@ -23,16 +24,16 @@ class _Args(NamedTuple):
     table: args.Pointer
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, PackTask):
-        return []
+        return None
     row_size = task.shape.columns * task.shape.channels
     is_samples = row_size == 1 and not task.normalize
     vector = args.widest_vector(task.unit if is_samples else row_size, task.dtype)
     macros: args.Macros = {"T": task.dtype.name, "NORMALIZE": task.normalize, "VECTOR": vector}
     kernel = args.kernel(_SOURCE, "pack_samples" if is_samples else "pack", _Args, macros)
-    return [Offer("pack", [upload.PASS, Pass(kernel, partial(_bind, task, vector))])]
+    return [upload.PASS, Pass(kernel, partial(_bind, task, vector))], 0
 
 
 def _bind(task: PackTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
@@ -49,3 +50,6 @@ def _bind(task: PackTask, vector: int, function: Any, tensors: TensorArgs) -> La
     )
     blocks = args.ceil_div(threads, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields, table_slot=by_role["x"].slot)
+
+
+FAMILY = Family("pack", _build)

@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Presets
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import Problem, UnpackTask
 
@@ -26,22 +27,17 @@ class _Args(NamedTuple):
     table: args.Pointer
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, steps: int) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, UnpackTask):
-        return []
+        return None
     vector = args.widest_vector(task.shape.channels, task.dtype)
+    lanes, rest = divmod(task.shape.channels // vector, steps)
+    if steps > 1 and (lanes < _FEWEST_LANES or rest):
+        return None
     macros = args.epilogue_macros(task.dtype, task.epilogue)
-    macros |= {"POSITIONS": task.positions, "VECTOR": vector}
-    found = []
-    for steps in (1, 2):
-        lanes, rest = divmod(task.shape.channels // vector, steps)
-        if steps == 1 or (lanes >= _FEWEST_LANES and not rest):
-            kernel = args.kernel(_SOURCE, "unpack", _Args, macros | {"STEPS": steps})
-            found.append(
-                Offer(f"unpack(steps={steps})", [Pass(kernel, partial(_bind, task, lanes))])
-            )
-    return found
+    macros |= {"POSITIONS": task.positions, "VECTOR": vector, "STEPS": steps}
+    return [Pass(args.kernel(_SOURCE, "unpack", _Args, macros), partial(_bind, task, lanes))], 0
 
 
 def _bind(task: UnpackTask, lanes: int, function: Any, tensors: TensorArgs) -> Launch:
@@ -57,3 +53,6 @@ def _bind(task: UnpackTask, lanes: int, function: Any, tensors: TensorArgs) -> L
     )
     blocks = max(args.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS), _FEWEST_BLOCKS)
     return args.launcher(function, blocks, _THREADS, fields, table_slot=by_role["y"].slot)
+
+
+FAMILY = Family("unpack", _build, Presets({"(steps=1)": 1, "(steps=2)": 2}))

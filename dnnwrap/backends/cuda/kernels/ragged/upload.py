@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Pass
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 
@@ -16,7 +16,7 @@ _THREADS, _WORD_BYTES = 512, 8
 
 
 class _Args(NamedTuple):
-    """`launch` writes it in place, since its words are a block copy."""
+    """Only for the compile-time check: `launch` copies into the struct directly."""
 
     target: int
     count: int  # type: ignore[assignment]  # it hides tuple.count

@@ -4,8 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import CHUNK_PIXELS, Epilogue, GroupNormTask, Problem, TallyTask
 
@@ -30,10 +31,10 @@ class _Args(NamedTuple):
     epilogue: args.EpilogueArgs
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, GroupNormTask | TallyTask):
-        return []
+        return None
     vector = args.widest_vector(task.shape.channels, task.dtype)
     functions = {"chunk_moments": Epilogue(), "item_statistics": Epilogue()}
     items = "WINDOW"
@@ -47,7 +48,7 @@ def offers(problem: Problem) -> list[Offer]:
         )
         for name, epilogue in functions.items()
     ]
-    return [Offer("group_norm", passes)]
+    return passes, 0
 
 
 def _bind(
@@ -80,3 +81,6 @@ def _bind(
         return args.launcher(function, blocks, _LANES * _WALKERS, fields)
     blocks = args.ceil_div(task.operands()["moments"].shape.rows * vectors, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields)
+
+
+FAMILY = Family("group_norm", _build)

@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.ir.ops import LayerNorm
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import OpTask, Problem
@@ -27,10 +28,10 @@ class _Args(NamedTuple):
     epilogue: args.EpilogueArgs
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, OpTask) or not isinstance(task.op, LayerNorm):
-        return []
+        return None
     vector = args.widest_vector(task.shape.channels, task.dtype)
     vectors = task.shape.channels // vector
     lanes = min(1 << (vectors.bit_length() - 1), _WARP)
@@ -38,7 +39,7 @@ def offers(problem: Problem) -> list[Offer]:
     macros |= {"VECTOR": vector, "LANES": lanes}
     macros["KEPT"] = min(args.ceil_div(vectors, lanes), _MOST_KEPT)
     kernel = args.kernel(_SOURCE, "layer_norm", _Args, macros)
-    return [Offer("layer_norm", [Pass(kernel, partial(_bind, task, task.op.eps, lanes))])]
+    return [Pass(kernel, partial(_bind, task, task.op.eps, lanes))], 0
 
 
 def _bind(task: OpTask, eps: float, lanes: int, function: Any, tensors: TensorArgs) -> Launch:
@@ -55,3 +56,6 @@ def _bind(task: OpTask, eps: float, lanes: int, function: Any, tensors: TensorAr
     )
     blocks = args.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields)
+
+
+FAMILY = Family("layer_norm", _build)

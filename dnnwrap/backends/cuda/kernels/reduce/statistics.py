@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.offer import Offer, Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import Problem, StatisticsTask
@@ -28,33 +29,26 @@ class _Args(NamedTuple):
     slices: args.Divisor
 
 
-def offers(problem: Problem) -> list[Offer]:
+def _build(most_blocks: int, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
     if len(problem) > 1 or not isinstance(task, StatisticsTask):
-        return []
+        return None
     pixels, channels = math.prod(task.shape[:3]), task.shape.channels
     vector = args.widest_vector(channels, task.dtype)
     enough = 1 << (channels // vector - 1).bit_length()
     lanes = min(enough, _LINE_BYTES // (vector * task.dtype.itemsize))
     tiles = args.ceil_div(channels, lanes * vector)
     macros: args.Macros = {"T": task.dtype.name, "VECTOR": vector, "LANES": lanes}
-
-    def offer(engine: str, slices: int, priority: Priority) -> Offer:
-        blocks = {"sum_slices": tiles * slices}
-        if slices > 1:
-            blocks["add_slices"] = args.ceil_div(2 * channels * _WARP, _THREADS)
-        passes = [
-            Pass(args.kernel(_SOURCE, name, _Args, macros), partial(_bind, task, slices, count))
-            for name, count in blocks.items()
-        ]
-        workspace = 2 * channels * slices * dtypes.FLOAT64.itemsize * (slices > 1)
-        return Offer(engine, passes, priority, workspace)
-
     wanted = args.ceil_div(pixels, _THREADS // lanes * _PIXELS_PER_THREAD)
-    return [
-        offer("statistics", min(wanted, args.ceil_div(_MOST_BLOCKS, tiles)), Priority.NORMAL),
-        offer("statistics in one slice", 1, Priority.LAST_RESORT),
+    slices = min(wanted, args.ceil_div(most_blocks, tiles))
+    blocks = {"sum_slices": tiles * slices}
+    if slices > 1:
+        blocks["add_slices"] = args.ceil_div(2 * channels * _WARP, _THREADS)
+    passes = [
+        Pass(args.kernel(_SOURCE, name, _Args, macros), partial(_bind, task, slices, count))
+        for name, count in blocks.items()
     ]
+    return passes, 2 * channels * slices * dtypes.FLOAT64.itemsize * (slices > 1)
 
 
 def _bind(
@@ -70,3 +64,9 @@ def _bind(
         slices=args.divisor(slices),
     )
     return args.launcher(function, blocks, _THREADS, fields)
+
+
+FAMILIES = (
+    Family("statistics", partial(_build, _MOST_BLOCKS)),
+    Family("statistics in one slice", partial(_build, 1), priority=Priority.LAST_RESORT),
+)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import Output, OutputArgs
 from dnnwrap.backends.cuda.kernels.stem import stem
 from dnnwrap.lowering.protocols import Launch, TensorArgs
@@ -85,4 +84,4 @@ def _bind(
     return args.launcher(function, blocks, knobs.warps * 32, fields, shared_bytes=shared_bytes)
 
 
-FAMILY = Family("stem_depthwise", _Knobs, _TABLE, _usual, _build)
+FAMILY = Family("stem_depthwise", _build, Tunable(_Knobs, _TABLE, _usual))

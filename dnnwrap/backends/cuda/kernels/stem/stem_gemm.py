@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, pipeline
-from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
 from dnnwrap.backends.cuda.kernels.stem import stem
@@ -86,4 +85,4 @@ def _bind(
     return pipe.launcher(function, gpu, found.reader, out, fields, tensors, weight)
 
 
-FAMILY = Family("stem_gemm", _Knobs, _TABLE, _usual, _build)
+FAMILY = Family("stem_gemm", _build, Tunable(_Knobs, _TABLE, _usual))

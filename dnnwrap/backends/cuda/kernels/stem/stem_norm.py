@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
-from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import SPAN, Output, OutputArgs
 from dnnwrap.backends.cuda.kernels.stem import stem
 from dnnwrap.ir.ops import LayerNorm
@@ -113,9 +112,8 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     macros = found.output.macros() | found.macros(knobs.pixels)
     macros |= {"LAYER_NORM": isinstance(norm, OpTask), "WARPS": warps, "SPANS": knobs.spans}
-    main = Pass(
-        args.kernel(_SOURCE, "stem_norm", _Args, macros), partial(_bind, found, knobs, warps)
-    )
+    kernel = args.kernel(_SOURCE, "stem_norm", _Args, macros)
+    main = Pass(kernel, partial(_bind, found, knobs, warps))
     if isinstance(norm, OpTask):
         return [main], 0
 
@@ -163,4 +161,4 @@ def _bind_statistics(
     return args.launcher(function, blocks, _STATISTICS_THREADS, fields)
 
 
-FAMILY = Family("stem_norm", _Knobs, _TABLE, _usual, _build)
+FAMILY = Family("stem_norm", _build, Tunable(_Knobs, _TABLE, _usual))

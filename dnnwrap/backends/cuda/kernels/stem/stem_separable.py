@@ -10,8 +10,7 @@ from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, pipeline
 from dnnwrap.backends.cuda.kernels.conv import separable
 from dnnwrap.backends.cuda.kernels.conv.separable import Knobs
-from dnnwrap.backends.cuda.kernels.family import Built, Family
-from dnnwrap.backends.cuda.kernels.offer import Pass
+from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
 from dnnwrap.backends.cuda.kernels.stem import stem
@@ -91,4 +90,4 @@ def _bind(
     return pipe.launcher(function, gpu, pointwise, out, fields, tensors, weight)
 
 
-FAMILY = Family("stem_separable", Knobs, separable.TABLE, _usual, _build)
+FAMILY = Family("stem_separable", _build, Tunable(Knobs, separable.TABLE, _usual))
