@@ -1,7 +1,7 @@
 """Models, layers, functions and runtimes as pickles of plain values.
 
 Every pickle is a call of `rebuild`. Users store them, so that function's name and module, the kinds
-and their fields are a stored format: see docs/development.md before changing any of them.
+and their fields are a stored format: see docs/formats.md before changing any of them.
 """
 
 import copyreg
@@ -24,7 +24,7 @@ from dnnwrap.base.errors import InputError
 from dnnwrap.base.settings import Settings
 from dnnwrap.io import features
 from dnnwrap.ir.graph import Constant
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn.elementwise import Elementwise
 from dnnwrap.nn.layer import Layer, Weight
 from dnnwrap.nn.layers import containers, conv, frames, linear, norms, pooling
@@ -39,14 +39,11 @@ FORMAT = 1
 Fields = dict[str, Any]
 
 _LAYERS: dict[str, type[Layer]] = {
-    each.__name__: each
-    for each in (
-        *(conv.Conv1d, conv.Conv2d, linear.Linear, containers.Sequential, containers.Residual),
-        *(norms.BatchNorm1d, norms.BatchNorm2d, norms.GroupNorm, norms.LayerNorm),
-        *(pooling.GLU, pooling.MaxPool1d, pooling.MaxPool2d),
-        *(pooling.ZeroPad1d, pooling.ZeroPad2d),
-        *(frames.Activation, frames.Flatten, frames.Normalize, frames.Positions),
-    )
+    name: each
+    for module in (containers, conv, frames, linear, norms, pooling)
+    for name, each in vars(module).items()
+    if inspect.isclass(each) and issubclass(each, Layer) and each.__module__ == module.__name__
+    if not (name.startswith("_") or inspect.isabstract(each))
 }
 
 
@@ -146,7 +143,7 @@ def _model_fields(model: Model) -> Fields:
 
 def _model(fields: Fields) -> Model:
     recipe = fields["features"] and features.from_description(**fields["features"])
-    source, result = (IOSpec(name, *fields[name]) for name in ("input", "result"))
+    source, result = IOSpec("input", *fields["input"]), IOSpec("output", *fields["result"])
     return Model(
         fields["name"],
         Interface(source, result, recipe),

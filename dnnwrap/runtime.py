@@ -11,12 +11,11 @@ from typing import Any, Self
 from dnnwrap.backends import devices, libraries
 from dnnwrap.base import arrays, settings
 from dnnwrap.base.arrays import HOST, ArrayView
-from dnnwrap.base.errors import DeviceError, InputError, MemoryLimitError
+from dnnwrap.base.errors import DeviceError, InputError
 from dnnwrap.base.settings import Settings
 from dnnwrap.execution.calls.invocation import Invocation
-from dnnwrap.execution.calls.placing import gradient_error
 from dnnwrap.execution.executor import Executor, closed_error
-from dnnwrap.lowering.program import Program
+from dnnwrap.execution.invoke import invoke, out_view
 from dnnwrap.lowering.protocols import OutOfMemory
 from dnnwrap.tuning.reports import Stats
 from dnnwrap.tuning.search_log import SearchLog
@@ -113,20 +112,13 @@ class Runtime:
             raise InputError(f"build: expected a dnnwrap.Graph, not {graph!r:.80}.")
         return graph.planned(self, outputs)
 
-    def execute(self, work: Invocation, inputs: list[ArrayView], out: Any = None) -> list[Any]:
+    def execute(self, call: Invocation, inputs: list[ArrayView], out: Any = None) -> list[Any]:
         """Run a layer or a model. Not public."""
-        adapter, _, device, _, _, _ = inputs[0]
-        executor = self._executors.get(device) or self.executor(device)
-        try:
-            for view in inputs:
-                is_usual = (
-                    view.adapter is adapter and view.is_plain and view.device == executor.device
-                )
-                if not is_usual or out is not None:
-                    return _execute_with_care(executor, work, inputs, out)
-            return executor.run(work, inputs, None)
-        except MemoryError as error:
-            raise MemoryLimitError.of(f"{work.program.name}: the call", error) from None
+        x = inputs[0]
+        executor = self._executors.get(x.device) or self.executor(x.device)
+        if out is None:
+            return invoke(executor, call, inputs)
+        return invoke(executor, call, inputs, [out_view(call.name, out, x, executor)])
 
     def executor_for(self, input_device: int) -> Executor:
         """As `executor`, without its lock where that has been asked before. Not public."""
@@ -191,52 +183,6 @@ class Runtime:
 def _close_all(executors: dict[int, Executor]) -> None:
     for executor in {*executors.values()}:
         executor.close()
-
-
-def _execute_with_care(
-    executor: Executor, work: Invocation, inputs: list[ArrayView], out: Any
-) -> list[Any]:
-    program, run = work.program, executor.run
-    for index, view in enumerate(inputs):
-        if view.adapter.needs_gradient(view.array):
-            raise gradient_error(program.name, f"the {_role(program, index)}")
-        if view.device not in (HOST, executor.device):
-            raise InputError(
-                f"{program.name}: the {_role(program, index)} is on cuda:{view.device}, but the "
-                f"call runs on {executor.backend.name}. Move it to the input's device."
-            )
-        if view.device != executor.device:
-            run = executor.run_with_copies
-    x = inputs[0]
-    target = None if out is None else _out_view(program, x, out)
-    stream = x.adapter.stream(x.device) if x.device != HOST else executor.backend.stream
-    with executor.in_order([*inputs, target] if target else inputs, stream):
-        results = run(work, inputs, target)
-    if target is None:
-        return arrays.concluded(
-            inputs, [(v.adapter, y) for v, y in zip(inputs, results, strict=False)]
-        )
-    arrays.concluded(inputs, [])
-    target.adapter.mark_written(out)
-    return [out]
-
-
-def _role(program: Program, index: int) -> str:
-    return program.ports[index].name if index < len(program.ports) else f"item at index {index}"
-
-
-def _out_view(program: Program, x: ArrayView, out: Any) -> ArrayView:
-    view = arrays.view(out)
-    if view.device != x.device:
-        raise InputError(f"{program.name}: out must be on the same device as the input.")
-    if not view.adapter.is_writable(out):
-        raise InputError(
-            f"{program.name}: out is read-only, or cannot be written in place. Pass a plain, "
-            "writable NumPy, PyTorch or CuPy array."
-        )
-    if view.adapter.needs_gradient(out):
-        raise gradient_error(program.name, "out")
-    return view
 
 
 _shared: dict[str, Runtime] = {}

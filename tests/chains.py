@@ -8,7 +8,6 @@ from dnnwrap.backends.cpu.provider import NumPyProvider
 from dnnwrap.base import arrays
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.protocols import NO_SLOT, Candidate, Executable
-from dnnwrap.lowering.tasks import PackTask, UnpackTask
 
 _candidates = NumPyProvider().candidates  # as they are before any test patches them
 
@@ -23,10 +22,10 @@ class Tensors:
     def of(self, index, role):
         task, (slot, shape, strides, _) = self.problem[index], self.places[index][role]
         address = self.addresses[slot]
-        if (type(task), role) in ((PackTask, "x"), (UnpackTask, "y")):
-            piece = segment_table.read(address)[1][0].piece
+        if task.is_segmented(role):
+            piece = segment_table.read(address)[1][0].segment
             address = piece.source if role == "x" else piece.target
-        return arrays.at_address(address, shape, strides, task.operands()[role].dtype)
+        return arrays.at_address(address, shape, strides, task.operands[role].dtype)
 
     @property
     def y(self):
@@ -62,7 +61,7 @@ def _run(tensors, skip):
         if "x" in places and places["x"].slot == NO_SLOT:
             places["x"] = places["x"]._replace(slot=link)
         if places["y"].slot == NO_SLOT:
-            link = new_slot(task.operands()["y"].nbytes) if "x" in places else link
+            link = new_slot(task.y.nbytes) if "x" in places else link
             places["y"] = places["y"]._replace(slot=link)
         [part] = _candidates((task,), 1 << 24)
         with ExitStack() as owner:

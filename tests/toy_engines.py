@@ -9,7 +9,7 @@ import numpy as np
 
 import dnnwrap as dw
 from dnnwrap.lowering.protocols import Space
-from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.ops.conv import Conv
 from tests import reference
 from tests.chains import chain
 
@@ -51,7 +51,7 @@ class Toy:
 
     def lookup(self, owner, problem, engine, workspace_limit):
         space = self.space(problem, engine)
-        if not space or space.setting["b"] == 7 or [*map(type, problem)] != [ConvTask]:
+        if not space or space.setting["b"] == 7 or [type(task.op) for task in problem] != [Conv]:
             return None
         is_wrong, (a, b) = re.search(self.wrong, engine), space.setting.values()
 

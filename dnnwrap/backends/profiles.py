@@ -21,4 +21,4 @@ class Profile:
     name: str | None  # of the hardware; None for whichever CPU is here
     gpu: Gpu | None = None
     versions: tuple[str, ...] = ()  # of the libraries there, such as "cuDNN 9.19.0"; or else any
-    lessons: Mapping[str, TuningRecord] = field(default_factory=dict)  # by digest
+    records: Mapping[str, TuningRecord] = field(default_factory=dict)  # by digest

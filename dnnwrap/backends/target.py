@@ -1,4 +1,4 @@
-"""A device as a forecast sees it."""
+"""A device as an audit sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +16,6 @@ class Target(NamedTuple):
     catalogs: Sequence[Catalog]
     trial_limit: int
     offers_vary: bool  # a size may inherit a winner that it is not itself offered
-    lessons: Mapping[str, TuningRecord]  # by digest
+    records: Mapping[str, TuningRecord]  # by digest
     # The catalogs are about to be asked for these, in order, which may be quicker together.
     precompile: Callable[[Sequence[Limited]], None] = lambda sizes: None

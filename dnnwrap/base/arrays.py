@@ -37,7 +37,8 @@ class ArrayView(NamedTuple):
 
     def overlaps(self, other: "ArrayView") -> bool:
         (start, end), (other_start, other_end) = self.byte_range(), other.byte_range()
-        return self.device == other.device and start < other_end and other_start < end
+        is_within = self.device == other.device and start < other_end and other_start < end
+        return is_within and 0 not in self.meta[0] and 0 not in other.meta[0]
 
     def host_array(self) -> NDArray[Any]:
         """The same host memory as a NumPy array, valid while this view lives."""

@@ -75,8 +75,8 @@ def _show_sizes(report: Audit) -> None:
     if len(rows) > _MOST_ROWS:
         by_batch = groupby(rows, attrgetter("batch"))
         rows = [max(group, key=attrgetter("total_bytes")) for _, group in by_batch]
-    sizes = ("weights", "in + out", "arena", "workspace", "tuning", "total")
-    output.table(("batch", "length", *sizes, "split", "figures"), map(_row, rows), numbers=10)
+    sizes = ("weights", "in + out", "arena", "expected", "workspace", "tuning", "total")
+    output.table(("batch", "length", *sizes, "split", "figures"), map(_row, rows), numbers=11)
     if len(rows) < len(report.rows):
         print(f"\nThese are the worst of each batch. --json has all {len(report.rows)} rows.")
     print(
@@ -97,7 +97,7 @@ def _show_sizes(report: Audit) -> None:
 def _row(row: Row) -> tuple[object, ...]:
     sizes = (
         *(row.weight_bytes, row.input_bytes + row.output_bytes, row.arena_bytes),
-        *(row.workspace_bytes, row.tuning_bytes, row.total_bytes),
+        *(row.expected_arena_bytes, row.workspace_bytes, row.tuning_bytes, row.total_bytes),
     )
     return (
         row.batch,

@@ -6,101 +6,79 @@ weights and the kernels that it launches for as long as it lives.
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
 from dnnwrap.base.errors import InputError
 from dnnwrap.base.refcount import RefCounted
 from dnnwrap.base.settings import Settings
-from dnnwrap.execution.plan import Plan
+from dnnwrap.execution.plan import BoundPlan
 from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.plan_source import PlanSource
 from dnnwrap.execution.stream_state import StatePool, StreamState
 from dnnwrap.ir.graph import Stored, Variable
-from dnnwrap.lowering.fixed import FixedProgram
-from dnnwrap.lowering.program import Call, Plannable, Program, Signature
+from dnnwrap.lowering.program import Program, Signature
 from dnnwrap.lowering.protocols import Backend, CapturingBackend
 
 _SECONDS_BETWEEN_SWEEPS = 0.1
 
 
-class _Relocated(NamedTuple):
-    plan: Plan
-    capture: "Capture"
-
-    def run(self, call: Call | None, caller_addresses: Sequence[int], stream: int) -> None:
-        self.capture.launch(self.plan, None, call, caller_addresses, stream)
-
-
-class Capture(PlanSource[_Relocated]):
+class Capture(PlanSource[BoundPlan]):
     """Stands in for the plan cache on one stream of one graph."""
 
     def __init__(
         self, backend: Backend, settings: Settings, cache: PlanCache, owner: ExitStack
     ) -> None:
         super().__init__(settings)
-        self._backend, self._cache = backend, cache
+        self.backend, self._cache = backend, cache
         self._owner = owner.enter_context(ExitStack())
         self._variables: dict[Stored, int] = {}
         self._reserve_arena()
-        self.histories = StatePool(backend, self._owner)
+        self.states = StatePool(backend, self._owner)
 
-    def _reserve_arena(self) -> None:
-        """A capture makes no plan, so it needs no more. Some GPUs allocate all that is reserved."""
-        self._room = self._cache.largest_arena()
-        self._arena = self._backend.reserve_arena(self._owner, self._room)
+    def get(self, program: Program, signature: Signature) -> BoundPlan | None:
+        return self.at(program, signature, self._arena_for)
 
-    def get(self, program: Plannable, signature: Signature) -> _Relocated | None:
-        plan = self._cache.known(signature)
-        if plan is None and isinstance(program, Program) and not self.fits(program, signature):
+    def at(
+        self, program: Program, signature: Signature, workspace_for: Callable[[int], int]
+    ) -> BoundPlan | None:
+        if plan := self._cache.known(signature):
+            return plan.duplicate_at(self._owner, workspace_for(plan.arena_bytes), self._locate)
+        if not self.fits(program, signature):
             return None
-        if plan is None:
-            raise InputError(
-                f"{program.name}: this size has no plan yet, and none can be made while a CUDA "
-                "graph is captured. Make the same call once before the capture, or use warmup."
-            )
-        return _Relocated(plan, self)
+        raise InputError(
+            f"{program.name}: this size has no plan yet, and none can be made while a CUDA "
+            "graph is captured. Make the same call once before the capture, or use warmup."
+        )
 
     def capacity(self, program: Program) -> int:
         return self._cache.capacity(program)
 
-    def run_fixed(
-        self,
-        program: FixedProgram,
-        call: Call,
-        workspace_for: Callable[[int], int] | None,
-        addresses: Sequence[int],
-        stream: int,
-    ) -> None:
-        found = self.get(program, call.signature)
-        assert found is not None
-        start = workspace_for(found.plan.arena_bytes) if workspace_for else None
-        self.launch(found.plan, start, call, addresses, stream)
-
-    def borrow(self, history: StreamState) -> bool:
+    def borrow(self, state: StreamState) -> bool:
         """Whether it is of a stream that began outside the capture. It is then kept."""
-        if history.pool is not self._cache.histories:
+        if state.pool is not self._cache.states:
             return False
-        self._cache.history_memory.hold(self._owner)
-        self._owner.callback(lambda: history)
+        self._cache.state_memory.hold(self._owner)
+        self._owner.callback(lambda: state)
         return True
 
-    def launch(
-        self, plan: Plan, start: int | None, call: Call | None, given: Sequence[int], stream: int
-    ) -> None:
-        if start is None:
-            if plan.arena_bytes > self._room:  # a call on another stream has made it meanwhile
-                self._reserve_arena()
-            self._arena.grow(max(plan.arena_bytes, self._arena.size))
-            start = self._arena.address
-        plan.run_apart(self._owner, call, [*given, *plan.addresses_at(start, self._locate)], stream)
+    def _reserve_arena(self) -> None:
+        """A capture makes no plan, so it needs no more. Some GPUs allocate all that is reserved."""
+        self._room = self._cache.largest_arena()
+        self._arena = self.backend.reserve_arena(self._owner, self._room)
+
+    def _arena_for(self, nbytes: int) -> int:
+        if nbytes > self._room:  # a call on another stream has made that plan meanwhile
+            self._reserve_arena()
+        self._arena.grow(max(nbytes, self._arena.size))
+        return self._arena.address
 
     def _locate(self, stored: Stored) -> int:
         if not isinstance(stored, Variable):
-            return self._cache.lend(self._owner, stored)
+            return self._cache.weights.lend(self._owner, stored)
         if stored not in self._variables:
-            self._variables[stored] = self._backend.place(self._owner, stored.data)
+            self._variables[stored] = self.backend.place(self._owner, stored.data)
         return self._variables[stored]
 
 

@@ -1,32 +1,31 @@
-"""A plan: the chosen candidates, built and given their addresses."""
+"""A plan: the selected candidates, built; and the one way to run it, once it has addresses."""
 
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnwrap.base.arrays import dense_strides
-from dnnwrap.base.caches import LRU
+from dnnwrap.base.caches import Memo
 from dnnwrap.base.errors import DeviceError
 from dnnwrap.base.refcount import RefCounted
-from dnnwrap.ir.graph import Stored
 from dnnwrap.lowering.fusion_options import FusionGroup, Selection
 from dnnwrap.lowering.memory_plan import MemoryPlan
-from dnnwrap.lowering.program import Call
+from dnnwrap.lowering.program import Call, Program, Signature
 from dnnwrap.lowering.protocols import NO_SLOT, Backend, Executable, Launch, Rejected, TensorArg
-from dnnwrap.lowering.schedule import Buffer, ScheduleItem
-from dnnwrap.lowering.tasks import MapTask, Problem
+from dnnwrap.lowering.schedule import ScheduleItem, schedule
+from dnnwrap.lowering.tasks import Problem
 from dnnwrap.tuning.reports import RunnerUp
 
 _BINDINGS_REMEMBERED = 32
-_SlotOf = Callable[[Buffer, int], tuple[int, int | None]]  # and any fixed address, at an offset
+
+_Launches = Memo[Call | None, list[Launch]]
+Locate = Callable[[Any], int]  # a weight's address
 
 
 class Failed(DeviceError):
-    """A chosen candidate cannot be built or launched at this size."""
+    """A selected candidate cannot be built or launched at this size."""
 
     def __init__(self, layer: str, problem: Problem, provider: str, engine: str, why: str) -> None:
         super().__init__(
@@ -50,209 +49,189 @@ class ExecItem:
     engine: str
     workspace: int
     is_replayed: bool
-    operation: Executable
-    operands: list[dict[str, TensorArg]]
+    executable: Executable
+    tensors: list[dict[str, TensorArg]]
     workspace_slot: int
 
-    def bind(self, call: Call | None = None) -> Launch:
-        """Only a call has the strides of the caller's tensors. A packed plan needs none."""
-        given = dict(enumerate(call.operands)) if call else {}
-        places = [
-            {
-                role: TensorArg(place.slot, *given[place.slot]) if place.slot in given else place
-                for role, place in task.items()
-            }
-            for task in self.operands
-        ]
+    def bind(self, call: Call | None, fixed: Sequence[int | None] = ()) -> Launch:
+        """A call has the strides of the caller's tensors, and `fixed` any addresses by slot."""
+        given = call.operands if call else ()
+
+        def bound(arg: TensorArg) -> TensorArg:
+            if 0 <= arg.slot < len(given):
+                return TensorArg(arg.slot, *given[arg.slot])
+            return TensorArg(*arg[:3], fixed[arg.slot]) if fixed and arg.slot != NO_SLOT else arg
+
+        tensors = [{role: bound(arg) for role, arg in task.items()} for task in self.tensors]
         try:
-            return self.operation.bind(places, self.workspace_slot)
+            return self.executable.bind(tensors, self.workspace_slot)
         except Rejected as rejection:
             raise self.failed(rejection) from None
 
     def failed(self, rejection: Rejected) -> Failed:
         return Failed(self.layer, self.problem, self.provider, self.engine, str(rejection))
 
-    def apart(self, owner: ExitStack) -> "ExecItem":
-        """The same, with no fixed address and nothing that its launches share with this one's."""
-        operands = [
-            {role: place._replace(address=None) for role, place in task.items()}
-            for task in self.operands
-        ]
-        duplicate = self.operation.duplicate
-        operation = duplicate(owner) if duplicate else self.operation
-        return replace(self, operands=operands, operation=operation)
+
+class _Location(NamedTuple):
+    offset: int
+    weight: weakref.ref[Any] | None = None  # or else it is in the arena
 
 
 class Plan:
-    """A launch finds a tensor by its slot in a list: the caller's addresses, then `addresses`."""
-
-    _IS_MOVABLE = False  # or else its launches may hold the arena's addresses
+    """A launch finds a tensor by its slot in a list: the caller's addresses, then the plan's."""
 
     def __init__(
         self,
         backend: Backend,
-        choices: Sequence[Selection],
-        layout: MemoryPlan,
-        arena: int,
-        caller_slots: int,
-        locate: Callable[[Stored], int],
+        program: Program,
+        selections: Sequence[Selection],
+        memory: MemoryPlan,
+        arena_bytes: int = 0,
         is_best: bool = True,
         runners_up: Sequence[tuple[RunnerUp, ...]] = (),
     ) -> None:
-        self.arena_bytes = layout.nbytes
+        self.arena_bytes = max(arena_bytes, memory.nbytes)
         self.is_best = is_best
-        self.runners_up = runners_up  # for each stage, or else empty
-        self.addresses = [arena + offset for offset in layout.workspace_offsets]
-        self._weights: dict[int, tuple[weakref.ref[Any], int]] = {}  # with offsets, by index
-        self._arena = arena
-
-        def slot_of(run: FusionGroup, buffer: Buffer, offset: int) -> tuple[int, int | None]:
-            if buffer not in run.buffers:
-                return NO_SLOT, None
-            if buffer.caller_slot is not None:
-                return buffer.caller_slot, None
-            index = len(self.addresses)
-            if buffer.stored:
-                self._weights[index] = weakref.ref(buffer.stored), offset
-                self.addresses.append(locate(buffer.stored) + offset)
-            else:
-                self.addresses.append(arena + layout.tensor_offsets[buffer] + offset)
-            return caller_slots + index, None if self._IS_MOVABLE else self.addresses[index]
-
-        self._bindings: LRU[Call | None, list[Launch]] = LRU(_BINDINGS_REMEMBERED)
+        self.runners_up = runners_up  # for each item, or else empty
+        self.caller_slots = len(program.io) + program.scalar_words
+        self.in_arena: BoundPlan | None = None  # which its cache sets
+        self._locations = [_Location(offset) for offset in memory.workspace_offsets]
         with ExitStack() as owner:
-            self.stages = [
-                _stage(backend, owner, choice, partial(slot_of, choice.run), caller_slots + index)
-                for index, choice in enumerate(choices)
+            self.items = [
+                self._build(backend, owner, selection, memory, self.caller_slots + index)
+                for index, selection in enumerate(selections)
             ]
-            self._parts: Sequence[ExecItem | Launch] = self.stages
-            if not self._IS_MOVABLE:
-                self._parts = self._recorded(backend, owner, [0] * caller_slots + self.addresses)
             self.held = RefCounted(owner.pop_all())
+        self._movable_launches: _Launches = Memo(_BINDINGS_REMEMBERED)
 
-    def _recorded(
-        self, backend: Backend, owner: ExitStack, addresses: Sequence[int]
-    ) -> list[ExecItem | Launch]:
-        parts: list[ExecItem | Launch] = []
-        for is_replayed, stages in groupby(self.stages, lambda stage: stage.is_replayed):
+    @classmethod
+    def untuned(cls, backend: Backend, program: Program, signature: Signature) -> "BoundPlan":
+        """For work with one way to run, on the caller's tensors alone. A capture may make one."""
+        selections = []
+        for item in schedule(program, signature):
+            group = FusionGroup((item,))
+            offers = (each.candidates(group.problem, 0) for each in backend.providers)
+            selections.append(Selection(group, next(offer for some in offers for offer in some)))
+        # Such compiled code belongs to its provider, so there is nothing to release.
+        return cls(backend, program, selections, MemoryPlan.of(selections)).at(0, _no_weights)
+
+    def addresses(self, arena: int, locate: Locate) -> list[int]:
+        return [offset + (locate(each()) if each else arena) for offset, each in self._locations]
+
+    def at(self, arena: int, locate: Locate) -> "BoundPlan":
+        """For one use, with an arena that the next may not have. Nothing is replayed."""
+        return BoundPlan(
+            self, self.items, self.addresses(arena, locate), (), self._movable_launches
+        )
+
+    def duplicate_at(self, owner: ExitStack, arena: int, locate: Locate) -> "BoundPlan":
+        """The same, but it shares no state with other launches, and lasts until `owner` closes."""
+        self.held.hold(owner)
+        items = [
+            replace(item, executable=duplicate(owner))
+            if (duplicate := item.executable.duplicate)
+            else item
+            for item in self.items
+        ]
+        return BoundPlan(self, items, self.addresses(arena, locate))
+
+    def replayed_at(self, backend: Backend, arena: int, locate: Locate) -> "BoundPlan":
+        """For an arena that never moves. What touches no tensor of a caller's is recorded."""
+        own = self.addresses(arena, locate)
+        fixed, parts = [None] * self.caller_slots + own, list[ExecItem | Launch]()
+        for is_replayed, items in groupby(self.items, lambda item: item.is_replayed):
             if is_replayed:
-                parts.append(backend.record(owner, [*map(_blamed, stages)], addresses))
+                launches = [_blamed(item, item.bind(None, fixed)) for item in items]
+                addresses = [0] * self.caller_slots + own
+                parts.append(backend.record(self.held.stack, launches, addresses))
             else:
-                parts.extend(stages)
-        return parts
+                parts.extend(items)
+        return BoundPlan(self, parts, own, fixed)
 
-    def run(self, call: Call | None, caller_addresses: Sequence[int], stream: int) -> None:
-        launches = self._bindings.get(call) or self.bind(call)
-        addresses = [*caller_addresses, *self.addresses]
+    def close(self) -> None:
+        self.in_arena = None  # which refers back to this, and would wait for the collector
+        self.held.close()
+
+    def _build(
+        self,
+        backend: Backend,
+        owner: ExitStack,
+        selection: Selection,
+        memory: MemoryPlan,
+        workspace_slot: int,
+    ) -> ExecItem:
+        group, candidate = selection
+        names = (group.problem, candidate.provider, candidate.engine)
+        try:
+            executable = candidate.build(owner)
+            executable.validate(backend.stream)  # this size's kernel may not be the one tried
+        except Rejected as rejection:
+            raise Failed(group.layer, *names, str(rejection)) from None
+        tensors = [self._tensor_args(group, item, memory) for item in group.items]
+        facts = (*names, candidate.workspace, group.is_replayed)
+        return ExecItem(group.layer, group.labels, *facts, executable, tensors, workspace_slot)
+
+    def _tensor_args(
+        self, group: FusionGroup, item: ScheduleItem, memory: MemoryPlan
+    ) -> dict[str, TensorArg]:
+        found = {}
+        for role, buffer in item.buffers.items():
+            slot, offset = self.caller_slots + len(self._locations), item.offsets.get(role, 0)
+            if buffer not in group.buffers:
+                slot = NO_SLOT
+            elif buffer.caller_slot is not None:
+                slot = buffer.caller_slot
+            elif buffer.stored:
+                self._locations.append(_Location(offset, weakref.ref(buffer.stored)))
+            else:
+                self._locations.append(_Location(offset + memory.tensor_offsets[buffer]))
+            # A task may see only a part of its x, and write its y in another order than it is read.
+            spec = item.task.operands[role] if role in ("x", "y") else buffer.spec
+            found[role] = TensorArg(slot, spec.shape, spec.strides)
+        return found
+
+
+class BoundPlan:
+    """A plan with the addresses of its arena and its weights."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        parts: Sequence[ExecItem | Launch],
+        addresses: list[int],
+        fixed: Sequence[int | None] = (),
+        launches: _Launches | None = None,
+    ) -> None:
+        self.plan, self.addresses, self.fixed = plan, addresses, fixed
+        self._parts = parts
+        self._launches = Memo(_BINDINGS_REMEMBERED) if launches is None else launches
+
+    def run(self, call: Call | None, caller_addresses: list[int], stream: int) -> None:
+        launches = self._launches.get(call) or self.bind(call)
+        addresses = caller_addresses + self.addresses
         try:
             for launch in launches:
                 launch(addresses, stream)
         except Rejected as rejection:
-            raise _failure(self._parts[launches.index(launch)], rejection) from None
-
-    def addresses_at(self, start: int, locate: Callable[[Any], int]) -> list[int]:
-        """As `addresses`, with the arena at `start` and each weight where `locate` says."""
-        moved = [address - self._arena + start for address in self.addresses]
-        for index, (stored, offset) in self._weights.items():
-            moved[index] = locate(stored()) + offset
-        return moved
-
-    def run_apart(
-        self, owner: ExitStack, call: Call | None, addresses: Sequence[int], stream: int
-    ) -> None:
-        """Launch each stage by itself, on these addresses alone."""
-        self.held.hold(owner)
-        for stage in self.stages:
-            _blamed(stage.apart(owner), call)(addresses, stream)
+            part = self._parts[launches.index(launch)]
+            raise (part.failed(rejection) if isinstance(part, ExecItem) else rejection) from None
 
     def bind(self, call: Call | None) -> list[Launch]:
-        bound = [part.bind(call) if isinstance(part, ExecItem) else part for part in self._parts]
-        return self._bindings.add(call, bound)
-
-    def close(self) -> None:
-        self.held.close()
-
-
-class MovablePlan(Plan):
-    """It is made for an arena at 0, and runs in a caller's workspace or in the real arena."""
-
-    _IS_MOVABLE = True
-    _in_arena: tuple[list[Launch], list[int]] | None = None
-
-    def run_at(self, start: int, call: Call, caller_addresses: Sequence[int], stream: int) -> None:
-        addresses = [*caller_addresses, *[start + offset for offset in self.addresses]]
-        for launch in self._bindings.get(call) or self.bind(call):
-            launch(addresses, stream)
-
-    def bind(self, call: Call | None) -> list[Launch]:
-        return self._bindings.add(call, [_blamed(stage, call) for stage in self.stages])
-
-    def run_in_arena(
-        self, backend: Backend, arena: int, call: Call, caller_addresses: Sequence[int], stream: int
-    ) -> None:
-        """Every call has the same strides, since they are part of its signature."""
-        if self._in_arena is None:
-            own = [arena + offset for offset in self.addresses]
-            parts = self._recorded(backend, self.held.stack, [0] * len(caller_addresses) + own)
-            bound = [_blamed(part, call) if isinstance(part, ExecItem) else part for part in parts]
-            self._in_arena = bound, own
-        launches, own = self._in_arena
-        addresses = [*caller_addresses, *own]
-        for launch in launches:
-            launch(addresses, stream)
+        """A packed plan needs no call, since its segment table has the strides."""
+        parts, fixed = self._parts, self.fixed
+        bound = [part.bind(call, fixed) if isinstance(part, ExecItem) else part for part in parts]
+        return self._launches.remember(call, bound)
 
 
-def _blamed(stage: ExecItem, call: Call | None = None) -> Launch:
-    bound = stage.bind(call)
-
+def _blamed(item: ExecItem, bound: Launch) -> Launch:
     def launch(addresses: Sequence[int], stream: int) -> None:
         try:
             bound(addresses, stream)
         except Rejected as rejection:
-            raise stage.failed(rejection) from None
+            raise item.failed(rejection) from None
 
     return launch
 
 
-def _failure(part: ExecItem | Launch, rejection: Rejected) -> DeviceError:
-    return part.failed(rejection) if isinstance(part, ExecItem) else rejection
-
-
-def _stage(
-    backend: Backend, owner: ExitStack, choice: Selection, slot_of: _SlotOf, workspace_slot: int
-) -> ExecItem:
-    run, candidate = choice
-    try:
-        operation = candidate.build(owner)
-        operation.validate(backend.stream)  # this size's kernel may not be the one that was tried
-    except Rejected as rejection:
-        culprit = (run.problem, candidate.provider, candidate.engine)
-        raise Failed(run.layer, *culprit, str(rejection)) from None
-    return ExecItem(
-        run.layer,
-        run.labels,
-        run.problem,
-        candidate.provider,
-        candidate.engine,
-        candidate.workspace,
-        run.is_replayed,
-        operation,
-        [_places(entry, slot_of) for entry in run.entries],
-        workspace_slot,
-    )
-
-
-def _places(entry: ScheduleItem, slot_of: _SlotOf) -> dict[str, TensorArg]:
-    places = {}
-    for role, buffer in entry.buffers.items():
-        shape, strides, offset = buffer.spec.shape, dense_strides(buffer.spec.shape), 0
-        if role == "x" and not isinstance(entry.task, MapTask):
-            shape, offset = (
-                entry.task.shape,
-                entry.x_start * strides[1] * buffer.spec.dtype.itemsize,
-            )
-        if role == "y" and entry.y_strides:
-            shape, strides = entry.task.shape, entry.y_strides
-        slot, address = slot_of(buffer, offset)
-        places[role] = TensorArg(slot, shape, strides, address)
-    return places
+def _no_weights(stored: object) -> int:
+    raise AssertionError("an untuned plan has no weights")

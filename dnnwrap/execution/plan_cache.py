@@ -1,8 +1,6 @@
-"""The plans of one device, with the arena and the weights that they point into."""
+"""The plans of one device, and the arena that they run in."""
 
 import os
-import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,97 +10,117 @@ from functools import partial
 from dnnwrap.base.caches import LRU
 from dnnwrap.base.refcount import RefCounted
 from dnnwrap.base.settings import Settings
-from dnnwrap.execution.plan import Failed, MovablePlan, Plan
-from dnnwrap.execution.plan_source import MemoryRequirement, PlanSource, class_of
+from dnnwrap.execution.plan import BoundPlan, Failed, Plan
+from dnnwrap.execution.plan_source import MemoryRequirement, PlanSource
 from dnnwrap.execution.stream_state import StatePool, StreamState
-from dnnwrap.ir.graph import Stored
-from dnnwrap.lowering.fixed import FixedProgram
+from dnnwrap.execution.weights import WeightPool
 from dnnwrap.lowering.fusion_options import Selection
-from dnnwrap.lowering.memory_plan import MemoryPlan
-from dnnwrap.lowering.program import Call, Plannable, Program, Signature
+from dnnwrap.lowering.program import Program, Signature
 from dnnwrap.lowering.protocols import Backend, Candidate, Executable
-from dnnwrap.lowering.schedule import schedule
 from dnnwrap.tuning.search_log import SearchLog
-from dnnwrap.tuning.selection import Chosen, Record, Selector
+from dnnwrap.tuning.selection import Selected, Selector
 from dnnwrap.tuning.store import Store
 
 
-class PlanCache(PlanSource[Plan]):
+class PlanCache(PlanSource[BoundPlan]):
     """Not thread-safe, and used only between the backend's `enter` and `leave`."""
 
     def __init__(self, backend: Backend, settings: Settings, store: Store, log: SearchLog) -> None:
         super().__init__(settings)
         self.hits = self.misses = self.arena_allocations = 0
-        self.chooser = Selector(backend, settings, store, log)
-        self._backend = backend
+        self.backend = backend
+        self.selector = Selector(backend, settings, store, log)
+        self.weights = WeightPool(backend)
+        self._dead = self.weights.dead
         self._plans: LRU[Signature, Plan] = LRU(settings.max_plans, self._release)
         self._pinned: dict[Signature, Plan] = {}
-        self._records: weakref.WeakKeyDictionary[Plan, Record] = weakref.WeakKeyDictionary()
         self._capacities: dict[object, int] = {}  # by a program's token
-        # A program or a weight can die in any thread, so what it holds is freed by a later call.
-        self._dead: deque[weakref.ref[object]] = deque()
-        self._held: dict[weakref.ref[object], RefCounted] = {}
-        self._weights: weakref.WeakKeyDictionary[Stored, int] = weakref.WeakKeyDictionary()
         with ExitStack() as owner:
             self.arena = backend.reserve_arena(owner, settings.arena_limit)
-            self.history_memory = RefCounted()
-            owner.callback(self.history_memory.close)
-            self.histories = StatePool(backend, self.history_memory.stack)
+            self.state_memory = RefCounted()
+            owner.callback(self.state_memory.close)
+            self.states = StatePool(backend, self.state_memory.stack)
             self._grow(settings.arena_size)
             self._owner = owner.pop_all()
 
     def __len__(self) -> int:
         return len(self._plans) + len(self._pinned)
 
-    def get(self, program: Plannable, signature: Signature) -> Plan | None:
+    def get(self, program: Program, signature: Signature) -> BoundPlan | None:
+        while plan := self.plan(program, signature):
+            if bound := plan.in_arena or self._bind(program, plan):
+                return bound
+        return None
+
+    def at(
+        self, program: Program, signature: Signature, workspace_for: Callable[[int], int]
+    ) -> BoundPlan | None:
+        """As `get`, but in place of the arena it uses where `workspace_for` finds so many bytes."""
+        plan = self.plan(program, signature)
+        return plan.at(workspace_for(plan.arena_bytes), self.weights.locate) if plan else None
+
+    def plan(self, program: Program, signature: Signature) -> Plan | None:
+        """None where the work is too large for one."""
         if self._dead:
-            self._free_the_dead()
+            self.weights.free_the_dead()
         plan = (self._pinned and self._pinned.get(signature)) or self._plans.get(signature)
         if plan:
             self.hits += 1
             return plan
-        needs = _needs(program, signature)
+        needs = MemoryRequirement(program, signature)
         while needs.are_within(self.arena_limit):
             with ExitStack() as owner:
-                chosen = self._choose(owner, program, signature, needs, may_compile=False)
-                if plan := self._attempt(program, signature, chosen):
+                if plan := self._build(program, self._select(owner, needs, may_compile=False)):
                     return self._plans.add(signature, plan)
         return None
 
     def known(self, signature: Signature) -> Plan | None:
-        """As `get`, but it makes nothing and frees nothing."""
+        """As `plan`, but it makes nothing and frees nothing."""
         plan = self._pinned.get(signature) or self._plans.get(signature)
         self.hits += plan is not None
         return plan
+
+    def pin(self, program: Program, signatures: Sequence[Signature], in_arena: bool) -> list[Plan]:
+        """Make the best plans, however long they compile, and keep them while the program lives."""
+        self.weights.free_the_dead()
+        while True:
+            self._pin(program, signatures)
+            for signature in signatures if in_arena else ():
+                if (plan := self._pinned.get(signature)) and not plan.in_arena:
+                    self._bind(program, plan)
+            if all(signature in self._pinned for signature in signatures):
+                return [self._pinned[signature] for signature in signatures]
+
+    def drop(self, failure: Failed) -> None:
+        """Remember a candidate that has failed, and forget the plans that use it."""
+        self.selector.tuner.drop(failure.culprit, failure.why)
+
+        def uses_it(plan: Plan) -> bool:
+            return any((i.problem, i.provider, i.engine) == failure.culprit for i in plan.items)
+
+        self._remove({each for each, plan in self._all() if uses_it(plan)}.__contains__)
 
     def largest_arena(self) -> int:
         """The most bytes that any plan here needs."""
         return max((plan.arena_bytes for _, plan in self._all()), default=0)
 
-    def lend(self, owner: ExitStack, stored: Stored) -> int:
-        """A plan's weight, which stays at this address until `owner` closes."""
-        self._held[weakref.ref(stored)].hold(owner)
-        return self._weights[stored]
+    def borrow(self, state: StreamState) -> bool:
+        """Only a capture can go on with a stream that is not its own."""
+        return False
 
-    def drop(self, failure: Failed) -> None:
-        """Remember a candidate that has failed, and forget the plans that use it."""
-        self.chooser.tuner.drop(failure.culprit, failure.why)
+    def capacity(self, program: Program) -> int:
+        capacity = self._capacities.get(program.token)
+        if capacity is None:
+            self._hold(program)
+            capacity = self._capacities[program.token] = self._find_capacity(program)
+        return capacity
 
-        def uses_it(plan: Plan) -> bool:
-            return any((s.problem, s.provider, s.engine) == failure.culprit for s in plan.stages)
+    def close(self) -> None:
+        self.backend.synchronize()
+        self.weights.close()
+        self._owner.close()
 
-        failed = {each: plan for each, plan in self._all() if uses_it(plan)}
-        for plan in failed.values():
-            self._records[plan]([])
-        self._remove(failed.__contains__)
-
-    def pin(self, program: Plannable, signatures: Sequence[Signature]) -> None:
-        """Make the best plans, however long they compile, and keep them while the program lives."""
-        self._free_the_dead()
-        while not all(signature in self._pinned for signature in signatures):
-            self._pin(program, signatures)
-
-    def _pin(self, program: Plannable, signatures: Sequence[Signature]) -> None:
+    def _pin(self, program: Program, signatures: Sequence[Signature]) -> None:
         """Leaves out each plan whose candidate fails."""
         wanted = []
         for signature in signatures:
@@ -112,137 +130,56 @@ class PlanCache(PlanSource[Plan]):
             elif signature not in self._pinned:
                 wanted.append(signature)
         with ExitStack() as owner:
-            chosen = [
-                self._choose(owner, program, each, _needs(program, each), may_compile=True)
-                for each in wanted
-            ]
-            with ThreadPoolExecutor(os.cpu_count(), initializer=self._backend.adopt_thread) as pool:
-                for choices, *_ in chosen:
-                    choices[:] = [
-                        Selection(run, _ahead(owner, pool, each)) for run, each in choices
-                    ]
-            for signature, each in zip(wanted, chosen, strict=True):
-                if plan := self._attempt(program, signature, each):
+            needs = (MemoryRequirement(program, signature) for signature in wanted)
+            selected = [self._select(owner, each, may_compile=True) for each in needs]
+            with ThreadPoolExecutor(os.cpu_count(), initializer=self.backend.adopt_thread) as pool:
+                for selections in (each.usable.selections for each in selected):
+                    selections[:] = [Selection(g, _ahead(owner, pool, c)) for g, c in selections]
+            for signature, each in zip(wanted, selected, strict=True):
+                if plan := self._build(program, each):
                     self._pinned[signature] = plan
                     self._plans.clear(signature.__eq__)
 
-    def movable(
-        self, program: FixedProgram, signature: Signature, pin: bool = False
-    ) -> MovablePlan:
-        plan = None if pin else self.get(program, signature)
-        if plan is None:
-            self._check_needs(program, [_needs(program, signature)], "the graph")
-            self.pin(program, [signature])
-            plan = self._pinned[signature]
-        assert isinstance(plan, MovablePlan)
-        return plan
+    def _select(self, owner: ExitStack, needs: MemoryRequirement, may_compile: bool) -> Selected:
+        program, limit = needs.program, needs.workspace_limit(self._settings)
+        size = program.size_class(needs.signature)
+        return self.selector.select(owner, program, needs.items, size, limit, may_compile)
 
-    def run_fixed(
-        self,
-        program: FixedProgram,
-        call: Call,
-        workspace_for: Callable[[int], int] | None,
-        addresses: Sequence[int],
-        stream: int,
-    ) -> None:
-        """In the arena, or where `workspace_for` finds so many bytes."""
-        plan = self.movable(program, call.signature)
-        if workspace_for:
-            plan.run_at(workspace_for(plan.arena_bytes), call, addresses, stream)
-        else:
-            self._grow(plan.arena_bytes)
-            plan.run_in_arena(self._backend, self.arena.address, call, addresses, stream)
-
-    def borrow(self, history: StreamState) -> bool:
-        """Only a capture can go on with a stream that is not its own."""
-        return False
-
-    def capacity(self, program: Program) -> int:
-        capacity = self._capacities.get(program.token)
-        if capacity is None:
-            self._hold_program(program)
-            capacity = self._capacities[program.token] = self._find_capacity(program)
-        return capacity
-
-    def close(self) -> None:
-        self._backend.synchronize()
-        while self._held:
-            self._held.popitem()[1].close()
-        self._owner.close()
-
-    def _choose(
-        self,
-        owner: ExitStack,
-        program: Plannable,
-        signature: Signature,
-        needs: MemoryRequirement,
-        may_compile: bool,
-    ) -> Chosen:
-        size, limit = class_of(program, signature), needs.workspace_limit(self._settings)
-        return self.chooser.choose(owner, program, needs.entries, size, limit, may_compile)
-
-    def _attempt(self, program: Plannable, signature: Signature, chosen: Chosen) -> Plan | None:
+    def _build(self, program: Program, selected: Selected) -> Plan | None:
+        """None where a candidate fails, which the next selection then avoids."""
+        self.misses += 1
+        (partition, _, selections, memory), nbytes, is_best = selected
+        self.check_arena(program, nbytes, "the chosen plan")
+        self._hold(program)
         try:
-            plan = self._make(program, signature, chosen)
+            return Plan(
+                self.backend, program, selections, memory, nbytes, is_best, partition.runners_up
+            )
         except Failed as failure:
-            chosen.record([])
             self.drop(failure)
             return None
-        self._records[plan] = chosen.record
-        return plan
 
-    def _make(self, program: Plannable, signature: Signature, chosen: Chosen) -> Plan:
-        self.misses += 1
-        choices = chosen.choices
-        layout = MemoryPlan([run for run, _ in choices], [each.workspace for _, each in choices])
-        self._check_arena(program, layout.nbytes, "the chosen plan")
-        self._hold_program(program)
-        kind: type[Plan] = MovablePlan
-        slots, arena = len(signature.metas), 0
-        if not signature.metas:
-            self._grow(layout.nbytes)
-            kind, slots, arena = Plan, len(signature.inputs) + 1, self.arena.address
-        plan = kind(
-            self._backend,
-            choices,
-            layout,
-            arena,
-            slots,
-            self._locate,
-            chosen.is_best,
-            chosen.runners_up,
-        )
+    def _bind(self, program: Program, plan: Plan) -> BoundPlan | None:
+        """Likewise. It is apart from building, so that a plan in a workspace grows no arena."""
+        self._grow(plan.arena_bytes)
         try:
+            bound = plan.replayed_at(self.backend, self.arena.address, self.weights.locate)
             if program.packer:
-                plan.bind(None)
-            chosen.record([each.workspace for _, each in choices])
-        except BaseException:
-            plan.close()
-            raise
-        return plan
+                bound.bind(None)
+        except Failed as failure:
+            self.drop(failure)
+            return None
+        plan.in_arena = bound
+        return bound
 
     def _grow(self, nbytes: int) -> None:
         if nbytes > self.arena.size:
             self.arena.grow(nbytes)
             self.arena_allocations += 1
 
-    def _locate(self, stored: Stored) -> int:
-        if stored not in self._weights:
-            self._weights[stored] = self._backend.place(self._hold(stored), stored.data)
-        return self._weights[stored]
-
-    def _hold_program(self, program: Plannable) -> None:
-        if weakref.ref(program) not in self._held:
-            self._hold(program).callback(self._forget, program.token)
-
-    def _hold(self, value: object) -> ExitStack:
-        """A stack that is closed once `value` is dead."""
-        return self._held.setdefault(weakref.ref(value, self._dead.append), RefCounted()).stack
-
-    def _free_the_dead(self) -> None:
-        self._backend.synchronize()
-        while self._dead:
-            self._held.pop(self._dead.popleft()).close()
+    def _hold(self, program: Program) -> None:
+        if not self.weights.holds(program):
+            self.weights.until_dead(program).callback(self._forget, program.token)
 
     def _forget(self, token: object) -> None:
         self._capacities.pop(token, None)
@@ -257,15 +194,8 @@ class PlanCache(PlanSource[Plan]):
             self._release(self._pinned.pop(signature))
 
     def _release(self, plan: Plan) -> None:
-        self._backend.synchronize()
+        self.backend.synchronize()
         plan.close()
-
-
-def _needs(program: Plannable, signature: Signature) -> MemoryRequirement:
-    if isinstance(program, FixedProgram):
-        return MemoryRequirement(program.schedule(signature))
-    assert isinstance(program, Program)
-    return MemoryRequirement(schedule(program, signature))
 
 
 def _ahead(owner: ExitStack, pool: ThreadPoolExecutor, candidate: Candidate) -> Candidate:
@@ -277,6 +207,6 @@ def _ahead(owner: ExitStack, pool: ThreadPoolExecutor, candidate: Candidate) -> 
 
 
 def _adopt(future: Future[Executable], held: ExitStack, owner: ExitStack) -> Executable:
-    operation = future.result()
+    executable = future.result()
     owner.enter_context(held.pop_all())
-    return operation
+    return executable

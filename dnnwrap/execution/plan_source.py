@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from dnnwrap.base import checks
@@ -13,24 +12,25 @@ from dnnwrap.base.settings import Settings, format_size
 from dnnwrap.lowering import memory_plan
 from dnnwrap.lowering.fusion_options import FusionGroup
 from dnnwrap.lowering.memory_plan import MemoryPlan
-from dnnwrap.lowering.program import Plannable, Program, Signature, size_class
-from dnnwrap.lowering.schedule import ScheduleItem, schedule
+from dnnwrap.lowering.program import Program, Signature
+from dnnwrap.lowering.schedule import schedule
+from dnnwrap.passes.extents import receptive_field
 
 P = TypeVar("P")
 
 _WORKSPACE_SHARE = 16  # of arena_limit, a sixteenth is kept for workspaces when work is split
 
 
-@dataclass
 class MemoryRequirement:
-    entries: list[ScheduleItem]
-    nbytes: int = field(init=False)  # of the arena, before any workspace
-    values: int = field(init=False)  # in the largest tensor
+    """Of a schedule, unfused."""
 
-    def __post_init__(self) -> None:
-        self.nbytes = MemoryPlan([FusionGroup((entry,)) for entry in self.entries]).nbytes
-        buffers = (buffer for entry in self.entries for buffer in entry.buffers.values())
-        self.values = max(math.prod(buffer.spec.shape) for buffer in buffers)
+    def __init__(self, program: Program, signature: Signature) -> None:
+        self.program, self.signature = program, signature
+        self.items = schedule(program, signature)
+        # Of the arena, before any workspace.
+        self.nbytes = MemoryPlan([FusionGroup((item,)) for item in self.items]).nbytes
+        buffers = (buffer for item in self.items for buffer in item.buffers.values())
+        self.values = max(math.prod(buffer.spec.shape) for buffer in buffers)  # in the largest
 
     def are_within(self, nbytes: int) -> bool:
         # cuDNN has next to no engines for a tensor that 32 bits cannot index.
@@ -39,16 +39,6 @@ class MemoryRequirement:
     def workspace_limit(self, settings: Settings) -> int:
         spare = settings.arena_limit - self.nbytes
         return min(settings.workspace_limit, spare - spare % memory_plan.ALIGNMENT)
-
-
-def class_of(program: Plannable, signature: Signature) -> tuple[int, ...]:
-    """The sizes that are tuned as one with this."""
-    if signature.metas:
-        return tuple([size_class(math.prod(dims)) for dims, *_ in signature.metas])
-    x = signature.inputs[0].shape
-    if program.packer:
-        return size_class(x.rows // program.packer.stride), x.columns
-    return size_class(math.prod(x[:3])), size_class(x.columns)
 
 
 class PlanSource(ABC, Generic[P]):
@@ -64,23 +54,17 @@ class PlanSource(ABC, Generic[P]):
 
     @abstractmethod
     def capacity(self, program: Program) -> int:
-        """The most units that one round of a packed program can take; 0 if nothing fits."""
+        """The most units that one micro-batch of a packed program can take; 0 if nothing fits."""
 
     def fits(self, program: Program, signature: Signature) -> bool:
-        return MemoryRequirement(schedule(program, signature)).are_within(self.arena_limit)
+        return MemoryRequirement(program, signature).are_within(self.arena_limit)
 
     def check_fits(
         self, pieces: Sequence[tuple[Program, Signature]], what: str = "the smallest window"
     ) -> None:
         """Refuse work whose smallest pieces, which these are, are still too large."""
-        self._check_needs(
-            pieces[0][0], [MemoryRequirement(schedule(*piece)) for piece in pieces], what
-        )
-
-    def _check_needs(
-        self, program: Plannable, needs: Sequence[MemoryRequirement], what: str
-    ) -> None:
-        self._check_arena(program, max(each.nbytes for each in needs), what)
+        program, needs = pieces[0][0], [MemoryRequirement(*piece) for piece in pieces]
+        self.check_arena(program, max(each.nbytes for each in needs), what)
         if (values := max(each.values for each in needs)) > checks.LARGEST_INTEGER:
             raise LimitError(
                 f"{program.name}: {what} needs a tensor of {values} values, over the limit of "
@@ -93,16 +77,16 @@ class PlanSource(ABC, Generic[P]):
 
         def largest(nbytes: int) -> int:
             def is_over(bucket: int) -> bool:
-                needs = MemoryRequirement(schedule(program, program.packed_signature(bucket)))
+                needs = MemoryRequirement(program, program.packed_signature(bucket))
                 return not needs.are_within(nbytes)
 
             return [0, *packer.buckets][bisect_left(packer.buckets, True, key=is_over)]
 
         roomy = largest(limit - min(self._settings.workspace_limit, limit // _WORKSPACE_SHARE))
-        least_window = packer.bucket(packer.units(program.graph.reach().longest_span(1)))
+        least_window = packer.bucket(packer.units(receptive_field(program.source).longest_span(1)))
         return roomy if roomy >= least_window else min(largest(limit), least_window)
 
-    def _check_arena(self, program: Plannable, nbytes: int, what: str) -> None:
+    def check_arena(self, program: Program, nbytes: int, what: str) -> None:
         if nbytes > self.arena_limit:
             raise LimitError(
                 f"{program.name}: {what} needs an arena of {format_size(nbytes)}, but arena_limit "

@@ -53,10 +53,13 @@ def on_device(view: ArrayView, device: int, address: int) -> ArrayView:
 
 
 def copy_in(backend: Backend, view: ArrayView, address: int) -> None:
-    backend.write(address, np.ascontiguousarray(view.host_array().transpose(_order(view))))
+    if nbytes(view):
+        backend.write(address, np.ascontiguousarray(view.host_array().transpose(_order(view))))
 
 
 def copy_out(backend: Backend, address: int, view: ArrayView, stream: int) -> None:
+    if not nbytes(view):
+        return
     target = view.host_array().transpose(_order(view))
     dense = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
     backend.read(address, dense, stream)

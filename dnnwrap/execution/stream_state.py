@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from dnnwrap.base import dtypes
-from dnnwrap.execution.plan import Plan
-from dnnwrap.ir.ops import Shape
-from dnnwrap.lowering.fusion_options import FusionGroup, Selection
-from dnnwrap.lowering.memory_plan import MemoryPlan, aligned
-from dnnwrap.lowering.program import Program
+from dnnwrap.execution.plan import BoundPlan, Plan
+from dnnwrap.ir.graph import Graph
+from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec, TensorType
+from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.lowering.memory_plan import aligned
+from dnnwrap.lowering.program import Program, Signature
 from dnnwrap.lowering.protocols import Backend
-from dnnwrap.lowering.schedule import Buffer, ScheduleItem
-from dnnwrap.lowering.tasks import PackTask
+from dnnwrap.ops.movement import Pack
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class StreamState:
     """Two blocks in turn, since the rows to keep may overlap those that they come from."""
 
     pool: "StatePool"
-    keeper: Plan  # copies a round's one piece to an address, as float32
+    save: BoundPlan  # copies a table's one segment to an address, as float32
     current: int
     spare: int
 
@@ -32,35 +32,23 @@ class StatePool:
     def __init__(self, backend: Backend, owner: ExitStack) -> None:
         self._backend = backend
         self._owner = owner
-        self._keepers: dict[Shape, Plan] = {}
+        self._plans: dict[Shape, BoundPlan] = {}
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
-    def take(self, program: Program) -> StreamState:
-        task = _task(program)
-        size = aligned(task.operands()["y"].nbytes)
+    def take(self, shape: Shape) -> StreamState:
+        size = aligned(TensorSpec(shape, dtypes.FLOAT32).nbytes)
         free = self._free[size]
         address = free.pop() if free else self._backend.allocate(self._owner, 2 * size)
-        history = StreamState(self, self.keeper(program), address, address + size)
-        weakref.finalize(history, free.append, address)
-        return history
+        state = StreamState(self, self.saving_plan(shape), address, address + size)
+        weakref.finalize(state, free.append, address)
+        return state
 
-    def keeper(self, program: Program) -> Plan:
-        task = _task(program)
-        if task.shape not in self._keepers:
-            specs = task.operands()
-            buffers = {role: Buffer(specs[role], slot) for slot, role in enumerate(("x", "y"))}
-            run = FusionGroup((ScheduleItem("stream", ("keep",), task, buffers),))
-            offers = (each.candidates(run.problem, 0) for each in self._backend.providers)
-            choice = Selection(run, next(offer for some in offers for offer in some))
-            plan = Plan(
-                self._backend, [choice], MemoryPlan([run], [0]), 0, len(buffers), lambda stored: 0
-            )
-            self._owner.callback(plan.close)
-            self._keepers[task.shape] = plan
-        return self._keepers[task.shape]
-
-
-def _task(program: Program) -> PackTask:
-    rows = program.graph.reach().longest_span(1)
-    shape = program.packed_signature(1).inputs[0].shape._replace(rows=rows)
-    return PackTask(shape, dtypes.FLOAT32, unit=rows)
+    def saving_plan(self, shape: Shape) -> BoundPlan:
+        if shape not in self._plans:
+            graph, rows = Graph(), TensorSpec(shape, dtypes.FLOAT32)
+            x = graph.input(TensorType.static(shape, rows.dtype))
+            graph.outputs = [graph.add("stream", Pack(), x)]
+            program = Program("stream", graph, [IOSpec("state", "NHWC", ())] * 2)
+            signature = Signature(None, (rows._replace(format=MemoryFormat.SEGMENTED), rows))
+            self._plans[shape] = Plan.untuned(self._backend, program, signature)
+        return self._plans[shape]

@@ -18,7 +18,7 @@ def buckets_up_to(
 ) -> list[tuple[RaggedProgram, int]]:
     """Every bucket that a batch up to this size can need, or a stream's push of this length."""
     packer = model.packer
-    pushed = min(length + model.reach.longest_span(1) - 1, model.longest)
+    pushed = min(length + model.field.longest_span(1) - 1, model.longest)
     units = [(model, max(batch * packer.units(length), packer.units(pushed)))]
     if packer.units(length) > plans.capacity(model.program):
         model.check_window_fits(plans, length)
@@ -36,7 +36,7 @@ def warm_up(
 ) -> None:
     with executor.planning() as plans:
         wanted = buckets_up_to(plans, model, batch, length)
-        plans.histories.keeper(model.program)
+        plans.states.saving_plan(model.state_shape)
     done = 0
     progress(done, len(wanted))
     for (each, top), members in groupby(wanted, lambda pair: (pair[0], size_class(pair[1]))):
@@ -44,6 +44,6 @@ def warm_up(
         distances = {bucket: abs(math.log(2 * bucket / top)) for _, bucket in members}
         ordered = sorted(distances, key=distances.__getitem__)
         with executor.planning() as plans:
-            plans.pin(each.program, [each.signature(bucket) for bucket in ordered])
+            plans.pin(each.program, [each.signature(bucket) for bucket in ordered], in_arena=True)
         done += len(ordered)
         progress(done, len(wanted))

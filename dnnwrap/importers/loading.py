@@ -20,7 +20,7 @@ from dnnwrap.io import cmvn as cmvn_files
 from dnnwrap.io.checkpoints import open_checkpoint
 from dnnwrap.io.faults import within_memory
 from dnnwrap.io.features import Refused
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.layers.frames import Normalize
 from dnnwrap.nn.model import Model, Origin
@@ -112,7 +112,7 @@ class _Loader:
         states |= found
         layers = {name: layer for name, layer in assembly.layers.items() if name in states}
         origin = Origin(self.source, [name for name in assembly.layers if name not in layers])
-        parts = (assembly.interface, layers, assembly.wiring)
+        parts = (assembly.interface, layers, assembly.topology)
         model = Model(file.name, *parts, self.dtype, self.runtime, origin)
         with _naming_params(file):
             model.load_state_dict({key: v for name in layers for key, v in states[name].items()})
@@ -135,7 +135,7 @@ def stand_ins(
             layer.load_state_dict({key.removeprefix(f"{name}."): v for key, v in state.items()})
     for left_out in dict.fromkeys([(), tuple(sorted(assembly.optional))]):
         layers = {name: layer for name, layer in assembly.layers.items() if name not in left_out}
-        parts = (assembly.interface, layers, assembly.wiring, parsed, runtimes.choose(runtime))
+        parts = (assembly.interface, layers, assembly.topology, parsed, runtimes.choose(runtime))
         made.append(Model(file.name, *parts, Origin("random", list(left_out))))
     return made
 

@@ -1,4 +1,4 @@
-"""A device's profile as YAML. docs/audit.md has the format."""
+"""A device's profile as YAML. docs/formats.md has the format."""
 
 import json
 import os
@@ -12,8 +12,8 @@ from dnnwrap.base import checks, settings, shipped, strict_yaml
 from dnnwrap.base.errors import InputError
 from dnnwrap.base.strict_yaml import Section
 from dnnwrap.tuning import records
+from dnnwrap.tuning.partition import Partition
 from dnnwrap.tuning.records import TuningRecord
-from dnnwrap.tuning.tuner import Partition
 
 FORMAT = 1
 
@@ -45,7 +45,7 @@ def read(source: str | os.PathLike[str]) -> Profile:
     with top.blamed("name"):
         name = checks.text("name", top["name"]) if "name" in top else None
     gpu = _gpu(top.section("gpu")) if is_gpu else None
-    return Profile(name, gpu, tuple(_texts(top, "versions")), _lessons(top))
+    return Profile(name, gpu, tuple(_texts(top, "versions")), _records(top))
 
 
 def text_of(profile: Profile) -> str:
@@ -59,13 +59,13 @@ def text_of(profile: Profile) -> str:
         facts = dict(zip(_GPU_KEYS, (list(gpu.capability), *gpu[1:-1]), strict=True))
         top["gpu"] = facts if gpu.has_virtual_memory else facts | {"virtual_memory": False}
     choices, size = [], 0
-    for lesson in profile.lessons.values():
-        bare = [Partition(solution.legs) for solution in lesson.solutions]
-        choices.append(replace(lesson, solutions=bare).serialized())
+    for record in profile.records.values():
+        bare = [Partition(partition.choices) for partition in record.partitions]
+        choices.append(replace(record, partitions=bare, groups={}).serialized())
         if (size := size + len(choices[-1])) > _ROOM_FOR_CHOICES:
             choices.pop()
             warnings.warn(
-                f"The profile holds {len(choices)} of the store's {len(profile.lessons)} size "
+                f"The profile holds {len(choices)} of the store's {len(profile.records)} size "
                 "classes, those that were used last. Copy the store to audit with them all.",
                 RuntimeWarning,
                 stacklevel=2,
@@ -104,10 +104,10 @@ def _texts(section: Section, key: str) -> list[str]:
     return given
 
 
-def _lessons(section: Section) -> dict[str, TuningRecord]:
+def _records(section: Section) -> dict[str, TuningRecord]:
     texts = _texts(section, "choices")
     try:
-        return {lesson.digest: lesson for lesson in map(TuningRecord.parse, texts)}
+        return {record.digest: record for record in map(TuningRecord.parse, texts)}
     except records.MALFORMED:
         raise _damaged(section, "choices") from None
 

@@ -1,147 +1,137 @@
-"""The graph that every way into dnnwrap builds. It has no sizes until it is given an input's."""
+"""The graph that every way into dnnwrap builds."""
 
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 from numpy.typing import NDArray
 
-from dnnwrap.base import checks
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir.ops import AddPositions, Op, Shape
-from dnnwrap.ir.outline import Outline
-from dnnwrap.ir.window import LengthRule, ReceptiveField
+from dnnwrap.ir.function import Function
+from dnnwrap.ir.op import Op
+from dnnwrap.ir.types import Shape, TensorSpec, TensorType
+
+ActivationFn = str | Function  # a built-in one's name, or a user's function of one value
 
 
-@dataclass(eq=False)
 class Value:
     """A tensor in a graph, known by its identity."""
 
+    def __init__(self, type: TensorType) -> None:
+        self.type = type
 
-@dataclass(eq=False)
+
 class Stored(Value):
     """A tensor that stays on the device, in the layout and the dtype that its op reads."""
 
-    data: NDArray[Any]
+    def __init__(self, data: NDArray[Any]) -> None:
+        super().__init__(TensorType.static(data.shape, data.dtype))
+        self.data = data
 
 
-@dataclass(eq=False)
 class Constant(Stored):
     """A weight. It never changes."""
 
-    unrounded: NDArray[Any] | None = None  # for folding, where `data` has lost precision
+    def __init__(self, data: NDArray[Any], unrounded: NDArray[Any] | None = None) -> None:
+        super().__init__(data)
+        self.unrounded = unrounded  # for folding, where `data` has lost precision
 
     @property
     def precise(self) -> NDArray[Any]:
         return self.data if self.unrounded is None else self.unrounded
 
 
-@dataclass(eq=False)
 class Variable(Stored):
     """What one program leaves for the next, within a call."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """activation(value + bias + residual), applied to an op's result before it is stored."""
+
+    bias: bool = False
+    residual: bool = False
+    activation: ActivationFn | None = None
+
+    def __bool__(self) -> bool:
+        return self.bias or self.residual or self.activation is not None
+
+    def then(self, later: "Epilogue") -> "Epilogue | None":
+        """Both as one, if their parts come in the order that an epilogue applies them."""
+        if self.activation or (self.residual and later.residual):
+            return None
+        if later.bias and (self.bias or self.residual):
+            return None
+        return Epilogue(self.bias or later.bias, self.residual or later.residual, later.activation)
+
+    def tensors(self, y: TensorSpec) -> dict[str, TensorSpec]:
+        tensors = {}
+        if self.bias:
+            tensors["bias"] = TensorSpec(Shape(1, 1, 1, y.shape.channels), y.dtype)
+        if self.residual:
+            tensors["residual"] = TensorSpec(y.shape, y.dtype)
+        return tensors
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     layer: str
     op: Op
-    operands: Mapping[str, Value]  # "x", and the op's roles
-    y: Value = field(default_factory=Value)
-    other_results: Mapping[str, Value] = field(default_factory=dict)  # by role
+    operands: Mapping[str, Value]  # by role: the op's inputs, and its epilogue's
+    results: Mapping[str, Value]
+    labels: tuple[str, ...]  # what went into it, for people
+    epilogue: Epilogue = Epilogue()
+    epilogue_labels: tuple[str, ...] = ()
 
-
-class Graph:
-    """Nodes in running order, from the first input to the last node's result."""
-
-    def __init__(self) -> None:
-        self.x = Value()
-        self.nodes: list[Node] = []
+    @property
+    def x(self) -> Value:
+        return self.operands.get("x") or self.y
 
     @property
     def y(self) -> Value:
-        return self.nodes[-1].y if self.nodes else self.x
+        return self.results["y"]
 
-    def add(self, layer: str, op: Op, x: Value, *others: Value) -> Value:
-        node = Node(layer, op, dict(zip(("x", *op.roles), (x, *others), strict=True)))
-        self.nodes.append(node)
-        return node.y
 
-    def shapes(self, x: Shape) -> dict[Value, Shape]:
-        shapes = {self.x: x}
+@dataclass(eq=False)
+class Graph:
+    """Nodes in running order. Sizes that are not static follow from the first input's."""
+
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def input(self, type: TensorType) -> Value:
+        self.inputs.append(Value(type))
+        return self.inputs[-1]
+
+    def add(self, layer: str, op: Op, *operands: Value | None) -> Value:
+        """Append a node, and return its first result. None stands for a weight not yet loaded."""
+        given = {role: each for role, each in zip(op.inputs, operands, strict=True) if each}
+        try:
+            type = op.infer(*[each.type for each in given.values() if not isinstance(each, Stored)])
+        except InputError as error:
+            raise InputError(f"layer {layer!r}: {error}") from None
+        results = {role: Value(type) for role in op.outputs}
+        self.nodes.append(Node(layer, op, given, results, (op.label,)))
+        return results["y"]
+
+    def check_has_weights(self) -> None:
         for node in self.nodes:
-            shapes[node.y] = node.op.output_shape(shapes[node.operands["x"]])
-        return shapes
+            if len(node.operands) < len(node.op.inputs):
+                raise no_weights_error(node.layer)
 
-    def length_rules(self) -> dict[Value, LengthRule]:
-        """Each tensor's number of rows, as a function of the input's."""
-        rules = {self.x: LengthRule()}
-        for node in self.nodes:
-            rules[node.y] = rules[node.operands["x"]].then(node.op.windows()[0])
-        return rules
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        return Graph(self.inputs, list(nodes), self.outputs)
 
-    def shortest_input(self, axis: int = 0) -> int:
-        """The fewest rows (axis 0) or columns (axis 1) that leave every node an output."""
-        return max((size for _, size in self._shortest_inputs(axis)), default=1)
+    def leading_to(self, outputs: Sequence[Value]) -> "Graph":
+        """Only the nodes and the inputs that these need."""
+        nodes, needed = [], set(outputs)
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.results.values()):
+                needed.update(node.operands.values())
+                nodes.append(node)
+        return Graph([each for each in self.inputs if each in needed], nodes[::-1], list(outputs))
 
-    def check_size(self, x: Shape, units: tuple[str, str]) -> None:
-        """Refuse an input that some node cannot take. `units` names its rows and its columns."""
-        for axis, (size, unit) in enumerate(zip((x.rows, x.columns), units, strict=True)):
-            for node, needed in self._shortest_inputs(axis):
-                if size < needed:
-                    shortest = self.shortest_input(axis)
-                    raise InputError(
-                        f"layer {node.layer!r}: an input of {size} {unit} is shorter than the "
-                        f"kernel; at least {shortest} are needed. Pad the input to {shortest}."
-                    )
-        for node, longest in self._longest_inputs():
-            if x.rows > longest:
-                assert isinstance(node.op, AddPositions)
-                raise InputError(
-                    f"layer {node.layer!r}: the input has {x.rows} {units[0]}, but the "
-                    f"{node.op.count} positions allow at most {longest}. Split the input."
-                )
 
-    def check_channels(self, channels: int) -> None:
-        outlines = {self.x: Outline(channels)}
-        for node in self.nodes:
-            with checks.blamed(f"layer {node.layer!r}"):
-                x, *others = (outlines[each] for each in node.operands.values() if each in outlines)
-                outlines[node.y] = reduce(Outline.plus, others, x.through(node.op))
-
-    def longest_input(self) -> int:
-        return min((size for _, size in self._longest_inputs()), default=sys.maxsize)
-
-    def reach(self) -> ReceptiveField:
-        """Which of the input's rows an output depends on, which windows and streams rest on."""
-        rules, spans = self.length_rules(), {self.x: (0, 0)}
-        for node in self.nodes:
-            window, step = node.op.windows()[0], rules[node.operands["x"]].stride
-            read = [spans[value] for value in node.operands.values() if value in spans]
-            before, after = map(max, zip(*read, strict=True))
-            trailing = window.extent - 1 - window.before
-            spans[node.y] = before + window.before * step, after + trailing * step
-        return ReceptiveField(rules[self.y], *spans[self.y], self.shortest_input())
-
-    def why_not_in_parts(self) -> str | None:
-        """Where there is a reason, `reach` holds only for a whole input."""
-        for node in self.nodes:
-            if node.op.spans_time:
-                return f"layer {node.layer!r} is a {node.op.label} over all of time"
-        return None
-
-    def _longest_inputs(self) -> Iterator[tuple[Node, int]]:
-        for node in self.nodes:
-            if isinstance(node.op, AddPositions):
-                rule = self.length_rules()[node.y]
-                yield node, (node.op.count + 1) * rule.stride - rule.offset - 1
-
-    def _shortest_inputs(self, axis: int) -> Iterator[tuple[Node, int]]:
-        producers = {node.y: node for node in self.nodes}
-        for node in self.nodes:
-            size, value = 1, node.y
-            while value in producers:
-                size = producers[value].op.windows()[axis].shortest_input(size)
-                value = producers[value].operands["x"]
-            yield node, size
+def no_weights_error(layer: str) -> InputError:
+    return InputError(f"layer {layer!r} has no weights yet. Call load_state_dict first.")

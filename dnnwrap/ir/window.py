@@ -1,4 +1,4 @@
-"""How a convolution moves along one axis."""
+"""How a window moves along one axis, and what follows for lengths."""
 
 from dataclasses import dataclass
 
@@ -40,6 +40,9 @@ class LengthRule:
         grown = f"n {'-' if self.offset < 0 else '+'} {abs(self.offset)}" if self.offset else "n"
         return grown if self.stride == 1 else f"({grown}) // {self.stride}"
 
+    def shortest_input(self, outputs: int) -> int:
+        return outputs * self.stride - self.offset
+
     def then(self, window: Window) -> "LengthRule":
         growth = window.before + window.after - window.extent + window.stride
         return LengthRule(self.offset + growth * self.stride, self.stride * window.stride)
@@ -53,6 +56,11 @@ class ReceptiveField:
     before: int
     after: int
     shortest: int  # input that has any output
+
+    @classmethod
+    def of(cls, window: Window) -> "ReceptiveField":
+        after = window.extent - 1 - window.before
+        return cls(LengthRule().then(window), window.before, after, window.shortest_input())
 
     def outputs(self, length: int) -> int:
         return self.rule(length) if length >= self.shortest else 0

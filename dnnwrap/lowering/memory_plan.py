@@ -1,9 +1,10 @@
 """Offsets in the arena, reused by lifetime."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from dnnwrap.lowering.fusion_options import FusionGroup
+from dnnwrap.lowering.fusion_options import FusionGroup, Selection
 from dnnwrap.lowering.schedule import Buffer
 
 ALIGNMENT = 256
@@ -22,38 +23,43 @@ def aligned(nbytes: int) -> int:
 
 def lay_out(blocks: Sequence[Lifetime]) -> tuple[list[int], int]:
     """Each block's offset, and the total. Largest first, each goes in the lowest hole that fits."""
-    offsets: dict[int, int] = {}
+    offsets = [0] * len(blocks)
+    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by launch
     # Workspaces go last, so that they add at most the largest of them to the total.
     order = sorted(range(len(blocks)), key=lambda i: (blocks[i].is_workspace, -blocks[i].nbytes))
+    total = 0
     for index in order:
-        block = blocks[index]
-        taken = sorted(
-            (start, start + aligned(blocks[other].nbytes))
-            for other, start in offsets.items()
-            if blocks[other].first <= block.last and block.first <= blocks[other].last
-        )
-        offset = 0
-        for start, end in taken:
-            if offset + block.nbytes <= start:
+        nbytes, first, last, _ = blocks[index]
+        offset, launches = 0, [taken[launch] for launch in range(first, last + 1)]
+        for start, end in sorted(set().union(*launches)):
+            if offset + nbytes <= start:
                 break
             offset = max(offset, end)
-        offsets[index] = offset
-    total = max((offsets[i] + aligned(block.nbytes) for i, block in enumerate(blocks)), default=0)
-    return [offsets[index] for index in range(len(blocks))], total
+        offsets[index], end = offset, offset + aligned(nbytes)
+        total = max(total, end)
+        for launch in launches:
+            launch.append((offset, end))
+    return offsets, total
 
 
 class MemoryPlan:
-    """Where the tensors and the workspaces of some runs lie in the arena."""
+    """Where the tensors and the workspaces of some groups lie in the arena."""
 
-    def __init__(self, runs: Sequence[FusionGroup], workspaces: Sequence[int] = ()) -> None:
+    def __init__(self, groups: Sequence[FusionGroup], workspaces: Sequence[int] = ()) -> None:
         tensors: dict[Buffer, Lifetime] = {}
-        for index, run in enumerate(runs):
-            for buffer in run.buffers:
-                if buffer.in_arena:
-                    first = tensors[buffer].first if buffer in tensors else index
-                    tensors[buffer] = Lifetime(buffer.spec.nbytes, first, index)
+        for index, group in enumerate(groups):
+            for buffer in group.buffers:
+                if known := tensors.get(buffer):
+                    tensors[buffer] = Lifetime(known.nbytes, known.first, index)
+                elif buffer.in_arena:
+                    tensors[buffer] = Lifetime(buffer.spec.nbytes, index, index)
         scratch = [Lifetime(size, i, i, is_workspace=True) for i, size in enumerate(workspaces)]
         offsets, self.nbytes = lay_out([*tensors.values(), *scratch])
         self.lifetimes = tensors
         self.tensor_offsets = dict(zip(tensors, offsets, strict=False))
         self.workspace_offsets = offsets[len(tensors) :]
+
+    @classmethod
+    def of(cls, selections: Sequence[Selection]) -> Self:
+        groups, candidates = zip(*selections, strict=True)
+        return cls(groups, [each.workspace for each in candidates])

@@ -1,15 +1,17 @@
 """The packed layout: a batch's items lie end to end along time, as one long item.
 
 Room is counted in units of the total stride, so that each item starts on a row of every tensor.
-After an item comes a gap, which holds the padding in tensors that a padded layer reads. Every layer
+After an item comes a halo, which is the padding in tensors that a padded layer reads. Every layer
 can then run on the packed tensor as it would on one input, and no item reaches another.
 """
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 
 from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.ir.window import LengthRule
+from dnnwrap.ir.types import TensorType
+from dnnwrap.passes import extents
 
 # From this many units up, each doubling has this many buckets. Small work is bound by its
 # launches and not by its size, so it can afford more waste.
@@ -29,26 +31,27 @@ _BUCKETS = _buckets()
 
 class Packer:
     def __init__(self, graph: Graph) -> None:
-        self.rules = graph.length_rules()
-        self.stride = self.rules[graph.y].stride  # so a unit is one row of the output
-        # One gap serves as the padding after an item and before the next.
-        gaps: dict[Value, int] = defaultdict(int)
+        values = (*graph.inputs, *(node.y for node in graph.nodes))
+        rules = {value: value.type.rule for value in values if not value.type.is_static}
+        self.stride = math.lcm(*(rule.stride for rule in rules.values()))
+        # One halo serves as the padding after an item and before the next.
+        halos: dict[Value, int] = defaultdict(int)
         for node in graph.nodes:
-            x, window = node.operands["x"], node.op.windows()[0]
-            gaps[x] = max(gaps[x], window.before, window.after)
-        # The tensor with the most rows and gap for its stride decides an item's room.
+            window = node.op.windows()[0]
+            halos[node.x] = max(halos[node.x], window.before, window.after)
+        # The tensor with the most rows and halo for its stride decides an item's room.
         self._margin = self.stride + max(
-            rule.offset + (gaps[value] - 1) * rule.stride for value, rule in self.rules.items()
+            rule.offset + (halos[value] - 1) * rule.stride for value, rule in rules.items()
         )
-        least = self.units(graph.shortest_input())
+        least = self.units(extents.shortest_input(graph))
         self.buckets = _BUCKETS[bisect_left(_BUCKETS, least) :] or [least]
 
-    def spacing(self, value: Value) -> tuple[LengthRule, int]:
-        """A tensor's rule from an item's length to its rows, and its rows in a unit."""
-        return self.rules[value], self.stride // self.rules[value].stride
+    def alignment(self, tensor: TensorType) -> int:
+        """Its rows in a unit."""
+        return self.stride // tensor.rule.stride
 
     def units(self, length: int) -> int:
-        """The room that an item takes, with its gap."""
+        """The room that an item takes, with its halo."""
         return (length + self._margin) // self.stride if length else 1
 
     def units_of_each(self, lengths: list[int]) -> list[int]:

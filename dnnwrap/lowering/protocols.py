@@ -1,4 +1,4 @@
-"""What planning asks of a backend and of its providers."""
+"""What lowering and tuning ask of a backend and of its providers."""
 
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dnnwrap.base.arrays import Dims
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import DeviceError, InputError
-from dnnwrap.ir.ops import Shape
+from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.tasks import Problem
 
 
@@ -50,9 +50,9 @@ class Unknown(DeviceError):
 class Executable:
     """A built candidate."""
 
-    # (places, the workspace's slot). All that does not depend on an address is worked out here.
+    # (tensors, the workspace's slot). All that does not depend on an address is worked out here.
     bind: Callable[[TensorArgs, int], Launch]
-    # (places, the workspace's slot, addresses of scratch tensors). Raises Rejected. For code that
+    # (tensors, the workspace's slot, addresses of scratch tensors). Raises Rejected. For code that
     # is not ours, and that our tests therefore cannot vouch for.
     verify: Callable[[TensorArgs, int, Sequence[int]], None] | None = None
     serialize: Callable[[], bytes] | None = None  # for its candidate's `restore`
@@ -75,9 +75,9 @@ class Candidate:
     """One way to solve a problem, described without being built."""
 
     provider: str
-    engine: str  # with its knobs; the provider can recall the candidate from it
+    engine: str  # with its knobs; the provider can look up the candidate from it
     workspace: int
-    build: Callable[[ExitStack], Executable]  # the stack releases what the operation holds
+    build: Callable[[ExitStack], Executable]  # the stack releases what the executable holds
     compiles: bool = False  # slow to build, so worth a thread
     priority: Priority = Priority.NORMAL
     # Only where each shape needs a compile of its own: build from what was serialized.
@@ -139,7 +139,7 @@ class Backend(Protocol):
     description: str
     identity: tuple[str, ...]  # the hardware, then the code; a change makes stored choices stale
     providers: Sequence[Provider]
-    # How many times faster a route must be that rounds a sum to a half before adding its bias.
+    # How many times faster it must be to round a sum to a half before adding its bias.
     early_rounding_handicap: float
     trial_limit: int  # bytes of activations past which a trial learns nothing more
     stream: int  # its own, for work that is not a caller's

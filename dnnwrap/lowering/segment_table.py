@@ -1,8 +1,8 @@
-"""A round is one run of a packed plan. Its table says where each item comes from and goes to.
+"""A micro-batch is one run of a packed plan. Its table says where its items come from and go to.
 
-The table is a `Header` and then its `PlacedSegment`s, as 64-bit integers; round.cuh has the same
-fields. The launches that pack and unpack are given its address in place of the caller's tensors.
-Strides are in bytes.
+The table is a `Header` and then its `PlacedSegment`s, as 64-bit integers; segment_table.cuh has the
+same fields. The launches that pack and unpack are given its address in place of the caller's
+tensors. Strides are in bytes.
 """
 
 import ctypes
@@ -16,11 +16,11 @@ from dnnwrap.ir.window import ReceptiveField
 from dnnwrap.lowering.packing import Packer
 
 MOST_SEGMENTS = 1024
-SOURCE_TYPES = dtypes.FLOATS  # a piece's `type` is an index into these
+SOURCE_TYPES = dtypes.FLOATS  # a segment's `type` is an index into these
 
 
 class Strides(NamedTuple):
-    """What all the pieces of a call share."""
+    """What all the segments of a call share."""
 
     source_item: int
     target_item: int
@@ -33,7 +33,7 @@ class Strides(NamedTuple):
 class Segment(NamedTuple):
     """An item or a window of one: rows that run as an input by themselves."""
 
-    source: int  # the address of its row 0, even where that row is history
+    source: int  # the address of its row 0, even where that row is saved state
     type: int
     row_stride: int
     inner_stride: int  # along its frequencies or its channels
@@ -43,8 +43,8 @@ class Segment(NamedTuple):
     valid: int  # outputs that go there
     written: int  # rows of the target; those past the valid ones become zero
     position: int = 0  # of the first valid output in the whole item
-    history: int = 0  # the address of its first rows as dense float32, which a stream has kept
-    history_rows: int = 0
+    saved: int = 0  # the address of its first rows as dense float32, which a stream has kept
+    saved_rows: int = 0
 
 
 class Header(NamedTuple):
@@ -56,7 +56,7 @@ class Header(NamedTuple):
 
 
 class PlacedSegment(NamedTuple):
-    piece: Segment
+    segment: Segment
     start: int  # in units
     padded_length: int
     written_before: int
@@ -66,9 +66,9 @@ HEADER_WORDS = len(Header._fields) - 1 + len(Strides._fields)
 SEGMENT_WORDS = len(PlacedSegment._fields) - 1 + len(Segment._fields)
 ITEMS, UNITS = map(Header._fields.index, ("items", "units"))
 # Where the first segment's fields lie in a table.
-SOURCE, LENGTH, TARGET, VALID, POSITION, HISTORY = (
+SOURCE, LENGTH, TARGET, VALID, POSITION, SAVED = (
     HEADER_WORDS + Segment._fields.index(name)
-    for name in ("source", "length", "target", "valid", "position", "history")
+    for name in ("source", "length", "target", "valid", "position", "saved")
 )
 START, PADDED_LENGTH, WRITTEN_BEFORE = range(
     HEADER_WORDS + len(Segment._fields), HEADER_WORDS + SEGMENT_WORDS
@@ -79,17 +79,17 @@ def table_words(segments: int) -> int:
     return HEADER_WORDS + min(segments, MOST_SEGMENTS) * SEGMENT_WORDS
 
 
-def repeated(piece: Segment, padded_length: int, count: int, strides: Strides) -> "array[int]":
-    """The table of `count` items like `piece`."""
+def repeated(segment: Segment, padded_length: int, count: int, strides: Strides) -> "array[int]":
+    """The table of `count` items like `segment`."""
     return array(
         "q",
         (
             1,
             count,
             count * padded_length,
-            count * piece.written,
+            count * segment.written,
             *strides,
-            *piece,
+            *segment,
             0,
             padded_length,
             0,
@@ -104,7 +104,7 @@ def ragged(
     padded_lengths: list[int],
     strides: Strides,
 ) -> "array[int]":
-    """The table of a padded batch. Filling it by columns is far quicker than by pieces."""
+    """The table of a padded batch. Filling it by columns is far quicker than by segments."""
     count, starts = len(lengths), [0, *accumulate(padded_lengths)]
     table = array("q", (count, count, starts.pop(), count * first.written, *strides))
     table += array("q", (*first, 0, 0, 0)) * count
@@ -126,49 +126,49 @@ def ragged(
 
 
 def tables(
-    pieces: Iterable[Segment], packer: Packer, capacity: int, strides: Strides
+    segments: Iterable[Segment], packer: Packer, capacity: int, strides: Strides
 ) -> Iterator["array[int]"]:
-    """Fill rounds of at most `capacity` units in order. No piece is larger than that."""
+    """Fill micro-batches of at most `capacity` units in order. No segment is larger than that."""
     words: list[int] = []
     count = units = written = 0
-    for piece in pieces:
-        padded_length = packer.units(piece.length)
+    for segment in segments:
+        padded_length = packer.units(segment.length)
         if units + padded_length > capacity or count == MOST_SEGMENTS:
             yield array("q", (count, count, units, written, *strides, *words))
             words, count, units, written = [], 0, 0, 0
-        words += piece
+        words += segment
         words += (units, padded_length, written)
-        count, units, written = count + 1, units + padded_length, written + piece.written
+        count, units, written = count + 1, units + padded_length, written + segment.written
     if count:
         yield array("q", (count, count, units, written, *strides, *words))
 
 
 def windows(
-    piece: Segment, reach: ReceptiveField, longest: int, strides: Strides, row_size: int
+    segment: Segment, field: ReceptiveField, longest: int, strides: Strides, row_size: int
 ) -> Iterator[Segment]:
     """Pieces of at most `longest` rows that write what this one would."""
-    step = (longest - reach.longest_span(1)) // reach.rule.stride + 1
-    for done in range(0, piece.valid, step):
-        valid = min(step, piece.valid - done)
-        first = piece.skip + done
-        start, stop = reach.span(first, first + valid, piece.length)
-        yield cut(piece, start, stop, row_size)._replace(
-            target=piece.target + done * strides.target_row,
-            skip=first - start // reach.rule.stride,
+    step = (longest - field.longest_span(1)) // field.rule.stride + 1
+    for done in range(0, segment.valid, step):
+        valid = min(step, segment.valid - done)
+        first = segment.skip + done
+        start, stop = field.span(first, first + valid, segment.length)
+        yield cut(segment, start, stop, row_size)._replace(
+            target=segment.target + done * strides.target_row,
+            skip=first - start // field.rule.stride,
             valid=valid,
-            written=valid if done + valid < piece.valid else piece.written - done,
-            position=piece.position + done,
+            written=valid if done + valid < segment.valid else segment.written - done,
+            position=segment.position + done,
         )
 
 
-def cut(piece: Segment, start: int, stop: int, row_size: int) -> Segment:
-    """The piece with only these rows of its source, each of `row_size` values."""
-    source, type, row_stride, inner_stride, _, *outputs, history, history_rows = piece
+def cut(segment: Segment, start: int, stop: int, row_size: int) -> Segment:
+    """The segment with only these rows of its source, each of `row_size` values."""
+    source, type, row_stride, inner_stride, _, *outputs, saved, saved_rows = segment
     return Segment._make(
         (
             *(source + start * row_stride, type, row_stride, inner_stride, stop - start, *outputs),
-            history + start * row_size * dtypes.FLOAT32.itemsize,
-            max(0, min(history_rows, stop) - start),
+            saved + start * row_size * dtypes.FLOAT32.itemsize,
+            max(0, min(saved_rows, stop) - start),
         )
     )
 
@@ -180,16 +180,16 @@ def read(address: int) -> tuple[Header, list[PlacedSegment]]:
     header = Header._make((*words[:counts], Strides._make(words[counts:HEADER_WORDS])))
     segments = []
     for at in range(HEADER_WORDS, table_words(header.segments), SEGMENT_WORDS):
-        *piece, start, padded_length, written_before = words[at : at + SEGMENT_WORDS]
-        segments.append(PlacedSegment(Segment._make(piece), start, padded_length, written_before))
+        *fields, start, padded_length, written_before = words[at : at + SEGMENT_WORDS]
+        segments.append(PlacedSegment(Segment._make(fields), start, padded_length, written_before))
     return header, segments
 
 
 def items(header: Header, segments: list[PlacedSegment]) -> list[tuple[Segment, int, int]]:
-    """Each item's piece, its first unit, and its number among the repeats of its segment."""
+    """Each item's segment, its first unit, and its number among the repeats of its segment."""
     repeats = range(header.items // header.segments)
     return [
-        (piece, start + i * padded_length, i)
-        for piece, start, padded_length, _ in segments
+        (segment, start + i * padded_length, i)
+        for segment, start, padded_length, _ in segments
         for i in repeats
     ]

@@ -3,32 +3,30 @@
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from dnnwrap import runtime as runtimes
 from dnnwrap.backends.user_code import declaration
 from dnnwrap.base import arrays, checks, promotion
-from dnnwrap.base.arrays import HOST, ArrayView, Dims
+from dnnwrap.base.arrays import ArrayMeta, ArrayView
 from dnnwrap.base.caches import Memo
-from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
-from dnnwrap.execution.calls import placing
-from dnnwrap.execution.calls.dispatch_cache import DispatchCache
+from dnnwrap.execution.calls.exact import ElementwiseCall
+from dnnwrap.execution.dispatch_cache import DispatchCache
 from dnnwrap.execution.executor import Executor
+from dnnwrap.execution.invoke import check_matches, invoke, leading, out_view
+from dnnwrap.ir import broadcasting
 from dnnwrap.ir.function import Function, words_of
-from dnnwrap.lowering import maps
-from dnnwrap.lowering.protocols import Launch
+from dnnwrap.ir.graph import Graph
+from dnnwrap.ir.types import TensorType
+from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.lowering.program import Program, Result
 from dnnwrap.nn.tensor import Tensor
+from dnnwrap.ops import elementwise as ops
 from dnnwrap.runtime import Runtime
 
 _META = attrgetter("meta")
 _CALLS_REMEMBERED = 1024
-
-
-class _Result(NamedTuple):
-    dims: Dims
-    strides: Dims  # where it is allocated
-    dtype: DType
 
 
 def elementwise(source: Any = None, /, num_outputs: int = 1, **scalars: Any) -> "Elementwise":
@@ -51,8 +49,7 @@ class Elementwise:
         self._runtime = runtime
         self._words = function.words
         self._positions = {each.name: 2 * index for index, each in enumerate(function.scalars)}
-        self._results: Memo[object, _Result] = Memo(_CALLS_REMEMBERED)
-        self._launches: Memo[object, Launch] = Memo(_CALLS_REMEMBERED)
+        self._calls: Memo[object, ElementwiseCall] = Memo(_CALLS_REMEMBERED)
         self._repeats = DispatchCache()
         self._longer: dict[int, Elementwise] = {}  # by the number of inputs
 
@@ -110,12 +107,19 @@ class Elementwise:
         with checks.blamed(self.function.name):
             return promotion.parse(dtype)
 
-    def _checked(self, key: tuple[Any, ...]) -> _Result:
-        *metas, wanted = key
-        with checks.blamed(self.function.name):
+    def _call_for(self, metas: Sequence[ArrayMeta], wanted: object) -> ElementwiseCall:
+        function, graph = self.function, Graph()
+        with checks.blamed(function.name):
             dtype = promotion.result_type(((meta[2], len(meta[0])) for meta in metas), wanted)
-            dims = maps.broadcast([meta[0] for meta in metas])
-        return _Result(dims, maps.result_strides(dims, metas), dtype)
+            op = ops.Elementwise(function, dtype, tuple([tuple(meta[0]) for meta in metas]))
+            dims = op.result_dims
+        types = (TensorType.static(broadcasting.shape_of(meta[0]), meta[2]) for meta in metas)
+        graph.add(function.name, op, *map(graph.input, types))
+        graph.outputs = [*graph.nodes[0].results.values()]
+        io = [IOSpec(role, "", ()) for role in (*op.inputs, *op.outputs)]
+        program = Program(function.name, graph, io, scalar_words=len(self._words))
+        result = (dims, broadcasting.result_strides(dims, metas), dtype)
+        return ElementwiseCall(program, [result] * function.outputs)
 
     def _views(self, inputs: Sequence[Any]) -> list[ArrayView]:
         try:
@@ -134,61 +138,28 @@ class Elementwise:
         runtime: Runtime | None,
         words: list[int],
     ) -> list[Any]:
-        name, count, views = self.function.name, self.function.outputs, self._views(inputs)
-        like = placing.leading(views)
+        views = self._views(inputs)
+        like, metas = leading(views), tuple(map(_META, views))
         chosen = runtimes.choose(self._runtime if runtime is None else runtime)
         executor = chosen.executor_for(like.device)
-        key = (*map(_META, views), None if dtype is None else self._parsed(dtype))
-        result = self._results.get(key) or self._results.remember(key, self._checked(key))
-        for index, view in enumerate(views):
-            placing.check_readable(name, f"the input at index {index}", view, executor)
-        if out is None:
-            targets = [placing.new_result(name, like, *result) for _ in range(count)]
-        else:
-            given = list(out) if isinstance(out, list | tuple) else [out]
-            targets = self._targets(executor, result, views, given)
+        key = (executor, metas, None if dtype is None else self._parsed(dtype))
+        call = self._calls.get(key) or self._calls.remember(key, self._call_for(*key[1:]))
+        outs = [] if out is None else self._outs(executor, call.results[0], views, out)
+        results = invoke(executor, call, views, outs, like, words=words)
+        if tag:
+            self._repeats.remember(tag, inputs, views, executor, call)
+        return results
 
-        built: list[Launch] = []
-
-        def launch_for(moved: list[ArrayView]) -> Launch:
-            built.append(self._launch(executor, moved))
-            return lambda addresses, stream: built[0]([*addresses, *words], stream)
-
-        tensors = views + targets
-        stream = (
-            like.adapter.stream(like.device) if like.device != HOST else executor.backend.stream
-        )
-        if 0 not in result.dims:
-            executor.launch_anywhere(launch_for, tensors, len(views), stream)
-            if tag:
-                self._repeats.remember(tag, inputs, tensors, executor, built[0])
-        if out is None:
-            return arrays.concluded(views, [(each.adapter, each.array) for each in targets])
-        arrays.concluded(views, [])
-        for target in targets:
-            target.adapter.mark_written(target.array)
-        return given
-
-    def _launch(self, executor: Executor, tensors: list[ArrayView]) -> Launch:
-        metas = tuple(map(_META, tensors))
-        key, known = (executor, metas), self._launches
-        return known.get(key) or known.remember(
-            key, maps.launch_of(executor.backend, maps.task_of(self.function, metas))
-        )
-
-    def _targets(
-        self, executor: Executor, result: _Result, inputs: list[ArrayView], given: list[Any]
+    def _outs(
+        self, executor: Executor, result: Result, inputs: list[ArrayView], out: Any
     ) -> list[ArrayView]:
         name, count = self.function.name, self.function.outputs
+        given = list(out) if isinstance(out, list | tuple) else [out]
         if len(given) != count:
             raise InputError(f"{name}: out must hold {count} arrays, not {len(given)}.")
-        targets = [*map(arrays.view, given)]
-        for array, target in zip(given, targets, strict=True):
-            if target.device != placing.leading(inputs).device:
-                raise InputError(f"{name}: out must be on the same device as the inputs.")
-            placing.check_readable(name, "out", target, executor)
-            placing.check_matches(name, "out", target, result.dims, result.dtype)
-            placing.check_writable(name, "out", array, target)
+        targets = [out_view(name, array, leading(inputs), executor) for array in given]
+        for target in targets:
+            check_matches(name, "out", target, result[0], result[2])
             for view in inputs:
                 if not _is_same(view, target) and arrays.share_elements(view, target):
                     raise InputError(
@@ -203,4 +174,6 @@ def _is_same(source: ArrayView, target: ArrayView) -> bool:
     """Whether each element is read from where its result goes."""
     dims, _, dtype, _ = target.meta
     is_alike = (source.address, source.meta[2]) == (target.address, dtype)
-    return is_alike and maps.stretched(source.meta, dims) == maps.stretched(target.meta, dims)
+    return is_alike and broadcasting.stretched(source.meta, dims) == broadcasting.stretched(
+        target.meta, dims
+    )

@@ -11,8 +11,10 @@ from dnnwrap.base.arrays import Dims
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
 from dnnwrap.execution.calls.static import StaticShapeCall
-from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.lowering.program import IOSpec, Program
+from dnnwrap.ir.graph import Graph
+from dnnwrap.ir.types import TensorType
+from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.lowering.program import Program
 from dnnwrap.nn import geometry
 from dnnwrap.nn.geometry import Ints, Padding
 from dnnwrap.runtime import Runtime
@@ -89,17 +91,17 @@ def _convolve(
     inputs += [arrays.view(each) for each in (bias, residual) if each is not None]
     dtype, given = inputs[0].meta[2], (bias is not None, residual is not None)
     try:
-        work = _work(name, dtype, inputs[1].meta[0], given, *options)
+        call = _call(name, dtype, inputs[1].meta[0], given, *options)
     except TypeError:  # a list cannot be a key
-        work = _work(name, dtype, inputs[1].meta[0], given, *map(_hashable, options))
-    for port, view in zip(work.program.ports, inputs, strict=True):
+        call = _call(name, dtype, inputs[1].meta[0], given, *map(_hashable, options))
+    for port, view in zip(call.program.io, inputs, strict=False):
         if view.meta[2] != dtype and not (port.integers and view.meta[2] == port.integers):
             cure = f"Convert it to {port.integers}." if port.integers else "Convert one of them."
             raise InputError(
                 f"{name}: the {port.name} has dtype {view.meta[2]}, but the input has {dtype}. "
                 f"{cure}"
             )
-    return runtimes.choose(runtime).execute(work, inputs, out)[0]
+    return runtimes.choose(runtime).execute(call, inputs, out)[0]
 
 
 def _hashable(value: object) -> object:
@@ -109,7 +111,7 @@ def _hashable(value: object) -> object:
 
 
 @functools.lru_cache(_PROGRAMS_REMEMBERED, typed=True)
-def _work(
+def _call(
     name: str, dtype: DType, weight_dims: Dims, given: tuple[bool, bool], *options: Any
 ) -> StaticShapeCall:
     stride, padding, dilation, groups, activation, accumulate, *layouts = options
@@ -138,17 +140,19 @@ def _work(
         if dtype == dtypes.INT8:
             geometry.check_is_exact(conv, activation)
 
-    graph, weight = Graph(), Value()
-    bias, residual = (Value() if is_given else None for is_given in given)
-    geometry.add_conv(graph, name, conv, (graph.x, weight, bias, residual), activation)
-    ports = {graph.x: source, weight: weight_port}
-    if bias:
-        ports[bias] = IOSpec("bias", "C", ("out_channels",), outputs)
-    if residual:
-        ports[residual] = result.as_residual()
+    graph, sums = Graph(), dtypes.of_sums(dtype)
+    x = graph.input(TensorType(dtype, channels=inputs))
+    weight, bias, residual = graph.input(TensorType.static(conv.weight_shape, dtype)), None, None
+    io = [source, weight_port]
+    if given[0]:
+        bias = graph.input(TensorType.static((1, 1, 1, outputs), sums))
+        io.append(IOSpec("bias", "C", ("out_channels",), outputs))
+    if given[1]:
+        residual = graph.input(conv.infer(x.type))
+        io.append(result.as_residual())
+    graph.outputs = [geometry.add_conv(graph, name, conv, (x, weight, bias, residual), activation)]
     if dtype == dtypes.INT8:
-        ports = {
-            value: replace(port, integers=dtype if value in (graph.x, weight) else dtypes.INT32)
-            for value, port in ports.items()
-        }
-    return StaticShapeCall(Program(name, graph, ports, result, dtypes.of_sums(dtype)))
+        io = [
+            replace(spec, integers=v.type.dtype) for spec, v in zip(io, graph.inputs, strict=True)
+        ]
+    return StaticShapeCall(Program(name, graph, [*io, result]))

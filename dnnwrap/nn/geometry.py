@@ -8,10 +8,12 @@ from dnnwrap.base import checks, dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.ir.ops import ACTIVATIONS, Activation, Add, Bias, Conv
 from dnnwrap.ir.window import Window
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn.elementwise import Elementwise
+from dnnwrap.ops.activations import ACTIVATIONS
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.pointwise import Activation, Add, Bias
 
 Ints = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
@@ -39,7 +41,7 @@ class Space:
         )
         return (
             IOSpec("input", source, self._names(source), channels),
-            IOSpec("result", result, self._names(result), channels_last=out_layout is None),
+            IOSpec("output", result, self._names(result), channels_last=out_layout is None),
         )
 
     def weight_axes(self, weight_layout: object) -> str:
@@ -87,7 +89,7 @@ def ports_of_any_rank(
         )
     axes = by_rank[rank]
     names = tuple("channels" if axis == "C" else "*" for axis in axes)
-    return IOSpec("input", axes, names, channels), IOSpec("result", axes, names)
+    return IOSpec("input", axes, names, channels), IOSpec("output", axes, names)
 
 
 def parse_conv(
@@ -174,10 +176,10 @@ def add_conv(
     graph: Graph,
     layer: str,
     conv: Conv,
-    operands: tuple[Value, Value, Value | None, Value | None],
+    operands: tuple[Value, Value | None, Value | None, Value | None],
     activation: AnyActivation,
 ) -> Value:
-    """activation(conv(x, weight) + bias + residual), from those four in that order."""
+    """activation(conv(x, weight) + bias + residual), of those four. The weight may be unloaded."""
     x, weight, bias, residual = operands
     y = graph.add(layer, conv, x, weight)
     if bias:

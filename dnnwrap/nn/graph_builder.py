@@ -1,39 +1,44 @@
-"""The graph that users build by hand. It is made of the same nodes as a layer's."""
+"""`dnnwrap.Graph`, with which users build a graph by hand, of the same nodes as a layer's."""
 
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
 
 from dnnwrap.base import arrays, checks, dtypes, promotion
 from dnnwrap.base.arrays import HOST, Dims
-from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir import ops
+from dnnwrap.ir import broadcasting
 from dnnwrap.ir.function import ADD, MUL, Function, Scalar
-from dnnwrap.ir.graph import Node, Value
-from dnnwrap.lowering import maps
-from dnnwrap.lowering.fixed import PORTS
+from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.ir.op import Op
+from dnnwrap.ir.types import TensorType
 from dnnwrap.nn import geometry
 from dnnwrap.nn.elementwise import Elementwise
 from dnnwrap.nn.geometry import Ints, Padding
 from dnnwrap.nn.graph_plan import GraphPlan
 from dnnwrap.nn.tensor import Tensor
+from dnnwrap.ops import elementwise as ops
+from dnnwrap.ops.activations import ACTIVATIONS
+from dnnwrap.ops.pointwise import Activation
+from dnnwrap.ops.reductions import Statistics
+from dnnwrap.passes import fusion
 from dnnwrap.runtime import Runtime
 
 Strides = Sequence[int] | None
 _MOST_NODES = 4096
 
 
-class Graph:
+class GraphBuilder:
     """Ops on tensors of fixed shapes, for `Runtime.build`. See docs/graphs.md."""
 
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
-        self._nodes: list[Node] = []
-        self._producers: dict[Value, Node] = {}
+        self._graph = Graph()
+        self._producers: dict[Value, Op] = {}
         self._lines: list[str] = []
         self._device = HOST  # of the first example that was on a GPU
 
@@ -50,12 +55,17 @@ class Graph:
     ) -> Tensor:
         """An input. It is contiguous unless strides, in elements, say otherwise."""
         with checks.blamed("tensor"):
-            if not isinstance(shape, list | tuple) or len(shape) >= len(PORTS):
-                raise InputError(f"shape must be up to {len(PORTS) - 1} integers, not {shape!r}.")
+            if not isinstance(shape, list | tuple) or len(shape) >= len(broadcasting.AXES):
+                raise InputError(
+                    f"shape must be up to {len(broadcasting.AXES) - 1} integers, not {shape!r}."
+                )
             dims = tuple(checks.integer("each size", size) for size in shape)
             steps = arrays.dense_strides(dims) if strides is None else _strides(strides, dims)
             [name] = self._names("input", name, 1)
-            tensor = self._tensors[name] = Tensor(name, dims, steps, promotion.parse(dtype), self)
+            x = self._graph.input(
+                TensorType.static(broadcasting.shape_of(dims), promotion.parse(dtype))
+            )
+            tensor = self._tensors[name] = Tensor(name, dims, steps, x.type.dtype, self, x)
         self._lines.append(repr(tensor))
         return tensor
 
@@ -99,13 +109,13 @@ class Graph:
                 )
             if x.dtype == dtypes.INT8:
                 geometry.check_is_exact(conv, None)
-            port = PORTS[len(x.shape)]
-            dims = port.dims_of(conv.output_shape(port.shape_from(x.shape)))
+            y = conv.infer(x.value.type).shape
+            dims = (y.batch, y.channels, y.rows, y.columns)[: len(x.shape)]
             if min(dims) < 1:
                 raise InputError(f"{x!r} is smaller than the kernel of {w!r}. Pad it.")
             told = {"padding": padding, "stride": stride, "dilation": dilation, "groups": groups}
             call = _call("conv_fprop", (x, w), told)
-            return self._add(conv, call, (x, w), dims, dtypes.of_sums(x.dtype), name, strides)[0]
+            return self._add(conv, call, (x.value, w.value), dims, name, strides)[0]
 
     def genstats(self, x: Tensor, *, name: Sequence[str] | None = None) -> tuple[Tensor, Tensor]:
         """Each channel's sum and sum of squares over all other axes, in float32."""
@@ -116,9 +126,7 @@ class Graph:
                     f"{x!r} must have a channel axis, and hold float32, float16 or bfloat16."
                 )
             dims, call = _per_channel(x), _call("genstats", (x,))
-            total, squares = self._add(
-                ops.Statistics(), call, (x,), dims, dtypes.FLOAT32, name, None
-            )
+            total, squares = self._add(Statistics(), call, (x.value,), dims, name, None)
             return total, squares
 
     def bias(
@@ -130,25 +138,15 @@ class Graph:
             if len(x.shape) < 2 or b.shape not in (_per_channel(x), x.shape[1:2]):
                 raise InputError(f"{b!r} must have one value for each channel of {x!r}.")
             call, dtype = _call("bias", (x, b)), promotion.result_type([(x.dtype, 1), (b.dtype, 1)])
-            is_fused = self._can_fuse(x, b)
-            op = ops.Bias() if is_fused else ops.Map(ADD, by_channel=len(b.shape) == 1)
-            return self._add(op, call, (x, b), x.shape, dtype, name, strides)[0]
+            op = ops.Elementwise(ADD, dtype, (x.shape, b.shape), by_channel=len(b.shape) == 1)
+            fused, operands = fusion.as_epilogue(op, [x.value, b.value], self._producers)
+            return self._add(fused, call, operands, x.shape, name, strides)[0]
 
     def add(
         self, a: Tensor, b: Tensor | float, *, name: str | None = None, strides: Strides = None
     ) -> Tensor:
         """a + b, broadcast and promoted as in PyTorch."""
         with checks.blamed("add"):
-            self._check_own(a)
-            if isinstance(b, Tensor):
-                self._check_own(b)
-                for x, other in ((b, a), (a, b)):  # as an epilogue of the convolution behind x
-                    if self._can_fuse(x, other) and other.shape in (x.shape, _per_channel(x)):
-                        op, call = (
-                            ops.Add() if other.shape == x.shape else ops.Bias(),
-                            _call("add", (a, b)),
-                        )
-                        return self._add(op, call, (x, other), x.shape, x.dtype, name, strides)[0]
             return self._arithmetic(ADD, a, b, name, strides)
 
     def mul(
@@ -157,24 +155,6 @@ class Graph:
         """a * b, broadcast and promoted as in PyTorch."""
         with checks.blamed("mul"):
             return self._arithmetic(MUL, a, b, name, strides)
-
-    def relu(self, x: Tensor, *, name: str | None = None, strides: Strides = None) -> Tensor:
-        return self._activate("relu", x, name, strides)
-
-    def gelu(self, x: Tensor, *, name: str | None = None, strides: Strides = None) -> Tensor:
-        return self._activate("gelu", x, name, strides)
-
-    def gelu_tanh(self, x: Tensor, *, name: str | None = None, strides: Strides = None) -> Tensor:
-        return self._activate("gelu_tanh", x, name, strides)
-
-    def silu(self, x: Tensor, *, name: str | None = None, strides: Strides = None) -> Tensor:
-        return self._activate("silu", x, name, strides)
-
-    def tanh(self, x: Tensor, *, name: str | None = None, strides: Strides = None) -> Tensor:
-        return self._activate("tanh", x, name, strides)
-
-    def sigmoid(self, x: Tensor, *, name: str | None = None, strides: Strides = None) -> Tensor:
-        return self._activate("sigmoid", x, name, strides)
 
     def elementwise(
         self,
@@ -215,7 +195,7 @@ class Graph:
                     f"outputs must be a list of the graph's tensors, not {outputs!r:.80}."
                 )
             self._check_own(*listed)
-        return GraphPlan(runtime, self._device, [*self._tensors.values()], self._nodes, listed)
+        return GraphPlan(runtime, self._device, [*self._tensors.values()], self._graph, listed)
 
     def is_computed(self, tensor: Tensor) -> bool:
         """Not public."""
@@ -231,13 +211,9 @@ class Graph:
             if tensor.graph is not self:
                 raise InputError(f"{tensor.name} is a tensor of another graph.")
 
-    def _can_fuse(self, x: Tensor, *others: Tensor) -> bool:
-        """Whether x comes from a convolution whose epilogue could read these."""
-        node = self._producers.get(x.value)
-        is_open = node is not None and isinstance(node.op, ops.Conv | ops.Bias | ops.Add)
-        return is_open and all(each.dtype == x.dtype for each in others)
-
-    def _activate(self, activation: str, x: Tensor, name: object, strides: Strides) -> Tensor:
+    def _activate(
+        self, activation: str, /, x: Tensor, *, name: str | None = None, strides: Strides = None
+    ) -> Tensor:
         with checks.blamed(activation):
             self._check_own(x)
             if x.dtype not in dtypes.COMPUTED and (activation, x.dtype) != ("relu", dtypes.INT32):
@@ -245,8 +221,8 @@ class Graph:
                     f"{x!r} must hold float32, float16 or bfloat16. For another dtype, write an "
                     "elementwise function."
                 )
-            op, call = ops.Activation(activation), _call(activation, (x,))
-            return self._add(op, call, (x,), x.shape, x.dtype, name, strides)[0]
+            op, call = Activation(activation), _call(activation, (x,))
+            return self._add(op, call, (x.value,), x.shape, name, strides)[0]
 
     def _arithmetic(
         self, function: Function, a: Tensor, b: Any, name: object, strides: Strides
@@ -270,45 +246,35 @@ class Graph:
         self._check_own(*inputs)
         function = function.taking(len(inputs))
         dtype = promotion.result_type(((each.dtype, len(each.shape)) for each in inputs), wanted)
-        dims, x = maps.broadcast([each.shape for each in inputs]), inputs[0]
-        if strides is None:
-            strides = maps.result_strides(
-                dims, [(t.shape, t.strides, t.dtype, True) for t in inputs]
-            )
-        is_activation = function.inputs == function.outputs == 1 and dtype == x.dtype
-        is_activation &= function.source not in (ADD.source, MUL.source)  # which need no compiler
-        is_fused = is_activation and dtype in dtypes.COMPUTED and self._can_fuse(x)
-        op = ops.Activation(function) if is_fused else ops.Map(function)
-        return self._add(op, call, inputs, dims, dtype, name, strides)
+        op = ops.Elementwise(function, dtype, tuple([each.shape for each in inputs]))
+        dims, values = op.result_dims, [each.value for each in inputs]
+        fused, operands = fusion.as_epilogue(op, values, self._producers)
+        if strides is None and (fused is op or len(inputs) == 1):  # a fused sum is channels-last
+            metas = [(each.shape, each.strides, each.dtype, True) for each in inputs]
+            strides = broadcasting.result_strides(dims, metas)
+        return self._add(fused, call, operands, dims, name, strides)
 
     def _add(
         self,
-        op: ops.Op,
+        op: Op,
         call: str,
-        inputs: Sequence[Tensor],
+        operands: Sequence[Value],
         dims: Dims,
-        dtype: DType,
         name: object,
         strides: Strides,
     ) -> list[Tensor]:
-        if len(self._nodes) >= _MOST_NODES:
+        if len(self._graph.nodes) >= _MOST_NODES:
             raise InputError(f"the graph has {_MOST_NODES} ops, the limit.")
-        steps = (
-            PORTS[len(dims)].result_strides(dims) if strides is None else _strides(strides, dims)
-        )
+        steps = broadcasting.channels_last(dims) if strides is None else _strides(strides, dims)
         order = sorted(range(len(dims)), key=lambda axis: -steps[axis])
         dense = zip(dims, steps, arrays.dense_strides(dims, order), strict=True)
         if any(size > 1 and given != wanted for size, given, wanted in dense):
             raise InputError(f"a result of shape {dims} must be dense, but has strides {steps}.")
-        roles, results = ["x", *op.roles], ["y", *["squares"] * (op == ops.Statistics())]
-        if isinstance(op, ops.Map):
-            roles, results = ops.numbered("x", len(inputs)), ops.numbered("y", op.function.outputs)
-        names = self._names(call.partition("(")[0], name, len(results))
-        made = [Tensor(each, dims, steps, dtype, self) for each in names]
-        operands = {role: each.value for role, each in zip(roles, inputs, strict=True)}
-        others = {role: each.value for role, each in zip(results[1:], made[1:], strict=True)}
-        self._nodes.append(Node(names[0], op, operands, made[0].value, others))
-        self._producers |= {each.value: self._nodes[-1] for each in made}
+        names = self._names(call.partition("(")[0], name, len(op.outputs))
+        self._graph.add(names[0], op, *operands)
+        results = zip(names, self._graph.nodes[-1].results.values(), strict=True)
+        made = [Tensor(each, dims, steps, y.type.dtype, self, y) for each, y in results]
+        self._producers |= {each.value: op for each in made}
         self._tensors |= {each.name: each for each in made}
         self._lines.append(f"{', '.join(names)} = {call}{repr(made[0]).removeprefix(names[0])}")
         return made
@@ -327,6 +293,10 @@ class Graph:
             if name in self._tensors or listed.count(name) > 1:
                 raise InputError(f"two tensors are named {name!r}. Give each its own name.")
         return [*map(str, listed)]
+
+
+for _name in ACTIVATIONS:  # graph.relu(x), and so on
+    setattr(GraphBuilder, _name, partialmethod(GraphBuilder._activate, _name))
 
 
 def _per_channel(x: Tensor) -> Dims:

@@ -14,7 +14,7 @@ from dnnwrap.base import arrays, checks, dtypes
 from dnnwrap.base.arrays import Dims
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir.graph import Constant, Graph, Value
+from dnnwrap.ir.graph import Constant, Graph, Value, no_weights_error
 
 
 @dataclass(eq=False)
@@ -128,7 +128,7 @@ class Layer(ABC):
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """NumPy copies of the weights, as `load_state_dict` takes them."""
         name = type(self).__name__
-        return {key: each.as_given(loaded(name, each)) for key, each in self.weights().items()}
+        return {key: each.as_given(_loaded(name, each)) for key, each in self.weights().items()}
 
     def _adopt(self, children: Mapping[str, "Layer"]) -> None:
         self._children = dict(children)
@@ -147,7 +147,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def loaded(layer: str, weight: Weight) -> Constant:
+def _loaded(layer: str, weight: Weight) -> Constant:
     if weight.constant is None:
-        raise InputError(f"layer {layer!r} has no weights yet. Call load_state_dict first.")
+        raise no_weights_error(layer)
     return weight.constant

@@ -15,7 +15,8 @@ from dnnwrap.execution.calls.static import StaticShapeCall
 from dnnwrap.execution.calls.streaming import StepCache
 from dnnwrap.execution.warmup import Progress, warm_up
 from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.lowering.program import IOSpec, Program
+from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.lowering.program import Program
 from dnnwrap.nn import topology
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.lengths import Lengths
@@ -95,9 +96,9 @@ class Model(Layer):
         if lengths is None:
             return self.runtime.execute((self._ways or self._made())[0], inputs, out)[0]
         given = Lengths(self.name, lengths)
-        work = PaddedCall(self._in_time("take lengths").packed, given.values)
-        out_lengths = given.like(work.out_lengths)  # first, since a copy to a GPU waits for it
-        return self.runtime.execute(work, inputs, out)[0], out_lengths
+        call = PaddedCall(self._in_time("take lengths").packed, given.values)
+        out_lengths = given.like(call.out_lengths)  # first, since a copy to a GPU waits for it
+        return self.runtime.execute(call, inputs, out)[0], out_lengths
 
     def warmup(self, batch: int, length: int, *, progress: Progress | None = None) -> None:
         """Plan and allocate for every batch up to this size, and keep the plans.
@@ -109,7 +110,7 @@ class Model(Layer):
         ).packed
         with checks.blamed(self.name):
             batch = checks.integer("batch", batch)
-            length = checks.integer("length", length, packed.reach.shortest)
+            length = checks.integer("length", length, packed.field.shortest)
             if progress is not None and not callable(progress):
                 raise InputError(f"progress must be a function of two counts, not {progress!r}.")
         packed.check_length(length)
@@ -117,15 +118,15 @@ class Model(Layer):
 
     def stream(self) -> Stream:
         """Open a stream, which takes one item in chunks."""
-        pushes = self._in_time("stream")
-        if reason := pushes.packed.program.graph.why_not_in_parts():
+        steps = self._in_time("stream")
+        if reason := steps.packed.reduction:
             raise InputError(
                 f"{self.name} cannot stream: {reason}, so no output is final before the input "
                 "ends. Call the model on the whole input."
             )
-        return Stream(self.runtime, pushes)
+        return Stream(self.runtime, steps)
 
-    def dense_work(self) -> StaticShapeCall | DenseCall:
+    def dense_call(self) -> StaticShapeCall | DenseCall:
         """Not public."""
         return self._made()[0]
 
@@ -133,9 +134,10 @@ class Model(Layer):
         ways = self._ways
         if ways is None:
             graph, interface = Graph(), self.interface
-            self.add_to(graph, self.name, graph.x)
-            ends = ({graph.x: interface.source}, interface.result, self.dtype)
-            program = Program(self.name, graph, *ends, packed=interface.has_time, is_model=True)
+            x = graph.input(interface.source.type_in(self.dtype))
+            graph.outputs = [self.add_to(graph, self.name, x)]
+            io = (interface.source, interface.result)
+            program = Program(self.name, graph, io, packed=interface.has_time, is_model=True)
             packed = RaggedProgram(program) if interface.has_time else None
             ways = self._ways = (
                 (DenseCall(packed), StepCache(packed))
@@ -145,21 +147,21 @@ class Model(Layer):
         return ways
 
     def _in_time(self, purpose: str) -> StepCache:
-        pushes = self._made()[1]
-        if pushes is None:
+        steps = self._made()[1]
+        if steps is None:
             raise InputError(f"{self.name} has no time axis, so it cannot {purpose}.")
-        return pushes
+        return steps
 
     def _call_on_items(self, items: Sequence[Any], lengths: Any, out: Any) -> list[Any]:
         if lengths is not None or out is not None:
             raise InputError(f"{self.name}: a list of items takes neither lengths nor out.")
-        work = ListCall(self._in_time("take a list of items; stack them").packed)
+        call = ListCall(self._in_time("take a list of items; stack them").packed)
         inputs: list[ArrayView] = []
         try:
             inputs.extend(map(arrays.view, items))
         except InputError as error:
             raise InputError(f"{self.name}: the item at index {len(inputs)}: {error}") from None
-        return self.runtime.execute(work, inputs) if inputs else []
+        return self.runtime.execute(call, inputs) if inputs else []
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         return topology.add_to(graph, self._order, self._children, x)

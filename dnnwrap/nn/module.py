@@ -4,10 +4,14 @@ from abc import abstractmethod
 from typing import Any
 
 from dnnwrap.base import arrays, dtypes
+from dnnwrap.base.arrays import ArrayMeta
+from dnnwrap.base.caches import Memo
+from dnnwrap.base.errors import InputError
 from dnnwrap.execution.calls.static import StaticShapeCall
-from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.ir.outline import Outline
-from dnnwrap.lowering.program import IOSpec, Program
+from dnnwrap.ir.graph import Graph
+from dnnwrap.ir.types import TensorType
+from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.lowering.program import Program
 from dnnwrap.nn.layer import Layer
 from dnnwrap.runtime import Runtime
 
@@ -19,35 +23,45 @@ class Module(Layer):
         self._names_dtype = dtype is not None
         self._rank = rank
         self.runtime = runtime
-        self._programs: dict[tuple[int, bool], StaticShapeCall] = {}
+        self._calls: Memo[tuple[int, ...], StaticShapeCall] = Memo()
 
     @abstractmethod
     def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
         """The input and the result, for an input of this rank if the layer takes it. Not public."""
-
-    @abstractmethod
-    def outline(self, x: Outline) -> Outline:
-        """What it makes of such an input. Not public."""
 
     def __call__(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
         """activation(layer(x) + residual), as a new array of x's kind or else in `out`."""
         inputs = [arrays.view(x)]
         if residual is not None:
             inputs.append(arrays.view(residual))
-        key = (len(inputs[0].meta[0]), residual is not None)
-        known = self._programs
-        work = known.get(key) or known.setdefault(key, StaticShapeCall(self._program(*key)))
-        return self.runtime.execute(work, inputs, out)[0]
+        meta, has_residual = inputs[0].meta, residual is not None
+        call = self._calls.get((len(meta[0]), has_residual)) or self._call_for(meta, has_residual)
+        return self.runtime.execute(call, inputs, out)[0]
 
-    def _program(self, rank: int, has_residual: bool) -> Program:
-        name, graph = type(self).__name__, Graph()
-        source, result = self.ports(rank)
-        inputs = {graph.x: source}
-        residual = Value() if has_residual else None
+    def _call_for(self, x: ArrayMeta, has_residual: bool) -> StaticShapeCall:
+        name, known = type(self).__name__, self._calls
+        source, output = self.ports(len(x[0]))
+        key: tuple[int, ...] = (len(x[0]), has_residual)
+        if (channels := source.channels) is None:  # it takes any number, each in its own program
+            source.check(name, x)
+            if not (channels := source.shape_from(x[0]).channels):
+                raise InputError(f"{name}: the input has no channels.")
+            key += (channels,)
+        if found := known.get(key):
+            return found
+        graph, io = self._graph(channels), [source, output]
+        if has_residual:
+            graph = self._graph(channels, residual=graph.outputs[0].type)
+            io.insert(1, output.as_residual())
+        return known.remember(key, StaticShapeCall(Program(name, graph, io)))
+
+    def _graph(self, channels: int | None, residual: TensorType | None = None) -> Graph:
+        graph = Graph()
+        x, added = graph.input(TensorType(self.dtype, channels=channels)), None
         if residual:
-            inputs[residual] = result.as_residual()
-        self.add_to(graph, name, graph.x, residual)
-        return Program(name, graph, inputs, result, self.dtype)
+            added = graph.input(residual)
+        graph.outputs = [self.add_to(graph, type(self).__name__, x, added)]
+        return graph
 
     def _forget_programs(self) -> None:
-        self._programs = {}  # a new one, so that a call in flight cannot put a stale program back
+        self._calls = Memo()  # a new one, so that a call in flight cannot put a stale program back

@@ -14,19 +14,19 @@ from dnnwrap.runtime import Runtime
 class Stream:
     """Made by `Model.stream`. Its results, joined along time, are those of the whole input."""
 
-    def __init__(self, runtime: Runtime, pushes: StepCache) -> None:
-        packed = pushes.packed
+    def __init__(self, runtime: Runtime, steps: StepCache) -> None:
+        packed = steps.packed
         self._runtime = runtime
         self._name = packed.program.name
-        self._work: StreamCall | None = StreamCall(pushes)
-        dims = packed.program.ports[0].dims_of(packed.frame._replace(rows=0))[1:]
+        self._call: StreamCall | None = StreamCall(steps)
+        dims = packed.program.io[0].dims_of(packed.frame._replace(rows=0))[1:]
         self._no_frames = arrays.view(np.empty(dims, np.float32))  # of the last chunk's kind
         self._has_begun = False
 
     def push(self, chunk: Any) -> Any:
         """Take more frames, without a batch axis. Returns the outputs that are now final."""
         view = arrays.view(chunk)
-        [result] = self._runtime.execute(self._work or self._open_work(), [view])
+        [result] = self._runtime.execute(self._call or self._open_call(), [view])
         last = self._no_frames
         is_other = view.adapter is not last.adapter or view.device != last.device
         if is_other and (0 not in view.meta[0] or not self._has_begun):
@@ -36,19 +36,19 @@ class Stream:
 
     def flush(self) -> Any:
         """End the stream. Returns the rest of the outputs."""
-        work = self._open_work()
-        work.is_ending = True
+        call = self._open_call()
+        call.is_ending = True
         try:
-            [result] = self._runtime.execute(work, [self._no_frames])
+            [result] = self._runtime.execute(call, [self._no_frames])
         finally:
-            work.is_ending = False
-        self._work = None
+            call.is_ending = False
+        self._call = None
         return result
 
-    def _open_work(self) -> StreamCall:
-        if self._work is None:
+    def _open_call(self) -> StreamCall:
+        if self._call is None:
             raise InputError(f"{self._name}: the stream was flushed. Open another with stream().")
-        return self._work
+        return self._call
 
 
 def _like(chunk: ArrayView, no_frames: ArrayView) -> ArrayView:

@@ -1,6 +1,6 @@
 """A tensor of a user's graph."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from dnnwrap.base.arrays import Dims
@@ -17,7 +17,7 @@ class Tensor:
     strides: Dims
     dtype: DType
     graph: Any
-    value: Value = field(default_factory=Value)
+    value: Value
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype} {self.shape} strides {self.strides}"

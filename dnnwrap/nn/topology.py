@@ -20,8 +20,8 @@ class ResidualNode(NamedTuple):
 Topology = Sequence[str | ResidualNode]
 
 
-def add_to(graph: Graph, wiring: Topology, layers: Mapping[str, Layer], x: Value) -> Value:
-    for part in wiring:
+def add_to(graph: Graph, topology: Topology, layers: Mapping[str, Layer], x: Value) -> Value:
+    for part in topology:
         if isinstance(part, ResidualNode):
             skip = add_to(graph, part.shortcut, layers, x)
             y = add_to(graph, part.body, layers, x)

@@ -1,103 +1,115 @@
-"""Fusion of a graph's nodes into steps, the units that providers offer candidates for."""
+"""Fusion of nodes that always run as one. Joins that only timing can decide are left to tuning."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap.ir.graph import Constant, Node, Value
-from dnnwrap.ir.ops import (
-    Activation,
-    ActivationFn,
-    Add,
-    BatchNorm,
-    Bias,
-    Conv,
-    Flatten,
-    Glu,
-    Map,
-    Norm,
-    Op,
-    Pad,
-    Pool,
-)
+from dnnwrap.base import dtypes
+from dnnwrap.ir.function import ADD, MUL
+from dnnwrap.ir.graph import Constant, Epilogue, Graph, Node, Value
+from dnnwrap.ir.op import Op
 from dnnwrap.ir.window import Window
-
-_EPILOGUE: tuple[type[Op], ...] = (Bias, Add, Activation)  # in the order that a step applies them
-_TAKE_EPILOGUES = (Conv, Norm, Pool, Glu, Bias, Add)
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """An op with its epilogue. The op may itself be part of an epilogue."""
-
-    layer: str
-    ops: tuple[Op, ...]
-    operands: Mapping[str, Value]
-    y: Value
-    labels: tuple[str, ...]  # what went into the step, for people
-    other_results: Mapping[str, Value] = field(default_factory=dict)
-
-    @property
-    def activation(self) -> ActivationFn | None:
-        last = self.ops[-1]
-        return last.name if isinstance(last, Activation) else None
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.elementwise import Elementwise
+from dnnwrap.ops.movement import Flatten, Pack, Unpack
+from dnnwrap.ops.norms import BatchNorm
+from dnnwrap.ops.pointwise import Activation, Add, AddPositions, Bias, EpilogueOp, Normalize
+from dnnwrap.ops.pooling import Pad
 
 
-def fuse(nodes: Sequence[Node], kept: Collection[Value] = ()) -> list[Step]:
-    """A tensor that is `kept` stays the result of a step, even if another node reads it."""
-    readers = Counter([*kept, *(value for node in nodes for value in node.operands.values())])
-    steps: dict[Value, Step] = {}  # by result
-    for node in nodes:
-        step = _alone(node)
-        # A conv that has taken in a pad may go on to take in the flatten before that.
-        while (x := step.operands["x"]) in steps and readers[x] == 1:
-            merged = next(filter(None, (rule(steps[x], step) for rule in _RULES)), None)
-            if merged is None:
-                break
-            step = merged
-            del steps[x]
-            if len(step.ops) > 1:
-                break
-        steps[step.y] = step
-    return list(steps.values())
+def fuse(graph: Graph) -> Graph:
+    """A node takes in the producer of an operand that nothing else reads, in its own place."""
+    readers = Counter(
+        [*graph.outputs, *(v for node in graph.nodes for v in node.operands.values())]
+    )
+    places = {node.y: index for index, node in enumerate(graph.nodes)}
+    fused: dict[Value, Node] = {}  # by result, in running order
+
+    def merges(node: Node) -> Iterator[tuple[Value, Node | None]]:
+        for each in _operand_orders(node, places):
+            if each.x in fused and readers[each.x] == 1:
+                yield from ((each.x, pattern(fused[each.x], each)) for pattern in _PATTERNS)
+
+    for node in _side_outputs_early(graph.nodes, places):
+        if isinstance(node.op, EpilogueOp):
+            node = replace(node, labels=(), epilogue=node.op.epilogue, epilogue_labels=node.labels)
+        while found := next(((x, merged) for x, merged in merges(node) if merged), None):
+            del fused[found[0]]
+            node = found[1]
+        fused[node.y] = node
+    return graph.with_nodes(map(_lowered, fused.values()))
 
 
-def _alone(node: Node) -> Step:
-    match op := node.op:
-        case Activation():
-            label = str(op.name)
-        case Map():
-            label = op.function.name
-        case _:
-            label = op.label
-    return Step(node.layer, (op,), node.operands, node.y, (label,), node.other_results)
+def as_epilogue(
+    op: Elementwise, operands: Sequence[Value], producers: Mapping[Value, Op]
+) -> tuple[Op, Sequence[Value]]:
+    """The same work as a part of a convolution's epilogue, where it is one, with its operands."""
+    if any(each.type.dtype != op.dtype for each in operands) or op.function.outputs > 1:
+        return op, operands
+    is_open = [isinstance(producers.get(each), Conv | Bias | Add) for each in operands]
+    if op.function == ADD:
+        for x, other in ((0, 1),) if op.by_channel else ((1, 0), (0, 1)):
+            dims, ordered = op.dims[x], (operands[x], operands[other])
+            if is_open[x] and op.dims[other] == dims:
+                return Add(), ordered
+            per_channel = (1, *dims[1:2], *[1] * (len(dims) - 2))
+            if is_open[x] and (op.by_channel or op.dims[other] == per_channel):
+                return Bias(), ordered
+    # As an activation, a sum or a product with a number would need a compiler on the CPU.
+    elif is_open == [True] and op.function.source not in (ADD.source, MUL.source):
+        return Activation(op.function) if op.dtype in dtypes.COMPUTED else op, operands
+    return op, operands
 
 
-def _with_epilogue(first: Step, second: Step) -> Step | None:
-    last = type(first.ops[-1])
-    allowed = _EPILOGUE[_EPILOGUE.index(last) + 1 :] if last in _EPILOGUE else _EPILOGUE
-    if not isinstance(first.ops[0], _TAKE_EPILOGUES) or not isinstance(second.ops[0], allowed):
+def _lowered(node: Node) -> Node:
+    op = node.op.lowered(node.x.type)
+    return node if op is node.op else replace(node, op=op)
+
+
+def _side_outputs_early(nodes: Sequence[Node], places: Mapping[Value, int]) -> list[Node]:
+    """Each right after the node that it reads, with which tuning may then join it."""
+
+    def place(node: Node) -> float:
+        own = places[node.y]
+        return places.get(node.x, own) + 0.5 if node.op.is_side_output else own
+
+    return sorted(nodes, key=place)
+
+
+def _operand_orders(node: Node, places: Mapping[Value, int]) -> list[Node]:
+    """A sum joins either of its operands. The later comes first, since that moves nothing."""
+    if not isinstance(node.op, Add):
+        return [node]
+    swapped = {**node.operands, "x": node.operands["residual"], "residual": node.x}
+    both = [node, replace(node, operands=swapped)]
+    return sorted(both, key=lambda each: -places.get(each.x, -1))
+
+
+def _with_epilogue(first: Node, second: Node) -> Node | None:
+    if not (first.op.takes_epilogue and isinstance(second.op, EpilogueOp)):
         return None
-    operands = {**second.operands, **first.operands}
-    return Step(
-        first.layer, first.ops + second.ops, operands, second.y, first.labels + second.labels
+    if (epilogue := first.epilogue.then(second.epilogue)) is None:
+        return None
+    return replace(
+        first,
+        operands={**second.operands, **first.operands},
+        results=second.results,
+        epilogue=epilogue,
+        epilogue_labels=first.epilogue_labels + second.epilogue_labels,
     )
 
 
-def _with_batch_norm(first: Step, second: Step) -> Step | None:
+def _with_batch_norm(first: Node, second: Node) -> Node | None:
     """A batch norm after a conv is the same conv with other weights."""
-    conv, *epilogue = first.ops
-    if not isinstance(conv, Conv) or epilogue not in ([], [Bias()]):
-        return None
-    if not isinstance(second.ops[0], BatchNorm):
+    if not (isinstance(first.op, Conv) and isinstance(second.op, BatchNorm)):
         return None
     operands = {**second.operands, **first.operands}
     given = {role: each for role, each in operands.items() if isinstance(each, Constant)}
-    if len(given) < len(operands) - 1:
+    if first.epilogue.activation or len(given) < len(operands) - 1:
         return None
     exact = {role: each.precise.astype(np.float64) for role, each in given.items()}
     mean, scale = exact["statistics"][0, 0]
@@ -110,26 +122,35 @@ def _with_batch_norm(first: Step, second: Step) -> Step | None:
         is_in_range = lost <= float(np.spacing(dtype.type(1))) * np.linalg.norm(weight)
     if not is_in_range or not np.isfinite(folded["bias"].data).all():
         return None  # they overflow or underflow, which the norm's own float32 does not
-    labels = first.labels + second.labels
-    return Step(first.layer, (conv, Bias()), {"x": operands["x"], **folded}, second.y, labels)
+    return replace(
+        first,
+        operands={"x": first.x, **folded},
+        results=second.results,
+        epilogue=Epilogue(bias=True),
+        epilogue_labels=first.epilogue_labels + second.labels,
+    )
 
 
-def _with_pad(first: Step, second: Step) -> Step | None:
-    pad, conv = first.ops[0], second.ops[0]
-    if not (isinstance(pad, Pad) and len(first.ops) == 1 and isinstance(conv, Conv)):
+def _within(first: Node, second: Node, op: Op, **operands: Value) -> Node:
+    """The second node as `op`, which reads what the first did."""
+    merged = {**second.operands, **first.operands, **operands}
+    return replace(second, op=op, operands=merged, labels=first.labels + second.labels)
+
+
+def _with_pad(first: Node, second: Node) -> Node | None:
+    pad, conv = first.op, second.op
+    if not (isinstance(pad, Pad) and isinstance(conv, Conv)) or first.epilogue:
         return None
     rows, columns = (
         replace(own, before=own.before + more.before, after=own.after + more.after)
         for own, more in zip(conv.windows(), pad.windows(), strict=True)
     )
-    padded = replace(conv, rows=rows, columns=columns)
-    operands = {**second.operands, "x": first.operands["x"]}
-    return Step(second.layer, (padded,), operands, second.y, first.labels + second.labels)
+    return _within(first, second, replace(conv, rows=rows, columns=columns))
 
 
-def _with_flatten(first: Step, second: Step) -> Step | None:
+def _with_flatten(first: Node, second: Node) -> Node | None:
     """A dense conv of flattened frames is a conv whose kernel spans all the columns."""
-    flatten, conv, weight = first.ops[0], second.ops[0], second.operands.get("weight")
+    flatten, conv, weight = first.op, second.op, second.operands.get("weight")
     if not (isinstance(flatten, Flatten) and isinstance(conv, Conv)):
         return None
     if not isinstance(weight, Constant) or conv.groups != 1 or conv.columns != Window():
@@ -142,9 +163,22 @@ def _with_flatten(first: Step, second: Step) -> Step | None:
 
     unrounded = None if weight.unrounded is None else permuted(weight.unrounded)
     wide = replace(conv, in_channels=channels, columns=Window(flatten.columns))
-    operands = {"x": first.operands["x"], "weight": Constant(permuted(weight.data), unrounded)}
-    return Step(second.layer, (wide,), operands, second.y, first.labels + second.labels)
+    return _within(first, second, wide, weight=Constant(permuted(weight.data), unrounded))
 
 
-# In each, the second step is a single op.
-_RULES = (_with_epilogue, _with_batch_norm, _with_pad, _with_flatten)
+def _pack_with_normalize(first: Node, second: Node) -> Node | None:
+    if first.op != Pack() or not isinstance(second.op, Normalize):
+        return None
+    return replace(_within(first, second, Pack(True)), labels=second.labels + first.labels)
+
+
+def _unpack_with_positions(first: Node, second: Node) -> Node | None:
+    if not isinstance(first.op, AddPositions) or second.op != Unpack():
+        return None
+    return replace(_within(first, second, Unpack(True)), layer=first.layer)
+
+
+_PATTERNS = (
+    *(_with_epilogue, _with_batch_norm, _with_pad, _with_flatten),
+    *(_pack_with_normalize, _unpack_with_positions),
+)

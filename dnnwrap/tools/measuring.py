@@ -1,14 +1,27 @@
 """How a model runs at a given size, and how fast."""
 
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, islice, repeat
 
 import numpy as np
 
 from dnnwrap.base import arrays, checks
+from dnnwrap.base.arrays import ArrayView
 from dnnwrap.base.errors import InputError, LimitError
-from dnnwrap.ir.ops import Shape
+from dnnwrap.execution import staging
+from dnnwrap.execution.calls.invocation import Dispatch, Invocation
+from dnnwrap.execution.executor import Executor
+from dnnwrap.execution.plan import BoundPlan
+from dnnwrap.ir.types import Shape
+from dnnwrap.lowering.protocols import Backend
 from dnnwrap.nn.model import Model, checked
-from dnnwrap.tuning.reports import Explanation
+from dnnwrap.tuning.reports import Ceilings, Explanation, StepReport
+from dnnwrap.tuning.roofline import floor_seconds
+from dnnwrap.tuning.timing import benchmark
 
 _EXPLAIN_REPEATS = 10
 
@@ -66,4 +79,54 @@ def _measure(
         x = np.random.default_rng(0).standard_normal(dims, np.float32).astype(model.dtype)
     except (MemoryError, ValueError):
         raise LimitError(f"an input of shape {dims} does not fit in memory.") from None
-    return model.runtime.executor().explain(model.dense_work(), arrays.view(x), repeats, by_step)
+    return _explain(model.runtime.executor(), model.dense_call(), arrays.view(x), repeats, by_step)
+
+
+def _explain(
+    executor: Executor, invocation: Invocation, x: ArrayView, repeats: int, by_step: bool
+) -> Explanation:
+    """Time a call on a host array `repeats` times, and maybe each step of its fullest plan."""
+    backend, [(dims, _, dtype)] = executor.backend, invocation.check([x], ()).results
+    with executor.planning() as plans, ExitStack() as owner:
+        addresses = executor.staging.blocks(
+            owner, [staging.nbytes(x), math.prod(dims) * dtype.itemsize]
+        )
+        staging.copy_in(backend, x, addresses[0])
+        checked = invocation.check([staging.on_device(x, backend.device, addresses[0])], ())
+
+        def dispatches() -> Iterator[Dispatch[BoundPlan]]:
+            return iter(invocation.dispatches(plans, checked, addresses))
+
+        def launch(_: Sequence[int], stream: int) -> None:
+            for plan, call, own in dispatches():
+                plan.run(call, own, stream)
+
+        start = time.perf_counter()
+        used = [bound.plan for bound, _, _ in dispatches()]
+        planning = time.perf_counter() - start
+        steps, ceilings = [], None
+        if by_step:
+            ceilings, fullest = (
+                executor.roofline.ceilings(dtype),
+                max(used, key=lambda p: len(p.items)),
+            )
+            suspended = islice(dispatches(), used.index(fullest), None)  # it holds the addresses
+            steps = _time_steps(backend, next(suspended), ceilings)
+        times = [backend.time(launch, ()) for _ in range(repeats + 1)][1:]
+    arena = max(plan.arena_bytes for plan in used)
+    whole = (len(used), arena, float(np.median(times)), planning)
+    return Explanation(backend.description, steps, *whole, ceilings)
+
+
+def _time_steps(
+    backend: Backend, dispatch: Dispatch[BoundPlan], ceilings: Ceilings
+) -> list[StepReport]:
+    bound, call, addresses = dispatch
+    bound.run(call, addresses, backend.stream)
+    steps, others = [], chain(bound.plan.runners_up, repeat(()))
+    for item, runners_up in zip(bound.plan.items, others, strict=False):
+        launch = item.bind(call, bound.fixed)
+        [seconds] = benchmark(backend, [launch], addresses + bound.addresses, item.is_replayed)
+        facts = (item.layer, item.labels, item.provider, item.engine, item.workspace)
+        steps.append(StepReport(*facts, seconds, floor_seconds(item.problem, ceilings), runners_up))
+    return steps

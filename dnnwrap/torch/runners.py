@@ -15,7 +15,7 @@ from dnnwrap import runtime as runtimes
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.layers.containers import Sequential
 from dnnwrap.nn.layers.frames import Flatten
@@ -183,7 +183,7 @@ class FrontEnd(Runner):
         source = IOSpec(
             "input", self._axes, tuple(map(_AXIS_NAMES.__getitem__, self._axes)), channels, bins
         )
-        interface = Interface(source, IOSpec("result", "NHC", ("batch", "time", "features")), None)
+        interface = Interface(source, IOSpec("output", "NHC", ("batch", "time", "features")), None)
         origin = Origin("a PyTorch module", [])
         return Model(self.name, interface, layers, list(layers), dtype, runtime, origin)
 

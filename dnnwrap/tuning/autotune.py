@@ -15,8 +15,8 @@ from dnnwrap.lowering.tasks import Problem
 from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs, activation_bytes, shrunk_to_fit
 from dnnwrap.tuning.timing import benchmark
 
-# With no times, the route with the fewest launches wins, but one saved does not pay for a slim one.
-_UNTIMED_COSTS = {Priority.NORMAL: 1.0, Priority.LOW: 2.5}
+# With no times, the fewest launches win, but one saved does not pay for one of low priority.
+UNTIMED_COSTS = {Priority.NORMAL: 1.0, Priority.LOW: 2.5, Priority.LAST_RESORT: 1e6}
 
 
 class TacticId(NamedTuple):
@@ -32,7 +32,7 @@ class TacticId(NamedTuple):
 
 
 class Timed(NamedTuple):
-    pick: TacticId
+    tactic: TacticId
     seconds: float
 
 
@@ -43,7 +43,7 @@ class Ranking(NamedTuple):
 
 class _Contender(NamedTuple):
     offer: Candidate
-    operation: Executable
+    executable: Executable
     launch: Launch
 
 
@@ -73,14 +73,14 @@ def autotune(
 
         def passes(contender: _Contender) -> bool:
             with _counting(rejections):
-                if verify := contender.operation.verify:
-                    verify(trial.places, trial.workspace_slot, trial.addresses)
+                if verify := contender.executable.verify:
+                    verify(trial.tensors, trial.workspace_slot, trial.addresses)
                 return True
             return False
 
         if not is_timed:
             first = (each.offer for each in islice(filter(passes, running), 1))
-            ranked = [Timed(TacticId.of(each), _UNTIMED_COSTS[each.priority]) for each in first]
+            ranked = [Timed(TacticId.of(each), UNTIMED_COSTS[each.priority]) for each in first]
             return Ranking(ranked, rejections)
         field = list(running)
         launches = [contender.launch for contender in field]
@@ -90,7 +90,8 @@ def autotune(
             del order[0]
     scale = activation_bytes(problem) / activation_bytes(tried)
     return Ranking(
-        [Timed(TacticId.of(each.offer), time * scale) for each, time in order], rejections
+        [Timed(TacticId.of(each.offer), max(time * scale, 1e-9)) for each, time in order],
+        rejections,
     )
 
 
@@ -115,7 +116,7 @@ def _running(
         with _counting(rejections):
             built = started[offer].result() if offer in started else stand_in.build(owners[offer])
             built.validate(backend.stream)
-            launch = built.bind(trial.places, trial.workspace_slot)
+            launch = built.bind(trial.tensors, trial.workspace_slot)
             launch(trial.addresses, backend.stream)
             yield _Contender(offer, built, launch)
 

@@ -12,16 +12,14 @@ from numpy.typing import NDArray
 from dnnwrap.base import dtypes
 from dnnwrap.base.errors import DeviceError
 from dnnwrap.lowering.protocols import NO_SLOT, Backend, Candidate, Executable, Launch, Rejected
-from dnnwrap.lowering.tasks import ConvTask, Problem, Task
-from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs, deviation, specified_rows, windows
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs, deviation, specified_rows
 
 _TRUSTED_ENGINE = "direct"
 _CHUNKS, _CHUNK, _END_CHUNK = 48, 4096, 32768  # in values; faults gather at the ends
 _NANS = 4
-# For the root mean square of the errors, on values near one.
 _TOLERANCES = {dtypes.FLOAT32: 1e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
 _TF32_TOLERANCE = 2e-3
-_FLOAT16_ROUNDING = 2.0**-11  # of each step of a sum in float16
 _OUTLIER = 16  # tolerances, for any one value: a mean hides a few that are plain wrong
 _INTEGER_BIAS = 1 << 25  # too large for a sum in float32 to stay exact
 _CONSTANTS = ("weight", "bias", "mean", "scale", "shift", "statistics")
@@ -43,10 +41,12 @@ class Check:
         self._backend = backend
         self._trial = trial
         problem = trial.problem
-        self._x, self._y = problem[0].operands()["x"], problem[-1].operands()["y"]
-        self._tolerance = _tolerance(problem, allow_tf32)
+        self._x, self._y = problem[0].operands["x"], problem[-1].y
+        self._tolerance = max(
+            tolerance(problem, allow_tf32), *(t.op.rounding_error for t in problem)
+        )
 
-        rows, (_, row_stride, *_) = specified_rows(problem), trial.places[-1]["y"].strides
+        rows, (_, row_stride, *_) = specified_rows(problem), trial.tensors[-1]["y"].strides
         size = math.prod(self._y.shape)
         is_prefix = row_stride * self._y.shape.rows == size
         self._chunks = _spread(rows * row_stride if is_prefix else size)
@@ -62,7 +62,7 @@ class Check:
             with self._nans_in_x():
                 self._expected_with_nans = self._sample(reference, workspace=0)
 
-    def vet(self, operation: Executable, launch: Launch, workspace: int) -> None:
+    def vet(self, executable: Executable, launch: Launch, workspace: int) -> None:
         """Raise Wrong unless `launch` computes the problem."""
         trial = self._trial
         if not self._expected.size:
@@ -76,9 +76,9 @@ class Check:
                 with self._nans_in_x():
                     found = self._sample(launch, workspace)
                 self._compare(found, self._expected_with_nans, "it loses or spreads NaN")
-            if operation.verify:
+            if executable.verify:
                 try:
-                    operation.verify(trial.places, trial.workspace_slot, trial.addresses)
+                    executable.verify(trial.tensors, trial.workspace_slot, trial.addresses)
                 except Rejected as rejection:
                     raise Wrong(str(rejection)) from None
                 self._fill_inputs()  # which are the verifier's to overwrite
@@ -110,8 +110,10 @@ class Check:
         backend, trial, size = self._backend, self._trial, self._y.dtype.itemsize
         scratch = [(trial.addresses[trial.workspace_slot], workspace)]
         scratch += [
-            (address, task.operands()[role].nbytes)
-            for task, role, address in self._operands("moments")
+            (address, task.operands[role].nbytes)
+            for task, role, address in self._operands(
+                *{each for task in trial.problem for each in task.op.scratch}
+            )
         ]
         for address, nbytes in scratch:
             if count := nbytes // dtypes.FLOAT32.itemsize:
@@ -129,18 +131,18 @@ class Check:
         sample = np.concatenate([np.empty(0, np.uint8), *parts.values()])
         return sample.view(self._y.dtype)[self._is_specified]
 
-    def _operands(self, *roles: str) -> Iterator[tuple[Task, str, int]]:
+    def _operands(self, *roles: str) -> Iterator[tuple[Task[Any], str, int]]:
         trial = self._trial
-        for task, places in zip(trial.problem, trial.places, strict=True):
+        for task, tensors in zip(trial.problem, trial.tensors, strict=True):
             for role in roles:
-                if role in places:
-                    yield task, role, trial.addresses[places[role].slot]
+                if role in tensors:
+                    yield task, role, trial.addresses[tensors[role].slot]
 
     def _fill_inputs(self) -> None:
         """A trial's operands of one size are equal, which would hide taking one for another."""
         rng = np.random.default_rng(0)
         for task, role, address in self._operands(*_CONSTANTS):
-            shape, dtype, _ = task.operands()[role]
+            shape, dtype, _ = task.operands[role]
             values: Array
             if dtype.kind == "i":
                 bound = min(-np.iinfo(dtype).min, _INTEGER_BIAS)
@@ -149,7 +151,7 @@ class Check:
                 values = rng.standard_normal(shape, np.float32) * deviation(task, role)
             self._backend.write(address, values.astype(dtype))
         for number, (task, role, address) in enumerate(self._operands(*_ADDED), start=2):
-            shape, dtype, _ = task.operands()[role]
+            shape, dtype, _ = task.operands[role]
             self._backend.fill_random(address, math.prod(shape), dtype, 1 / number)
         x = self._x
         self._backend.fill_random(self._trial.x_address, math.prod(x.shape), x.dtype, 1.0)
@@ -161,16 +163,16 @@ class Check:
             return []
         addresses = set()
         for number, at in enumerate(np.linspace(0, outputs.size - 1, _NANS, dtype=int)):
-            axes = zip(trial.places[-1]["y"].strides, y.shape, strict=True)
+            axes = zip(trial.tensors[-1]["y"].strides, y.shape, strict=True)
             index = [int(outputs[at]) // stride % size for stride, size in axes]
             for task in reversed(trial.problem):
-                for axis, window in enumerate(windows(task), start=1):
+                for axis, window in enumerate(task.op.windows(), start=1):
                     first = index[axis] * window.stride - window.before
                     taps = range(first, first + window.extent, window.dilation)
                     inside = [tap for tap in taps if 0 <= tap < task.shape[axis]] or [0]
                     index[axis] = inside[number % len(inside)]
             index[3] = index[3] * x.shape.channels // y.shape.channels  # in the same group
-            offset = int(np.dot(index, trial.places[0]["x"].strides))
+            offset = int(np.dot(index, trial.tensors[0]["x"].strides))
             addresses.add(trial.x_address + offset * x.dtype.itemsize)
         return sorted(addresses)
 
@@ -204,14 +206,12 @@ def _root_mean_square(values: Array) -> float:
     return math.sqrt(np.square(values).mean())
 
 
-def _tolerance(problem: Problem, allow_tf32: bool) -> float:
-    tolerance = max(_TOLERANCES.get(task.dtype, 0.0) for task in problem)
-    for task in problem:
-        if isinstance(task, ConvTask) and task.dtype == dtypes.FLOAT32 and allow_tf32:
-            tolerance = max(tolerance, _TF32_TOLERANCE)
-        if isinstance(task, ConvTask) and task.conv.may_sum_in_float16:
-            tolerance = max(tolerance, _FLOAT16_ROUNDING * math.sqrt(task.conv.fan_in))
-    return tolerance
+def tolerance(problem: Problem, allow_tf32: bool) -> float:
+    """For the root mean square of the errors, on values near one."""
+    allowed = [_TOLERANCES.get(task.y.dtype, 0.0) for task in problem]
+    if allow_tf32 and any(task.op.convolves and task.dtype == dtypes.FLOAT32 for task in problem):
+        allowed.append(_TF32_TOLERANCE)
+    return max(allowed)
 
 
 def _reference(
@@ -220,15 +220,15 @@ def _reference(
     """The trial's tasks one at a time, with memory for the links between them."""
     links: list[int] = []
     launches = []
-    for task, by_role in zip(trial.problem, trial.places, strict=True):
-        places = dict(by_role)
+    for task, by_role in zip(trial.problem, trial.tensors, strict=True):
+        tensors = dict(by_role)
         for role in ("x", "y"):
-            if role in places and places[role].slot == NO_SLOT:
-                if role == "y" and "x" in places:  # a task without an x works in place
-                    links.append(backend.allocate(owner, task.operands()["y"].nbytes))
-                places[role] = places[role]._replace(slot=len(trial.addresses) + len(links) - 1)
-        operation = _trusted(backend, owner, task, workspace).build(owner)
-        launches.append(operation.bind([places], trial.workspace_slot))
+            if role in tensors and tensors[role].slot == NO_SLOT:
+                if role == "y" and "x" in tensors:  # a task without an x works in place
+                    links.append(backend.allocate(owner, task.y.nbytes))
+                tensors[role] = tensors[role]._replace(slot=len(trial.addresses) + len(links) - 1)
+        executable = _trusted(backend, owner, task, workspace).build(owner)
+        launches.append(executable.bind([tensors], trial.workspace_slot))
 
     def launch_all(addresses: Sequence[int], stream: int) -> None:
         for launch in launches:
@@ -237,11 +237,11 @@ def _reference(
     return launch_all
 
 
-def _trusted(backend: Backend, owner: ExitStack, task: Task, workspace: int) -> Candidate:
+def _trusted(backend: Backend, owner: ExitStack, task: Task[Any], workspace: int) -> Candidate:
     """From any provider, whichever of them the settings allow to compete."""
     found: list[Candidate] = []
     for provider in backend.providers:
-        if not isinstance(task, ConvTask):
+        if not task.op.convolves:
             found += provider.candidates((task,), workspace)
         elif plain := provider.lookup(owner, (task,), _TRUSTED_ENGINE, workspace):
             found.append(plain)

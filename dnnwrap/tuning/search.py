@@ -5,17 +5,17 @@ import os
 import random
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dnnwrap.base.errors import DeviceError
 from dnnwrap.base.settings import Settings
 from dnnwrap.lowering.protocols import Backend, Candidate, Executable, Launch, OutOfMemory
-from dnnwrap.lowering.tasks import ConvTask, OpTask, Problem, Task
+from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.tuning.autotune import Ranking, TacticId, Timed
 from dnnwrap.tuning.benchmark_inputs import (
     BenchmarkInputs,
@@ -36,7 +36,7 @@ _Name = tuple[str, str]  # a provider, and its engine
 
 
 class _Entrant(NamedTuple):
-    pick: TacticId
+    tactic: TacticId
     stand_in: Candidate  # for the size that is tried
     owner: ExitStack
 
@@ -44,7 +44,7 @@ class _Entrant(NamedTuple):
 class _Runner(NamedTuple):
     """A candidate that this process has built and checked."""
 
-    pick: TacticId
+    tactic: TacticId
     launch: Launch
     owner: ExitStack
 
@@ -138,18 +138,18 @@ class _Search:
         for name in self._fastest():
             is_full = len(finalists) >= _FINALISTS
             # A new shape needs one that does not compile, however far behind that is.
-            if is_full and not all(each.pick.compiles_each_shape for each in finalists):
+            if is_full and not all(each.tactic.compiles_each_shape for each in finalists):
                 break
             runner = self._runners.get(name)
             entrant = None if runner else self._entrant(name)
             found = runner or entrant
-            if not found or (is_full and found.pick.compiles_each_shape):
+            if not found or (is_full and found.tactic.compiles_each_shape):
                 continue
             if entrant:
                 self._attempt(entrant, partial(entrant.stand_in.build, entrant.owner), False)
             finalists += filter(None, [self._runners.get(name)])
         seconds = self._race([each.launch for each in finalists]) if finalists else []
-        ranked = map(Timed, (each.pick for each in finalists), seconds)
+        ranked = map(Timed, (each.tactic for each in finalists), seconds)
         rejections = Counter(each.reason for each in self._results.values() if each.reason)
         return Ranking(sorted(ranked, key=attrgetter("seconds")), rejections)
 
@@ -178,8 +178,8 @@ class _Search:
                 stand_in = lookup(owner, tried, name[1], self._limit)
             if not (real and stand_in):
                 return None
-            pick = TacticId(*name, bool(real.restore))
-            return _Entrant(pick, stand_in, self._held.enter_context(owner.pop_all()))
+            tactic = TacticId(*name, bool(real.restore))
+            return _Entrant(tactic, stand_in, self._held.enter_context(owner.pop_all()))
 
     def _run(self, generation: Sequence[_Entrant]) -> None:
         builds = [partial(each.stand_in.build, each.owner) for each in generation]
@@ -200,12 +200,12 @@ class _Search:
 
     def _attempt(self, entrant: _Entrant, build: Callable[[], Executable], is_new: bool) -> None:
         """Check a candidate, and time it if it has no time yet."""
-        trial, name = self._trial, entrant.pick[:2]
+        trial, name = self._trial, entrant.tactic[:2]
         try:
-            operation = build()
-            operation.validate(self._backend.stream)
-            launch = operation.bind(trial.places, trial.workspace_slot)
-            self._check.vet(operation, launch, entrant.stand_in.workspace)
+            executable = build()
+            executable.validate(self._backend.stream)
+            launch = executable.bind(trial.tensors, trial.workspace_slot)
+            self._check.vet(executable, launch, entrant.stand_in.workspace)
             seconds = self._race([launch])[0] if is_new else None
         except OutOfMemory:
             raise
@@ -216,7 +216,7 @@ class _Search:
             self._require_a_device(name)
             entrant.owner.close()
             return
-        self._runners[name] = _Runner(entrant.pick, launch, entrant.owner)
+        self._runners[name] = _Runner(entrant.tactic, launch, entrant.owner)
         if is_new:
             self._record(Result(*name, OK, seconds))
 
@@ -246,20 +246,13 @@ class _Search:
         return [each * self._scale for each in seconds]
 
 
-def _told(task: Task) -> str:
+def _told(task: Task[Any]) -> str:
     """For a reader of the log, such as "conv 1x99x39x256 float16 to 256 3x3/2x2 bias relu"."""
-    kind = task.op.label if isinstance(task, OpTask) else type(task).__name__[:-4].lower()
-    words = [kind, _crossed(task.shape), task.dtype.name]
-    if isinstance(task, ConvTask):
-        conv = task.conv
-        sizes, strides = zip(*((each.size, each.stride) for each in conv.windows()), strict=True)
-        words += [f"to {conv.out_channels}", f"{_crossed(sizes)}/{_crossed(strides)}"]
-        words += [f"in {conv.groups} groups"] * (conv.groups > 1)
-    if epilogue := getattr(task, "epilogue", None):
-        words += ["bias"] * epilogue.bias + ["residual"] * epilogue.residual
-        words += [str(epilogue.activation)] * bool(epilogue.activation)
-    return " ".join(words)
-
-
-def _crossed(sizes: Iterable[int]) -> str:
-    return "x".join(map(str, sizes))
+    op, epilogue = task.op, task.epilogue
+    words = [op.label, "x".join(map(str, task.shape)), task.dtype.name, op.details]
+    words += [
+        "bias" * epilogue.bias,
+        "residual" * epilogue.residual,
+        str(epilogue.activation or ""),
+    ]
+    return " ".join(filter(None, words))

@@ -20,6 +20,7 @@ import numpy as np
 
 from dnnwrap.base import files
 from dnnwrap.base.errors import InputError
+from dnnwrap.ir.op import Op
 
 FORMAT = 1
 MOST_BYTES, MOST_ENTRIES = 256 << 20, 4096
@@ -177,15 +178,13 @@ def _parsed(path: Path, kinds: Collection[str] = ()) -> tuple[dict[str, object],
 
 
 def _plain(value: object) -> object:
-    """Fields at their defaults are left out, so that adding one stales no entry."""
+    """No class's name is in a key, nor a field at its default, so adding one stales no entry."""
     if isinstance(value, np.dtype):
         return value.name
     assert dataclasses.is_dataclass(value)
     given = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-    return [
-        type(value).__name__,
-        {field.name: each for field, each in given if each != field.default},
-    ]
+    fields = {field.name: each for field, each in given if each != field.default}
+    return [value.name, fields] if isinstance(value, Op) else fields
 
 
 _KEY_ENCODER = json.JSONEncoder(sort_keys=True, default=_plain)

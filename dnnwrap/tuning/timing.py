@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from dnnwrap.lowering.protocols import Backend, Launch
 
-# A launch leaves the race when its first times are this far behind. The seconds allow for the
+# A launch drops out when its first times are this far behind. The seconds allow for the
 # host's share of that time, which a replay does not have.
 _BEHIND_FACTOR, _BEHIND_SECONDS = 1.5, 30e-6
 _MAX_ROUNDS, _SECONDS_EACH = 11, 0.01

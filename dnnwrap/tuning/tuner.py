@@ -1,234 +1,254 @@
-"""The choice of candidates: drop those that break a promise, time the rest, keep the best route."""
+"""Finding each fusion group's fastest candidate, and from those a schedule's best partition."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
 from dnnwrap.base.caches import LRU, Memo
 from dnnwrap.base.errors import LimitError
 from dnnwrap.base.settings import Settings, format_size
-from dnnwrap.lowering.fusion_options import FusionGroup, FusionOption, fusion_options
+from dnnwrap.lowering.fusion_options import FusionGroup, FusionOption
 from dnnwrap.lowering.protocols import Backend, Candidate, Priority
 from dnnwrap.lowering.schedule import ScheduleItem
-from dnnwrap.lowering.tasks import ConvTask, MapTask, Problem, StatisticsTask
-from dnnwrap.tuning.autotune import Ranking, TacticId, Timed, autotune
-from dnnwrap.tuning.crowding import crowding_join
+from dnnwrap.lowering.tasks import Problem, convolves
+from dnnwrap.tuning import records
+from dnnwrap.tuning.autotune import UNTIMED_COSTS, Ranking, TacticId, Timed, autotune
+from dnnwrap.tuning.partition import FusionOptions, GroupChoice, Partition, Price
+from dnnwrap.tuning.records import GroupRecord, GroupRecords
 from dnnwrap.tuning.reports import RunnerUp
 from dnnwrap.tuning.search import search
 from dnnwrap.tuning.search_log import SearchLog
+from dnnwrap.tuning.store import Store
 
 _OUTCOMES_REMEMBERED = 1024
 _RUNNERS_UP = 3
-_LAST_RESORT_COST = 1e6
+_SUBSTITUTE_TRIAL_BYTES = 1 << 20
 
 Culprit = tuple[Problem, str, str]  # with a provider and its engine
 
 
-class GroupChoice(NamedTuple):
-    """A route by name, with a pick for each of its runs."""
+class Tuned(NamedTuple):
+    """The fastest partition; and after it, if that compiles for each shape, one that does not."""
 
-    start: int
-    kind: str
-    picks: tuple[TacticId, ...]
+    partitions: list[Partition]
+    groups: dict[str, GroupRecord]  # those that they rest on, by digest
 
 
-class Partition(NamedTuple):
-    legs: tuple[GroupChoice, ...]
-    runners_up: tuple[tuple[RunnerUp, ...], ...] = ()  # for each run of each leg, where known
-
-    @property
-    def compiled_legs(self) -> list[GroupChoice]:
-        return [leg for leg in self.legs if any(pick.compiles_each_shape for pick in leg.picks)]
-
-    @property
-    def compiles_each_shape(self) -> bool:
-        return bool(self.compiled_legs)
-
-    def runs(
-        self, ways: Mapping[tuple[int, str], FusionOption], entries: Sequence[ScheduleItem]
-    ) -> list[tuple[GroupChoice, FusionGroup, TacticId]]:
-        """Empty unless its legs are among these routes, and lead through the entries uncrowded."""
-        found, reached = [], 0
-        for leg in self.legs:
-            route = ways.get((leg.start, leg.kind))
-            runs = route.runs() if route and route.start == reached else ()
-            if route is None or not runs or len(runs) != len(leg.picks):
-                return []
-            reached = route.end
-            found += [(leg, run, pick) for run, pick in zip(runs, leg.picks, strict=True)]
-        path = [ways[leg.start, leg.kind] for leg in self.legs]
-        return found if reached == len(entries) and not crowding_join(entries, path) else []
+class _Question(NamedTuple):
+    problem: Problem
+    workspace_limit: int
+    is_replayed: bool
+    may_compile: bool
 
 
 class _Outcome(NamedTuple):
-    winner: TacticId | None
-    cost: float  # in seconds, where it was timed
-    runners_up: tuple[RunnerUp, ...]
+    ranked: list[Timed]  # the winner first, in seconds where it was timed
     rejections: Counter[str]
+    record: tuple[str, GroupRecord] | None = None
 
 
 class Tuner:
-    def __init__(self, backend: Backend, settings: Settings, log: SearchLog) -> None:
+    def __init__(self, backend: Backend, settings: Settings, store: Store, log: SearchLog) -> None:
         self.tunings = 0
-        self._races = 0
-        self._backend = backend
-        self._settings = settings
-        self._log = log
-        self._searches: LRU[tuple[Problem, int, bool], Ranking] = LRU(_OUTCOMES_REMEMBERED)
-        self._outcomes: LRU[tuple[Problem, int, bool, bool], _Outcome] = LRU(_OUTCOMES_REMEMBERED)
         self.failures: Memo[Culprit, str] = Memo(_OUTCOMES_REMEMBERED)  # with their reasons
+        self._benchmarks = 0
+        self._backend, self._settings, self._log = backend, settings, log
+        self._providers = {provider.name: provider for provider in backend.providers}
+        self._records = GroupRecords(store)
+        self._searches: LRU[tuple[Problem, int, bool], Ranking] = LRU(_OUTCOMES_REMEMBERED)
+        self._outcomes: LRU[_Question, _Outcome] = LRU(_OUTCOMES_REMEMBERED)
 
     def drop(self, culprit: Culprit, why: str) -> None:
         """A candidate that failed outside its trial competes no more for that problem."""
         self.failures.remember(culprit, why)
-        self._outcomes.clear(lambda key: key[0] == culprit[0])
+        self._outcomes.clear(lambda question: question.problem == culprit[0])
 
-    def solve(self, entries: Sequence[ScheduleItem], workspace_limit: int) -> list[Partition]:
-        """The fastest way; and after it, if that one compiles for each shape, one that does not."""
-        if self._settings.tune != "heuristic":
-            problems = [run.problem for route in fusion_options(entries) for run in route.runs()]
-            for provider in self._backend.providers:
-                allowed = [
-                    each for each in problems if may_offer(self._settings, provider.name, each)
-                ]
-                provider.precompile(allowed, workspace_limit)
-        races, paths = self._races, self._paths(entries, workspace_limit, may_compile=True)
-        if len(entries) not in paths:
-            error = self._no_candidate(entries[max(paths)], workspace_limit)
+    def tune(self, options: FusionOptions, workspace_limit: int, reuses: bool) -> Tuned:
+        """With `reuses`, a group that any program has tuned before starts from its record."""
+        is_timed, benchmarks = self._settings.tune != "heuristic", self._benchmarks
+        if is_timed:
+            self._precompile(options, workspace_limit)
+        groups: dict[str, GroupRecord] = {}
+
+        def outcome(group: FusionGroup, may_compile: bool = True) -> _Outcome:
+            if not may_compile:
+                free = outcome(group)
+                if not (free.ranked and free.ranked[0].tactic.compiles_each_shape):
+                    return free
+            question = _Question(group.problem, workspace_limit, group.is_replayed, may_compile)
+            found = self._outcomes.get(question)
+            found = found or self._outcomes.add(question, self._answer(question, reuses))
+            groups.update([found.record] if found.record else [])
+            return found
+
+        least = 0 if is_timed else UNTIMED_COSTS[Priority.NORMAL]
+        best, _, reached = options.cheapest(partial(self._price, outcome), least)
+        if best is None:
+            item = options.items[reached]
+            rejections = outcome(FusionGroup((item,))).rejections
             self._outcomes.clear()  # the cause may pass
             self._searches.clear()
             self.failures.clear()
-            raise error
-        solutions = [paths[len(entries)][1]]
-        if solutions[0].compiles_each_shape:
-            paths = self._paths(entries, workspace_limit, may_compile=False)
-            cost, solution = paths.get(len(entries), (math.inf, Partition(())))
-            if cost < _LAST_RESORT_COST:
-                solutions.append(solution)
-        self.tunings += self._races > races
-        return solutions
+            raise self._no_candidate(item, workspace_limit, rejections)
+        partitions = [best]
+        if best.compiles_each_shape:
+            price = partial(self._price, partial(outcome, may_compile=False))
+            fallback, cost, _ = options.cheapest(price, least)
+            if fallback and cost < UNTIMED_COSTS[Priority.LAST_RESORT]:
+                partitions.append(fallback)
+        self.tunings += self._benchmarks > benchmarks
+        return Tuned(partitions, groups)
 
-    def _paths(
-        self, entries: Sequence[ScheduleItem], workspace_limit: int, may_compile: bool
-    ) -> dict[int, tuple[float, Partition]]:
-        """The cheapest way to each entry that can be reached. That to the end is not crowded."""
-        ways = {(route.start, route.kind): route for route in fusion_options(entries)}
-        while True:
-            best = self._cheapest(ways.values(), workspace_limit, may_compile)
-            if len(entries) not in best:
-                return best
-            path = [ways[leg.start, leg.kind] for leg in best[len(entries)][1].legs]
-            if not (join := crowding_join(entries, path)):
-                return best
-            del ways[join.start, join.kind]
+    def substitute(
+        self, options: FusionOptions, kept: Collection[GroupChoice], workspace_limit: int
+    ) -> Partition | None:
+        """A partition with these choices, and between them the first candidates that work."""
+        tactics = {choice[:2]: choice.tactics for choice in kept}
+        spans = map(options.by_name.__getitem__, tactics)
+        covered = {index for each in spans for index in range(each.start, each.end)}
+        small = replace(self._settings, arena_limit=workspace_limit + _SUBSTITUTE_TRIAL_BYTES)
 
-    def _cheapest(
-        self, edges: Iterable[FusionOption], workspace_limit: int, may_compile: bool
-    ) -> dict[int, tuple[float, Partition]]:
-        best: dict[int, tuple[float, Partition]] = {0: (0.0, Partition(()))}
-        for start, end, kind, runs, rounds_early in edges:
-            handicap = self._backend.early_rounding_handicap if rounds_early else 1
-            if start not in best or math.isinf(handicap):
-                continue
-            (cost, (legs, runners_up)), picks = best[start], []
-            for run in runs():
-                winner, run_cost, others, _ = self._outcome(run, workspace_limit, may_compile)
-                cost += run_cost * handicap
-                if winner is None:
-                    break
-                picks.append(winner)
-                runners_up += (others,)
-            # A tie goes to the later route, which leaves an epilogue with its convolution.
-            if math.isfinite(cost) and cost <= best.get(end, (math.inf,))[0]:
-                best[end] = (
-                    cost,
-                    Partition((*legs, GroupChoice(start, kind, tuple(picks))), runners_up),
-                )
-        return best
+        def outcome(group: FusionGroup) -> _Outcome:
+            question = _Question(group.problem, workspace_limit, group.is_replayed, True)
+            contenders, last_resort = self._offers(question)
+            ranked, rejections = self._first_working(question, contenders, small)
+            return _Outcome(ranked or last_resort, rejections)
 
-    def _outcome(
-        self, run: FusionGroup, workspace_limit: int, may_compile: bool = True
-    ) -> _Outcome:
-        if not may_compile:
-            outcome = self._outcome(run, workspace_limit)
-            if not (outcome.winner and outcome.winner.compiles_each_shape):
-                return outcome
-        key = (run.problem, workspace_limit, run.is_replayed, may_compile)
-        return self._outcomes.get(key) or self._outcomes.add(key, self._contest(*key))
+        def price(option: FusionOption) -> Price | None:
+            if (option.start, option.kind) in tactics:
+                return Price(0, tactics[option.start, option.kind])
+            is_open = covered.isdisjoint(range(option.start, option.end))
+            return self._price(outcome, option) if is_open else None
 
-    def _contest(
-        self, problem: Problem, workspace_limit: int, replayed: bool, may_compile: bool
-    ) -> _Outcome:
+        found = options.cheapest(price).partition
+        return found and Partition(found.choices)
+
+    def _precompile(self, options: FusionOptions, workspace_limit: int) -> None:
+        problems = [group.problem for each in options.by_name.values() for group in each.groups()]
+        for provider in self._backend.providers:
+            allowed = [each for each in problems if may_offer(self._settings, provider.name, each)]
+            provider.precompile(allowed, workspace_limit)
+
+    def _price(
+        self, outcome: Callable[[FusionGroup], _Outcome], option: FusionOption
+    ) -> Price | None:
+        handicap = self._backend.early_rounding_handicap if option.rounds_early else 1
+        if math.isinf(handicap):
+            return None
+        cost, tactics, runners_up = 0.0, [], []
+        for group in option.groups():
+            if not (ranked := outcome(group).ranked):
+                return None
+            (winner, seconds), *others = ranked
+            cost += seconds * handicap
+            tactics.append(winner)
+            runners_up.append(tuple(RunnerUp(*each[:2], time / seconds) for each, time in others))
+        return Price(cost, tuple(tactics), tuple(runners_up))
+
+    def _offers(self, question: _Question) -> tuple[list[Candidate], list[Timed]]:
+        """The candidates that compete, and what runs if none of them works."""
+        problem, workspace_limit, _, may_compile = question
         offers = [
             candidate
             for provider in self._backend.providers
             if may_offer(self._settings, provider.name, problem)
             for candidate in provider.candidates(problem, workspace_limit)
-            if may_compile or not candidate.restore
+            if (may_compile or not candidate.restore) and not self._has_failed(problem, candidate)
         ]
-        offers = [each for each in offers if not self._has_failed(problem, each)]
         offers.sort(key=attrgetter("priority"))
         contenders = [offer for offer in offers if offer.priority is not Priority.LAST_RESORT]
-        if not contenders:
-            ranked, rejections = Ranking([], Counter())
-        elif isinstance(problem[0], MapTask):  # every route has it, and one way to run it
-            ranked, rejections = Ranking([Timed(TacticId.of(contenders[0]), 0.0)], Counter())
-        elif self._settings.tune == "search" and _can_be_searched(problem):
-            ranked, rejections = self._search(problem, workspace_limit, replayed, contenders)
-            ranked = [each for each in ranked if may_compile or not each.pick.compiles_each_shape]
+        rest = offers[len(contenders) :][:1]
+        return contenders, [Timed(TacticId.of(each), UNTIMED_COSTS[each.priority]) for each in rest]
+
+    def _answer(self, question: _Question, reuses: bool) -> _Outcome:
+        problem, settings, record = question.problem, self._settings, None
+        contenders, last_resort = self._offers(question)
+        if settings.tune == "heuristic" or not contenders:
+            ranked, rejections = self._first_working(question, contenders, settings)
+        elif not problem[0].op.is_timed:  # every partition has it, and one way to run it
+            ranked, rejections = [Timed(TacticId.of(contenders[0]), 0.0)], Counter()
         else:
-            is_timed = self._settings.tune != "heuristic"
-            self._races += is_timed
-            ranked, rejections = autotune(
-                self._backend, self._settings, problem, replayed, contenders, is_timed
+            digest = records.group_digest(self._backend.identity, settings, *question)
+            known = self._records.get(digest) if reuses else None
+            reused = self._reused(question, contenders, known) if known else []
+            ranked, rejections = (
+                (reused, Counter()) if reused else self._timed(question, contenders)
             )
-        ranked = [each for each in ranked if not self._has_failed(problem, each.pick)]
+            ranked = [each for each in ranked if not self._has_failed(problem, each.tactic)]
+            if ranked := ranked[: 1 + _RUNNERS_UP]:
+                record = digest, self._records.add(digest, GroupRecord(problem[0].shape, ranked))
         rejections += Counter(why for (of, *_), why in self.failures.items() if of == problem)
-        if ranked:
-            (winner, cost), *others = ranked[: 1 + _RUNNERS_UP]
-            runners_up = tuple(
-                RunnerUp(pick.provider, pick.engine, seconds / cost) for pick, seconds in others
-            )
-            return _Outcome(winner, cost, runners_up, rejections)
-        if len(offers) == len(contenders):
-            return _Outcome(None, math.inf, (), rejections)
-        return _Outcome(TacticId.of(offers[len(contenders)]), _LAST_RESORT_COST, (), rejections)
+        return _Outcome(ranked or last_resort, rejections, record)
 
-    def _has_failed(self, problem: Problem, way: Candidate | TacticId) -> bool:
-        return (problem, way.provider, way.engine) in self.failures
-
-    def _search(
-        self, problem: Problem, workspace_limit: int, replayed: bool, offers: list[Candidate]
+    def _first_working(
+        self, question: _Question, offers: list[Candidate], settings: Settings
     ) -> Ranking:
-        """One search gives the best of all, and the best that does not compile for each shape."""
-        key = (problem, workspace_limit, replayed)
-        if known := self._searches.get(key):
-            return known
-        self._races += 1
-        ranking = search(self._backend, self._settings, *key, offers, self._log)
-        return self._searches.add(key, ranking)
+        if not offers or not question.problem[0].op.is_timed:
+            return Ranking([Timed(TacticId.of(each), 1.0) for each in offers[:1]], Counter())
+        problem, _, is_replayed, _ = question
+        return autotune(self._backend, settings, problem, is_replayed, offers, is_timed=False)
 
-    def _no_candidate(self, entry: ScheduleItem, workspace_limit: int) -> LimitError:
-        rejections = self._outcome(FusionGroup((entry,)), workspace_limit).rejections
-        common = rejections.most_common(5)
+    def _timed(self, question: _Question, offers: list[Candidate]) -> Ranking:
+        problem, _, is_replayed, may_compile = question
+        # A search checks one result only.
+        is_searchable = convolves(problem) and not problem[-1].op.is_side_output
+        if self._settings.tune != "search" or not is_searchable:
+            self._benchmarks += 1
+            return autotune(self._backend, self._settings, problem, is_replayed, offers, True)
+        # One search gives the best of all, and the best that does not compile for each shape.
+        key = question[:3]
+        if (found := self._searches.get(key)) is None:
+            self._benchmarks += 1
+            found = search(self._backend, self._settings, *key, offers, self._log)
+            self._searches.add(key, found)
+        allowed = [
+            each for each in found.ranked if may_compile or not each.tactic.compiles_each_shape
+        ]
+        return Ranking(allowed, found.rejections.copy())
+
+    def _reused(
+        self, question: _Question, offers: list[Candidate], known: GroupRecord
+    ) -> list[Timed]:
+        """A record's finalists, timed again if it is of another shape. Empty if it does not serve.
+
+        Outside a search its winner must be on offer here, since an audit's bound covers only those.
+        """
+        problem, workspace_limit, is_replayed, _ = question
+        usable = {TacticId.of(offer): offer for offer in offers}
+        with ExitStack() as owner:
+            for tactic, _ in known.ranked if self._settings.tune == "search" else ():
+                provider = self._providers.get(tactic.provider)
+                if provider and tactic not in usable and not self._has_failed(problem, tactic):
+                    found = provider.lookup(owner, problem, tactic.engine, workspace_limit)
+                    usable |= {tactic: found} if found else {}
+            if known.ranked[0].tactic not in usable:
+                return []
+            finalists = [each for each in known.ranked if each.tactic in usable]
+            if known.shape == problem[0].shape:
+                return finalists
+            self._benchmarks += 1
+            again = [usable[each.tactic] for each in finalists]
+            return autotune(self._backend, self._settings, problem, is_replayed, again, True).ranked
+
+    def _has_failed(self, problem: Problem, tactic: Candidate | TacticId) -> bool:
+        return bool(self.failures) and (problem, tactic.provider, tactic.engine) in self.failures
+
+    def _no_candidate(
+        self, item: ScheduleItem, workspace_limit: int, rejections: Counter[str]
+    ) -> LimitError:
+        common, labels = rejections.most_common(5), item.labels + item.epilogue_labels
         reasons = "".join(f" {count} dropped: {why.rstrip('.')}." for why, count in common)
         return LimitError(
-            f"layer {entry.layer!r}: nothing in providers={list(self._settings.providers)} runs "
-            f"its {entry.task.dtype} {' + '.join(entry.labels)} on {tuple(entry.task.shape)} "
+            f"layer {item.layer!r}: nothing in providers={list(self._settings.providers)} runs "
+            f"its {item.task.dtype} {' + '.join(labels)} on {tuple(item.task.shape)} "
             f"within {format_size(workspace_limit)} of workspace.{reasons} Allow more providers, "
             "or raise workspace_limit and arena_limit."
         )
-
-
-def convolves(problem: Problem) -> bool:
-    return any(isinstance(task, ConvTask) for task in problem)
-
-
-def _can_be_searched(problem: Problem) -> bool:
-    """A search checks one result only."""
-    return convolves(problem) and not isinstance(problem[-1], StatisticsTask)
 
 
 def may_offer(settings: Settings, provider: str, problem: Problem) -> bool:

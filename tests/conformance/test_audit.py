@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
-from dnnwrap.ir.ops import Shape
+from dnnwrap.ir.types import Shape
 
 MODELS = [summary.name for summary in dw.list_models()]
 SIZES = [(1, 40), (2, 41), (5, 23), (1, 150), (3, 64)]

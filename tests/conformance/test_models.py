@@ -6,7 +6,7 @@ import yaml
 
 import dnnwrap as dw
 from dnnwrap.lowering.fusion_options import fusion_options
-from dnnwrap.tuning import tuner
+from dnnwrap.tuning import partition
 from tests import reference
 from tests.reference import ACTIVATIONS, DTYPES, WENET, WHISPER, assert_close, f64, normal
 
@@ -156,7 +156,7 @@ def test_every_route_is_right_whether_or_not_it_would_win(tmp_path, device, monk
         assert forced
         return [r for r in offered if r in forced or not covered & set(range(r.start, r.end))]
 
-    monkeypatch.setattr(tuner, "routes", only_this_kind)
+    monkeypatch.setattr(partition, "fusion_options", only_this_kind)
     conv = {
         "type": "conv2d",
         "name": "c",

@@ -1,4 +1,4 @@
-"""An audit covers the real arena where a winner fails, or is compiled and has no record."""
+"""An exact row holds whatever fails, and whatever has or has not been compiled."""
 
 import json
 from contextlib import suppress
@@ -82,40 +82,40 @@ def assert_is_exactly_the_winner(site, **settings):
 
 
 @pytest.mark.parametrize("stage", ["validate", "bind", "launch"])
-def test_a_size_whose_winner_fails_gets_a_bound(site, toy, monkeypatch, stage):
+def test_a_winner_that_fails_leaves_the_arena_as_it_was_audited(site, toy, monkeypatch, stage):
     chain = toy_engines.chain
 
     def unbindable(*given):
         offer = chain(*given)
         return replace(offer, build=lambda owner: replace(offer.build(owner), bind=refuse))
 
+    audited = site.warm_up(), site.audit()
     if stage == "validate":
         toy.validate = refuse
     elif stage == "bind":
         monkeypatch.setattr(toy_engines, "chain", unbindable)
-    warm = site.warm_up()
-    if stage == "launch":
+    else:
         toy.failure = Rejected("it will not do")
-    real, report = site.call(), site.audit()
-    assert not report.worst.exact
-    assert report.worst.arena_bytes >= real
-    assert report.warm_arena_bytes >= max(warm, real)
+    toy.last_run, worst = None, audited[1].worst
+    assert (worst.exact, worst.arena_bytes, toy.last_run) == (True, site.call(), None)
+    assert (site.warm_up(), site.audit()) == audited
+    assert audited[1].warm_arena_bytes == audited[0]
 
 
 @pytest.mark.parametrize("stage", ["serialize", "validate"])
-def test_so_does_one_whose_warmup_was_interrupted(site, toy, monkeypatch, stage):
+def test_an_interrupted_warmup_leaves_no_row_too_small(site, toy, monkeypatch, stage):
     with site.runtime() as runtime:
         model = dw.load(site.path, "random", runtime=runtime)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(toy, stage, interrupt)
             model.warmup(batch=1, length=1000)
-        assert not site.audit().worst.exact
+        before = site.audit()
         model(X)
-        assert site.audit().warm_arena_bytes >= runtime.stats().arena_bytes
-    assert site.audit().worst.arena_bytes >= site.call()
+        assert before.warm_arena_bytes >= runtime.stats().arena_bytes
+    assert before.worst.arena_bytes >= site.call()
 
 
-def test_and_one_that_was_compiled_under_another_limit(site, toy):
+def test_a_size_that_was_compiled_under_another_limit_gets_a_bound(site, toy):
     site.warm_up()
     worst, toy.last_run = site.audit(arena_limit="40MiB").worst, None
     assert not worst.exact and worst.arena_bytes >= site.call(arena_limit="40MiB")
@@ -123,7 +123,7 @@ def test_and_one_that_was_compiled_under_another_limit(site, toy):
 
 
 @pytest.mark.parametrize("model", [MODEL, LONGER], ids=["one step", "two steps"])
-def test_and_one_that_was_compiled_before_its_class_was_tuned(compiling, toy, tmp_path, model):
+def test_so_does_one_that_was_compiled_before_its_class_was_tuned(compiling, toy, tmp_path, model):
     site = Site(tmp_path, model)
     site.warm_up(tune="heuristic")
     site.tune_at_another_size()
@@ -138,7 +138,7 @@ def test_and_one_that_a_search_kept_beside_a_new_winner(compiling, toy, tmp_path
 
     def only_the_last_layer_has_knobs(owner, problem, engine, limit):
         offer = lookup(owner, problem, engine, limit)
-        if offer and problem[0].conv.out_channels == 8:
+        if offer and problem[0].op.out_channels == 8:
             return replace(offer, workspace=16, restore=None)
         return offer if engine == FIRST else None
 
@@ -153,12 +153,12 @@ def test_and_one_that_a_search_kept_beside_a_new_winner(compiling, toy, tmp_path
 
 @pytest.mark.parametrize("workspace", [16, 4 << 20])
 @pytest.mark.parametrize("has_run", [False, True])
-def test_and_one_whose_winner_failed_in_another_model(toy, tmp_path, workspace, has_run):
+def test_a_failure_in_another_model_changes_no_arena(toy, tmp_path, workspace, has_run):
     toy.workspace, lookup = workspace, toy.lookup
 
     def only_the_shared_layer(owner, problem, engine, limit):
         offer = lookup(owner, problem, engine, limit)
-        return offer if offer and problem[0].conv.out_channels == 16 else None
+        return offer if offer and problem[0].op.out_channels == 16 else None
 
     toy.lookup = only_the_shared_layer
     first, second = Site(tmp_path), Site(tmp_path, LONGER, "longer.yaml")
@@ -166,26 +166,29 @@ def test_and_one_whose_winner_failed_in_another_model(toy, tmp_path, workspace, 
         site.tune_at_another_size()
         if has_run:
             site.call()
-    assert second.audit().worst.exact
+    worst = second.audit().worst
     toy.failure = Rejected("it will not do")
     with first.runtime() as runtime:
         with pytest.raises(dw.DeviceError):
             dw.load(first.path, "random", runtime=runtime)(X)
         dw.load(second.path, "random", runtime=runtime)(X)
-    worst = second.audit().worst
-    assert not worst.exact and worst.arena_bytes >= second.call()
+        assert runtime.stats().arena_bytes <= max(
+            worst.arena_bytes, first.audit().worst.arena_bytes
+        )
+    assert (worst.exact, worst.arena_bytes) == (True, second.call())
+    assert second.audit().worst == worst
 
 
-def test_and_one_whose_compiled_plan_a_call_finds_gone(site):
+def test_a_compiled_plan_that_is_gone_changes_no_arena(site):
     site.warm_up()
     for entry in site.entries("plan"):
         entry.unlink()
-    real, worst = site.call(), site.audit().worst
-    assert not worst.exact and worst.arena_bytes >= real
+    worst = site.audit().worst
+    assert (worst.exact, worst.arena_bytes) == (True, site.call())
 
 
 @pytest.mark.parametrize("fault", [refuse, interrupt])
-def test_a_warmup_that_succeeds_makes_it_exact_again(site, toy, monkeypatch, fault):
+def test_a_warmup_after_a_fault_takes_the_winner_again(site, toy, monkeypatch, fault):
     with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
         patch.setattr(toy, "validate", fault)
         site.warm_up()
@@ -203,22 +206,63 @@ def test_damaged_records_cost_no_speed_and_are_replaced(site, toy):
     assert_is_exactly_the_winner(site)
 
 
-def test_a_winner_that_is_only_partly_compiled_leaves_the_fallback_exact(compiling, toy, tmp_path):
+def test_a_winner_that_is_only_partly_compiled_gives_way_within_the_audited_arena(
+    compiling, toy, tmp_path
+):
     lookup = toy.lookup
 
     def only_the_last_layer_has_knobs(owner, problem, engine, limit):
         offer = lookup(owner, problem, engine, limit)
-        return offer if offer and (engine == FIRST or problem[0].conv.out_channels == 8) else None
+        return offer if offer and (engine == FIRST or problem[0].op.out_channels == 8) else None
 
     toy.lookup, site = only_the_last_layer_has_knobs, Site(tmp_path, LONGER)
     site.warm_up()
     site.tune_at_another_size(tune="search", search_trials=20)
     assert toy.last_run != FIRST
     worst, toy.last_run = site.audit().worst, None
+    assert worst.arena_bytes >= site.call() and toy.last_run is None
+    worst = site.audit().worst
     assert (worst.exact, worst.arena_bytes) == (True, site.call())
-    assert toy.last_run is None
 
 
 def test_it_knows_what_a_heuristic_warmup_compiles_for_a_stored_winner(site):
     site.warm_up(tune="heuristic")
     assert_is_exactly_the_winner(site, tune="heuristic")
+
+
+def test_a_substitute_computes_the_same_and_asks_for_no_more_workspace(toy, tmp_path):
+    """The toy takes 16 bytes, and NumPy's usual engine 256 KiB."""
+    site, x = Site(tmp_path), np.random.default_rng(0).standard_normal(X.shape, "f4")
+    with site.runtime() as runtime:
+        expected = dw.load(site.path, "random", runtime=runtime)(x)
+    worst, toy.validate = site.audit().worst, refuse
+    with site.runtime() as runtime:
+        model = dw.load(site.path, "random", runtime=runtime)
+        np.testing.assert_allclose(model(x), expected, atol=1e-5)
+        assert (worst.exact, worst.arena_bytes) == (True, runtime.stats().arena_bytes)
+        assert "direct" in [step.engine for step in dw.explain(model).steps]
+
+
+def test_a_fused_winner_that_nothing_can_replace_in_its_arena_is_an_error(toy, tmp_path):
+    wide = LONGER.replace("out_channels: 16", "out_channels: 512")
+
+    def fused(problem, limit):
+        if [task.op.name for task in problem] != ["conv", "conv"]:
+            return []
+        offer = toy_engines.chain(problem)
+        return [
+            replace(offer, build=lambda owner: replace(offer.build(owner), validate=toy.validate))
+        ]
+
+    toy.candidates = fused
+    toy.lookup = lambda owner, problem, engine, limit: next(iter(fused(problem, limit)), None)
+    site = Site(tmp_path, wide)
+    arena = site.call()
+    assert site.audit().worst.arena_bytes == arena < 1000 * 512 * 4
+    toy.validate = refuse
+    with site.runtime() as runtime:
+        model = dw.load(site.path, "random", runtime=runtime)
+        with pytest.raises(dw.DeviceError, match=r"chain failed: it will not do.*store --clear"):
+            model(X)
+        assert runtime.stats().arena_bytes <= arena
+        assert model(X[:, :20]).shape == (1, 18, 8)  # another class is tuned without it

@@ -8,20 +8,14 @@ import pytest
 
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
-from dnnwrap.ir.ops import Conv, GroupNorm, LayerNorm, Shape
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import MemoryFormat, Shape
 from dnnwrap.ir.window import LengthRule, Window
 from dnnwrap.lowering.protocols import Rejected
-from dnnwrap.lowering.tasks import (
-    ConvTask,
-    Epilogue,
-    GapTask,
-    GroupNormTask,
-    MemoryFormat,
-    MoveTask,
-    OpTask,
-    PackTask,
-    UnpackTask,
-)
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
+from dnnwrap.ops.norms import GroupNorm, LayerNorm
 from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs, specified_rows
 from dnnwrap.tuning.check import Check
 from tests.chains import chain
@@ -34,20 +28,23 @@ RULE = LengthRule(1, 2)
 
 
 def forms(dtype):
-    bare, packed = ConvTask(X, dtype, FIRST, RELU), ConvTask(X, dtype, FIRST, RELU, unit=2)
-    second = ConvTask(MIDDLE, dtype, SECOND, RELU, unit=1)
-    norm = GroupNormTask(MIDDLE, dtype, GroupNorm(16, 16, 1e-5), Epilogue(activation="gelu"))
+    bare, packed = Task(FIRST, X, dtype, RELU), Task(FIRST, X, dtype, RELU, alignment=4)
+    second = Task(SECOND, MIDDLE, dtype, RELU, alignment=2)
+    norm = Task(GroupNorm(16, 16, 1e-5), MIDDLE, dtype, Epilogue(activation="gelu"))
     return {
         "conv": (replace(bare, shape=X._replace(batch=2), epilogue=Epilogue(True, True, "relu")),),
-        "conv unpack": (replace(packed, unit=1), UnpackTask(MIDDLE, dtype, positions=True)),
-        "pack conv": (PackTask(X, dtype, 4, normalize=True), packed),
-        "move conv": (MoveTask(X, dtype, FLOAT32, source=MemoryFormat.PLANAR), bare),
-        "conv move": (bare, MoveTask(MIDDLE, dtype, dtype, target=MemoryFormat.PLANAR)),
+        "conv unpack": (
+            replace(packed, alignment=2),
+            Task(Unpack(positions=True), MIDDLE, dtype, alignment=1),
+        ),
+        "pack conv": (Task(Pack(normalize=True), X, dtype, alignment=4, rule=LengthRule()), packed),
+        "move conv": (Task(Copy(dtype, source=MemoryFormat.PLANAR), X, FLOAT32), bare),
+        "conv move": (bare, Task(Copy(dtype, target=MemoryFormat.PLANAR), MIDDLE, dtype)),
         "conv conv": (packed, second),
-        "conv gap conv": (packed, GapTask(MIDDLE, dtype, RULE, 2), second),
+        "conv gap conv": (packed, Task(FillHalo(), MIDDLE, dtype, alignment=2, rule=RULE), second),
         "conv group norm": (bare, norm),
-        "conv packed group norm": (packed, replace(norm, rule=RULE, unit=2)),
-        "conv layer norm": (packed, OpTask(MIDDLE, dtype, LayerNorm(16, 1e-5))),
+        "conv packed group norm": (packed, replace(norm, rule=RULE, alignment=2)),
+        "conv layer norm": (packed, Task(LayerNorm(16, 1e-5), MIDDLE, dtype)),
     }
 
 
@@ -63,7 +60,7 @@ def verdicts(problem, *candidates, allow_tf32=False):
         for candidate in candidates:
             operation = candidate.build(owner)
             try:
-                check.vet(operation, operation.bind(trial.places, trial.workspace_slot), 16)
+                check.vet(operation, operation.bind(trial.tensors, trial.workspace_slot), 16)
                 found.append(None)
             except Rejected as rejection:
                 found.append(str(rejection))
@@ -175,23 +172,23 @@ def test_rows_past_the_item_are_free_and_its_last_row_is_not():
 def test_rows_that_read_past_the_filled_gap_are_not_compared():
     # 21 rows hold 10 units: the item has 19, and row 20 is not filled. Output 18 reads 16 to 20.
     x = Shape(1, 21, 1, 4)
-    first = ConvTask(x, FLOAT32, Conv(4, 4), unit=2)
-    second = ConvTask(x, FLOAT32, Conv(4, 4, Window(5, 1, 1, 2, 2)), unit=2)
-    problem = (first, GapTask(x, FLOAT32, LengthRule(), 2), second)
+    first = Task(Conv(4, 4), x, FLOAT32, alignment=2)
+    second = Task(Conv(4, 4, Window(5, 1, 1, 2, 2)), x, FLOAT32, alignment=2)
+    problem = (first, Task(FillHalo(), x, FLOAT32, alignment=2, rule=LengthRule()), second)
     assert specified_rows(problem) == 18
     assert verdicts(problem, chain(problem)) == [None]
 
 
 def test_nothing_passes_where_nothing_can_be_compared():
     x = Shape(1, 1, 1, 4)
-    norm = GroupNormTask(x, FLOAT32, GroupNorm(4, 1, 1e-5), rule=LengthRule(), unit=1)
-    problem = (ConvTask(x, FLOAT32, Conv(4, 4), unit=1), norm)
+    norm = Task(GroupNorm(4, 1, 1e-5), x, FLOAT32, alignment=1, rule=LengthRule())
+    problem = (Task(Conv(4, 4), x, FLOAT32, alignment=1), norm)
     assert "too small" in verdicts(problem, chain(problem))[0]
 
 
 @pytest.mark.parametrize("at", [0, -1])
 def test_one_wrong_value_at_either_end_of_a_large_result_is_seen(at):
-    problem = (ConvTask(Shape(2, 100, 50, 2), BFLOAT16, Conv(2, 64)),)
+    problem = (Task(Conv(2, 64), Shape(2, 100, 50, 2), BFLOAT16),)
     wrong = after(lambda y: np.add.at(y.reshape(-1), at, 3))
     right, one_off = verdicts(problem, chain(problem), chain(problem, fault=wrong))
     assert right is None
@@ -199,12 +196,12 @@ def test_one_wrong_value_at_either_end_of_a_large_result_is_seen(at):
 
 
 def test_a_wrong_band_in_the_middle_of_a_large_result_is_seen():
-    problem = (ConvTask(Shape(2, 100, 50, 2), FLOAT32, Conv(2, 64)),)
+    problem = (Task(Conv(2, 64), Shape(2, 100, 50, 2), FLOAT32),)
     assert verdicts(problem, chain(problem, fault=after(lambda y: y[1, 10:18].fill(0))))[0]
 
 
 def test_integers_must_be_exact():
-    problem = (ConvTask(X, INT8, FIRST, Epilogue(bias=True)),)
+    problem = (Task(FIRST, X, INT8, Epilogue(bias=True)),)
     one_off = after(lambda y: np.add.at(y.reshape(-1), 700, 1))
     in_floats = after(lambda y: np.copyto(y, y.astype(np.float32).astype(np.int32)))
     found = verdicts(problem, *(chain(problem, fault=each) for each in (None, one_off, in_floats)))
@@ -218,7 +215,7 @@ def test_less_precision_passes_only_on_request():
     assert verdicts((single,), tf32, allow_tf32=True) == [None]
     for may_sum_in_float16 in (False, True):  # of 576 terms, which allows 24 * 2**-11
         conv = Conv(64, 16, HALVING, HALVING, may_sum_in_float16=may_sum_in_float16)
-        problem = (replace(half, shape=X._replace(channels=64), conv=conv),)
+        problem = (replace(half, shape=X._replace(channels=64), op=conv),)
         [verdict] = verdicts(problem, chain(problem, fault=scaled(1.006)))
         assert (verdict is None) == may_sum_in_float16
 

@@ -8,15 +8,18 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.base.dtypes import FLOAT16
-from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import Shape
 from dnnwrap.ir.window import LengthRule, Window
-from dnnwrap.lowering.tasks import ConvTask, Epilogue, GapTask
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.movement import FillHalo
 from dnnwrap.tuning.reports import Ceilings
 from dnnwrap.tuning.roofline import floor_seconds, least_bytes, multiply_adds
 
-FIRST = ConvTask(Shape(1, 10, 1, 2), FLOAT16, Conv(2, 8, Window(3)), Epilogue(bias=True), unit=1)
-GAP = GapTask(Shape(1, 8, 1, 8), FLOAT16, LengthRule(), 1)
-SECOND = ConvTask(Shape(1, 8, 1, 8), FLOAT16, Conv(8, 4, Window(1, 2), groups=2))
+FIRST = Task(Conv(2, 8, Window(3)), Shape(1, 10, 1, 2), FLOAT16, Epilogue(bias=True), alignment=1)
+GAP = Task(FillHalo(), Shape(1, 8, 1, 8), FLOAT16, alignment=1, rule=LengthRule())
+SECOND = Task(Conv(8, 4, Window(1, 2), groups=2), Shape(1, 8, 1, 8), FLOAT16)
 
 
 def test_a_floor_counts_each_operand_once_and_no_link():

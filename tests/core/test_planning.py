@@ -8,7 +8,7 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.ir.window import LengthRule, Window
 from dnnwrap.lowering.memory_plan import Lifetime, lay_out
-from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.ops.conv import Conv
 from tests.chains import chain
 
 
@@ -39,7 +39,7 @@ def test_joined_steps_never_take_more_arena_than_they_would_apart(toy):
     """Joined, the second and third layers would hold 64 + 64 values a row, and apart 64 + 8."""
 
     def fused(problem, workspace_limit):
-        return [chain(problem)] if [*map(type, problem)] == [ConvTask] * 2 else []
+        return [chain(problem)] if [type(task.op) for task in problem] == [Conv] * 2 else []
 
     def only_through_the_waist(problem, workspace_limit):
         return fused(problem, workspace_limit) if problem[0].shape.channels == 64 else []

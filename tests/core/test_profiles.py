@@ -11,8 +11,8 @@ import dnnwrap as dw
 from dnnwrap.base import shipped
 from dnnwrap.io import profile_file
 from dnnwrap.tuning.autotune import TacticId
+from dnnwrap.tuning.partition import GroupChoice, Partition
 from dnnwrap.tuning.records import TuningRecord
-from dnnwrap.tuning.tuner import GroupChoice, Partition
 
 H100 = shipped.yaml_files("config/profiles")["h100"].read_text()
 SOLUTION = Partition((GroupChoice(0, "alone", (TacticId("cudnn", "eng1_k2=3", False),)),))
@@ -24,7 +24,7 @@ def with_lessons(count):
         for n in range(count)
     )
     lessons = {lesson.digest: lesson for lesson in made}
-    return replace(profile_file.read("h100"), versions=("cuDNN 9.19.0",), lessons=lessons)
+    return replace(profile_file.read("h100"), versions=("cuDNN 9.19.0",), records=lessons)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -38,8 +38,8 @@ def test_a_store_too_large_for_a_file_keeps_its_latest_choices(tmp_path):
     profile = with_lessons(4096)
     with pytest.warns(RuntimeWarning, match="of the store's 4096"):
         (tmp_path / "p.yaml").write_text(profile_file.text_of(profile))
-    kept = list(profile_file.read(tmp_path / "p.yaml").lessons)
-    assert len(kept) > 1000 and kept == list(profile.lessons)[: len(kept)]
+    kept = list(profile_file.read(tmp_path / "p.yaml").records)
+    assert len(kept) > 1000 and kept == list(profile.records)[: len(kept)]
 
 
 @pytest.mark.parametrize(

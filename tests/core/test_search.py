@@ -10,7 +10,8 @@ import dnnwrap as dw
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.backends.cpu.provider import NumPyProvider
 from dnnwrap.lowering.protocols import OutOfMemory, Priority, Rejected
-from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.lowering.tasks import convolves
+from dnnwrap.ops.conv import Conv
 from tests import reference
 from tests.chains import chain
 from tests.toy_engines import BEST, EXPECTED, FIRST, WEIGHT, X, engines, records
@@ -39,7 +40,7 @@ def test_a_failure_that_passes_is_not_remembered(toy, tmp_path, monkeypatch, kin
     offered = NumPyProvider.candidates
 
     def no_convolutions(provider, problem, limit):
-        return [] if ConvTask in map(type, problem) else offered(provider, problem, limit)
+        return [] if convolves(problem) else offered(provider, problem, limit)
 
     monkeypatch.setattr(NumPyProvider, "candidates", no_convolutions)
     with dw.Runtime("cpu", cache_dir=tmp_path) as runtime:
@@ -147,7 +148,7 @@ def test_a_winner_that_compiles_for_each_shape_comes_with_one_that_does_not(
 
 def test_a_fused_problems_trial_keeps_its_links_within_the_limit(toy, monkeypatch, tmp_path, log):
     def fused(problem, workspace_limit):
-        return [chain(problem)] if [*map(type, problem)] == [ConvTask] * 2 else []
+        return [chain(problem)] if [type(task.op) for task in problem] == [Conv] * 2 else []
 
     def allocate(backend, owner, nbytes):
         live.append(nbytes)

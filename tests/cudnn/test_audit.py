@@ -16,14 +16,16 @@ from dnnwrap.backends.cuda.traits import Versions
 from dnnwrap.base.dtypes import FLOAT16
 from dnnwrap.base.settings import Settings
 from dnnwrap.io import profile_file
-from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import Shape
 from dnnwrap.ir.window import Window
-from dnnwrap.lowering.tasks import ConvTask, Epilogue
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
 from dnnwrap.tools.audit.abstract_plan import AbstractPlan
 from dnnwrap.tuning import records
 from dnnwrap.tuning.autotune import TacticId
+from dnnwrap.tuning.partition import GroupChoice, Partition
 from dnnwrap.tuning.store import Store
-from dnnwrap.tuning.tuner import GroupChoice, Partition
 
 H100 = profile_file.read("h100")
 LIMIT = Settings().workspace_limit
@@ -45,14 +47,14 @@ def wenet(batch, length, profile="h100", dtype="float16", **others):
 
 
 def draft_of(name, bucket):
-    program = dw.load(name, "random", "float16", device="cpu").dense_work().program
+    program = dw.load(name, "random", "float16", device="cpu").dense_call().program
     return AbstractPlan(program, program.packed_signature(bucket), Settings())
 
 
 def teach(folder, draft, picks, cudnn_version, workspaces=None):
     """Fill a store as a runtime on the card would, with these winners."""
     identity = Versions(cudnn_version, "13.0").identity(H100.name)
-    key = records.class_key(draft.entries, draft.size_class, LIMIT)
+    key = records.class_key(draft.items, draft.size_class, LIMIT)
     solution = Partition(
         tuple(GroupChoice(index, "alone", (pick,)) for index, pick in enumerate(picks))
     )
@@ -61,7 +63,7 @@ def teach(folder, draft, picks, cudnn_version, workspaces=None):
     records.save(Store(folder), lesson)
     if workspaces:
         plan = records.plan_digest(
-            lesson, [each.task.shape for each in draft.entries], LIMIT, solution
+            lesson, [each.task.shape for each in draft.items], LIMIT, solution
         )
         records.save_workspaces(Store(folder), lesson, plan, workspaces, trim=False)
 
@@ -71,7 +73,7 @@ def has_clusters(offer):
 
 
 def hungriest_picks(cudnn, draft, prefer=lambda offer: True):
-    offers = [cudnn.candidates((entry.task,), LIMIT) for entry in draft.entries[1:-1]]
+    offers = [cudnn.candidates((entry.task,), LIMIT) for entry in draft.items[1:-1]]
     convs = [max(each, key=lambda offer: (prefer(offer), offer.workspace)) for each in offers]
     ends = TacticId("kernels", "pack", False), TacticId("kernels", "unpack(steps=1)", False)
     return [ends[0], *map(TacticId.of, convs), ends[1]], [0, *(each.workspace for each in convs), 0]
@@ -81,7 +83,7 @@ def test_a_smaller_workspace_limit_changes_the_engine(cudnn):
     problems = [
         (entry.task,)
         for size in (8, 256, 8192)
-        for entry in draft_of("wenet-conv2d4", size).entries[1:-1]
+        for entry in draft_of("wenet-conv2d4", size).items[1:-1]
     ]
     problem = max(problems, key=lambda each: cudnn.candidates(each, LIMIT)[0].workspace)
     [first, *_] = roomy = cudnn.candidates(problem, LIMIT)
@@ -158,7 +160,7 @@ def test_a_winner_with_clusters_is_exact_only_where_the_card_gave_its_workspace(
 def test_a_workspace_is_not_under_what_the_card_was_seen_to_take(cudnn):
     """cuDNN 9.19 says 0 from the profile. On the card it shares out 32 tiles of 32 KiB."""
     conv = Conv(1024, 1024, Window(3, 2, 1, 1, 1))
-    problem = (ConvTask(Shape(1, 96, 1, 1024), FLOAT16, conv, Epilogue(bias=True)),)
+    problem = (Task(conv, Shape(1, 96, 1, 1024), FLOAT16, Epilogue(bias=True)),)
     engine = "eng41_k2=5_k13=1_k18=0_k25=0_k27=2_k28=4"
     [(_, workspace, is_bound)] = deviceless_helper._answer(cudnn, 132, problem, engine, LIMIT)
     assert workspace > 1 << 20 and is_bound
@@ -172,7 +174,7 @@ def test_workspaces_hold_though_cudnn_takes_the_card_for_a_smaller_one(cudnn, gr
         misled = CudnnProvider(engines.Profile(owner, json.dumps(described)), Settings())
         for rows in (48, 700, 2100, 8400, 17000):
             conv = Conv(1024, 1024, Window(3), groups=groups)
-            problem = (ConvTask(Shape(1, rows, 1, 1024), FLOAT16, conv),)
+            problem = (Task(conv, Shape(1, rows, 1, 1024), FLOAT16),)
             for offer in cudnn.candidates(problem, limit):
                 [(_, told, is_bound)] = deviceless_helper._answer(
                     misled, 132, problem, offer.engine, limit

@@ -20,33 +20,18 @@ from dnnwrap.backends.cuda.driver import USUAL_STACK_BYTES, DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, probe, provider
 from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.base.promotion import ELEMENTS
-from dnnwrap.ir.ops import (
-    ACTIVATIONS,
-    BatchNorm,
-    Conv,
-    Glu,
-    GroupNorm,
-    LayerNorm,
-    MaxPool,
-    Pad,
-    PartialStats,
-    Shape,
-)
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import MemoryFormat, Shape
 from dnnwrap.ir.window import LengthRule, Window
-from dnnwrap.lowering import maps
-from dnnwrap.lowering.tasks import (
-    ConvTask,
-    Epilogue,
-    GapTask,
-    GroupNormTask,
-    MemoryFormat,
-    MoveTask,
-    OpTask,
-    PackTask,
-    StatisticsTask,
-    TallyTask,
-    UnpackTask,
-)
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.activations import ACTIVATIONS
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.elementwise import StridedLoop
+from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
+from dnnwrap.ops.norms import BatchNorm, GroupNorm, LayerNorm, PartialStats
+from dnnwrap.ops.pointwise import Glu
+from dnnwrap.ops.pooling import MaxPool, Pad
+from dnnwrap.ops.reductions import Statistics
 from tests import sources
 
 FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
@@ -60,70 +45,81 @@ H100 = DeviceFacts("H100", (9, 0), 80 << 30, 132, 227 << 10)
 def tensor_core_problems():
     """A large batch in float16, and a small one in bfloat16."""
     for dtype, rows in ((FLOAT16, 32768), (BFLOAT16, 128)):
-        stem = ConvTask(FRAMES._replace(rows=rows), dtype, STEM, Epilogue(True, False, "relu"), 2)
-        linear, y = replace(stem, epilogue=Epilogue()), stem.operands()["y"].shape
+        stem = Task(
+            STEM, FRAMES._replace(rows=rows), dtype, Epilogue(True, False, "relu"), alignment=4
+        )
+        linear, y = replace(stem, epilogue=Epilogue()), stem.y.shape
         padded = Conv(256, 256, *[Window(3, 2, 1, 1, 1)] * 2)
-        dense = ConvTask(y, dtype, padded, Epilogue(True, False, "gelu"), 1)
-        gaps = GapTask(y, dtype, LengthRule(), 2)
+        dense = Task(padded, y, dtype, Epilogue(True, False, "gelu"), alignment=2)
+        gaps = Task(FillHalo(), y, dtype, alignment=2, rule=LengthRule())
         yield stem, gaps, dense
-        depthwise = replace(dense, conv=replace(padded, groups=256))
+        depthwise = replace(dense, op=replace(padded, groups=256))
         yield stem, gaps, depthwise
-        pointwise = replace(dense, shape=dense.operands()["y"].shape, conv=Conv(256, 256))
+        pointwise = replace(dense, shape=dense.y.shape, op=Conv(256, 256), alignment=1)
         yield stem, gaps, depthwise, pointwise
-        yield linear, GroupNormTask(y, dtype, GroupNorm(256, 8, 1e-5), FULL, LengthRule(), 2)
-        yield linear, OpTask(y, dtype, LayerNorm(256, 1e-5), FULL)
-        yield dense, StatisticsTask(dense.operands()["y"].shape, dtype)
-        yield dense, UnpackTask(dense.operands()["y"].shape, dtype, positions=True)
+        yield linear, Task(GroupNorm(256, 8, 1e-5), y, dtype, FULL, alignment=2, rule=LengthRule())
+        yield linear, Task(LayerNorm(256, 1e-5), y, dtype, FULL)
+        yield dense, Task(Statistics(), dense.y.shape, dtype)
+        yield dense, Task(Unpack(positions=True), dense.y.shape, dtype, alignment=1)
         yield depthwise, pointwise
-    yield (ConvTask(WIDE._replace(channels=24), BFLOAT16, Conv(24, 40), FULL),)
-    yield (ConvTask(WIDE, FLOAT16, Conv(256, 24, Window(3), may_sum_in_float16=True), FULL),)
-    yield (ConvTask(WIDE._replace(channels=3), INT8, Conv(3, 5, Window(3)), FULL),)
+    yield (Task(Conv(24, 40), WIDE._replace(channels=24), BFLOAT16, FULL),)
+    yield (Task(Conv(256, 24, Window(3), may_sum_in_float16=True), WIDE, FLOAT16, FULL),)
+    yield (Task(Conv(3, 5, Window(3)), WIDE._replace(channels=3), INT8, FULL),)
+
+
+def strided_loop(function, metas):
+    return Task(StridedLoop.over(function, metas), Shape(1, 1, 1, 1), metas[0][2])
 
 
 def user_problems():
     custom = Epilogue(True, False, dw.elementwise(sources.CLASHING, BIAS=True).function)
-    yield (ConvTask(WIDE, FLOAT32, Conv(256, 256, Window(3)), custom),)
+    yield (Task(Conv(256, 256, Window(3)), WIDE, FLOAT32, custom),)
     for *others, last in list(tensor_core_problems())[:5]:
         yield *others, replace(last, epilogue=custom)
     mathematics = dw.elementwise(sources.of_each(sources.MATHEMATICS), len(sources.MATHEMATICS))
     axpby, mixed = dw.elementwise(sources.AXPBY, a=1, b=1), ((4, 1), (1, 0), ELEMENTS["bool"], True)
     for dtype in ELEMENTS.values():
         dense = ((4, 32), (32, 1), dtype, True)
-        yield (maps.task_of(axpby.function, [dense, mixed, dense]),)
+        yield (strided_loop(axpby.function, [dense, mixed, dense]),)
         if dtype.name in ("int32", "float32", "float64"):
-            yield (maps.task_of(dw.elementwise(sources.DIALECT).function, [dense] * 2),)
+            yield (strided_loop(dw.elementwise(sources.DIALECT).function, [dense] * 2),)
         if dtype.name in ("int8", "float16", "complex64"):
-            yield (maps.task_of(mathematics.function, [((3,), (2,), dtype, False)] * 8),)
+            yield (strided_loop(mathematics.function, [((3,), (2,), dtype, False)] * 8),)
 
 
 def all_problems():
-    problems = [(ConvTask(WIDE, FLOAT32, Conv(256, 256, Window(3)), FULL),)]
+    problems = [(Task(Conv(256, 256, Window(3)), WIDE, FLOAT32, FULL),)]
+    problems += [(Task(Copy(FLOAT32), WIDE, FLOAT32, Epilogue(activation=a)),) for a in ACTIVATIONS]
+    problems += [(Task(GroupNorm(256, 1, 1e-5), WIDE, FLOAT16),)]
+    problems += [(Task(PartialStats(256, 256, 1e-5), WIDE, FLOAT16, alignment=1),)]
     problems += [
-        (MoveTask(WIDE, FLOAT32, FLOAT32, epilogue=Epilogue(activation=a)),) for a in ACTIVATIONS
+        (Task(Copy(dtype, source=MemoryFormat.PLANAR), WIDE, INT8),) for dtype in (INT8, INT32)
     ]
-    problems += [(GroupNormTask(WIDE, FLOAT16, GroupNorm(256, 1, 1e-5)),)]
-    problems += [(TallyTask(WIDE, FLOAT16, PartialStats(256, 256, 1e-5)),)]
-    problems += [(MoveTask(WIDE, dtype, INT8, MemoryFormat.PLANAR),) for dtype in (INT8, INT32)]
-    problems += [(ConvTask(WIDE, INT8, Conv(256, 256, groups=2), FULL),)]
+    problems += [(Task(Conv(256, 256, groups=2), WIDE, INT8, FULL),)]
     for dtype in (FLOAT32, FLOAT16, BFLOAT16):
-        conv, pack = ConvTask(FRAMES, dtype, STEM, FULL), PackTask(FRAMES, dtype, 4, normalize=True)
-        problems += [(conv,), (MoveTask(FRAMES, dtype, FLOAT64), conv), (pack, conv), (pack,)]
+        conv, pack = (
+            Task(STEM, FRAMES, dtype, FULL),
+            Task(Pack(normalize=True), FRAMES, dtype, alignment=4, rule=LengthRule()),
+        )
+        problems += [(conv,), (Task(Copy(dtype), FRAMES, FLOAT64), conv), (pack, conv), (pack,)]
         problems += [
-            (GapTask(WIDE, dtype, LengthRule(), 1),),
-            (UnpackTask(WIDE, dtype, FULL, True),),
+            (Task(FillHalo(), WIDE, dtype, alignment=1, rule=LengthRule()),),
+            (Task(Unpack(positions=True), WIDE, dtype, FULL, alignment=1),),
         ]
         problems += [
-            (MoveTask(WIDE, dtype, dtype, MemoryFormat.PLANAR, normalize=True, epilogue=FULL),)
+            (Task(Copy(dtype, source=MemoryFormat.PLANAR, normalize=True), WIDE, dtype, FULL),)
         ]
         ops = (Glu(), BatchNorm(256), LayerNorm(256, 1e-5), MaxPool(Window(3)), Pad())
-        problems += [(OpTask(WIDE, dtype, op, FULL),) for op in ops]
+        problems += [(Task(op, WIDE, dtype, FULL),) for op in ops]
         problems += [
-            (ConvTask(WIDE, dtype, Conv(256, 256, Window(3), groups=256), FULL),),
-            (GroupNormTask(WIDE, dtype, GroupNorm(256, 8, 1e-5), FULL, LengthRule(), 4),),
+            (Task(Conv(256, 256, Window(3), groups=256), WIDE, dtype, FULL),),
+            (Task(GroupNorm(256, 8, 1e-5), WIDE, dtype, FULL, alignment=4, rule=LengthRule()),),
         ]
-        problems += [(PackTask(Shape(1, 640, 1, 1), dtype, 320),)]
+        problems += [(Task(Pack(), Shape(1, 640, 1, 1), dtype, alignment=320, rule=LengthRule()),)]
     problems += tensor_core_problems()
-    problems += [(StatisticsTask(Shape(8, 100, 80, 24), dtype),) for dtype in (FLOAT32, BFLOAT16)]
+    problems += [
+        (Task(Statistics(), Shape(8, 100, 80, 24), dtype),) for dtype in (FLOAT32, BFLOAT16)
+    ]
     problems += user_problems()
     return problems
 
@@ -156,7 +152,7 @@ def test_the_list_covers_every_family_and_each_offer_is_found_by_its_name():
 
 def test_engine_names_keep_the_spelling_that_is_stored():
     kernel_provider = provider.KernelProvider(None, H100)
-    problem = (ConvTask(WIDE, FLOAT16, Conv(256, 256, Window(3))),)
+    problem = (Task(Conv(256, 256, Window(3)), WIDE, FLOAT16),)
     engine = "hopper_gemm(pixels=128, channels=64, warpgroups=2, teams=2, stages=4, parts=1)"
     assert kernel_provider.lookup(ExitStack(), problem, engine, 0).engine == engine
     assert kernel_provider.space(problem, engine)
@@ -245,7 +241,7 @@ def test_a_size_that_python_gets_wrong_does_not_compile(function, macro, message
 def test_an_error_in_a_users_function_is_told_against_their_lines():
     source = "\ntemplate <typename T> T broken(T x) {\n  return x + undeclared;\n}"
     epilogue = Epilogue(activation=dw.elementwise(source).function)
-    [offer] = provider.offers((MoveTask(WIDE, FLOAT16, FLOAT16, epilogue=epilogue),), H100)
+    [offer] = provider.offers((Task(Copy(FLOAT16), WIDE, FLOAT16, epilogue),), H100)
     with pytest.raises(dw.InputError, match=r'broken\.cpp\(3\): error: .*"undeclared"') as caught:
         compile_kernel(offer.passes[0].kernel, "sm_90")
     assert "   3 |   return x + undeclared;" in str(caught.value)
@@ -254,7 +250,7 @@ def test_an_error_in_a_users_function_is_told_against_their_lines():
 @pytest.mark.parametrize("body", sources.UNRETURNED)
 def test_a_missing_return_is_an_error(body):
     function = dw.elementwise(f"template <typename T> T f(T x) {{ {body} }}").function
-    [offer] = provider.offers((maps.task_of(function, [((1,), (1,), FLOAT32, True)] * 2),), H100)
+    [offer] = provider.offers((strided_loop(function, [((1,), (1,), FLOAT32, True)] * 2),), H100)
     with pytest.raises(dw.InputError, match=r"f\.cpp\(1\): error.*return"):
         compile_kernel(offer.passes[0].kernel, "sm_90")
 

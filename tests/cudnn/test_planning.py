@@ -13,13 +13,17 @@ from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
 from dnnwrap.base.settings import Settings
 from dnnwrap.io import profile_file
-from dnnwrap.ir.ops import ACTIVATIONS, Conv, Shape
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import Shape, TensorSpec
 from dnnwrap.ir.window import Window
 from dnnwrap.lowering.fusion_options import fusion_options
 from dnnwrap.lowering.program import Signature
 from dnnwrap.lowering.protocols import OutOfMemory
 from dnnwrap.lowering.schedule import schedule
-from dnnwrap.lowering.tasks import ConvTask, Epilogue, StatisticsTask, TensorSpec
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.activations import ACTIVATIONS
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.reductions import Statistics
 
 H100 = profile_file.read("h100").gpu.cudnn_description
 LIMIT = 64 << 20
@@ -46,25 +50,25 @@ def assert_plans(h100, task, count=2):
 
 
 def test_statistics_are_left_to_our_kernels(h100):
-    conv = ConvTask(Shape(4, 16, 16, 64), FLOAT16, Conv(64, 32))
-    problem = (conv, StatisticsTask(Shape(4, 16, 16, 32), FLOAT16))
+    conv = Task(Conv(64, 32), Shape(4, 16, 16, 64), FLOAT16)
+    problem = (conv, Task(Statistics(), Shape(4, 16, 16, 32), FLOAT16))
     assert CudnnProvider(h100, Settings()).candidates(problem, LIMIT) == []
 
 
 def test_a_users_activation_is_left_to_our_kernels(h100):
     function = dw.elementwise("template <typename T> T relu(T x) { return -x; }").function
-    problem = (ConvTask(SHAPE, FLOAT16, CONV, Epilogue(activation=function)),)
+    problem = (Task(CONV, SHAPE, FLOAT16, Epilogue(activation=function)),)
     assert CudnnProvider(h100, Settings()).candidates(problem, LIMIT) == []
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("name", [summary.name for summary in dw.list_models()])
 def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
-    program = dw.load(name, "random", dtype, device="cpu").dense_work().program
+    program = dw.load(name, "random", dtype, device="cpu").dense_call().program
     image = Signature(program.token, (TensorSpec(Shape(4, 64, 64, 3), program.dtype),))
     entries = schedule(program, program.packed_signature(512) if program.packer else image)
     problems = {run.problem for route in fusion_options(entries) for run in route.runs()}
-    tasks = [task for task, *rest in problems if isinstance(task, ConvTask) and not rest]
+    tasks = [task for task, *rest in problems if isinstance(task.op, Conv) and not rest]
     assert len(tasks) >= 4
     for task in tasks:
         if task.epilogue.activation in (
@@ -85,12 +89,12 @@ def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
     ],
 )
 def test_residuals_padding_dilation_and_groups_are_planned(h100, dtype, conv, epilogue):
-    assert_plans(h100, ConvTask(SHAPE._replace(batch=1), dtype, conv, epilogue))
+    assert_plans(h100, Task(conv, SHAPE._replace(batch=1), dtype, epilogue))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_graph_with_any_activation_finalizes(activation):
-    task = ConvTask(SHAPE, FLOAT16, CONV, Epilogue(True, True, activation))
+    task = Task(CONV, SHAPE, FLOAT16, Epilogue(True, True, activation))
     with ExitStack() as owner:
         assert operation_graph.build(
             owner, descriptors.Shared(owner), task, {}
@@ -98,7 +102,7 @@ def test_a_graph_with_any_activation_finalizes(activation):
 
 
 def test_engines_are_dropped_by_workspace_and_by_numerics(h100):
-    task = ConvTask(SHAPE, FLOAT32, CONV, FUSED)
+    task = Task(CONV, SHAPE, FLOAT32, FUSED)
     offered = engines.offers(h100, task, [Heuristic.A, Heuristic.B, Heuristic.FALLBACK])
     tf32 = {o.engine.name for o in offered if NumericalNote.TENSOR_CORE in o.numerical_notes}
     hungry = {o.engine.name for o in offered if o.workspace > 0}
@@ -116,8 +120,8 @@ def test_engines_are_dropped_by_workspace_and_by_numerics(h100):
 
 def test_an_engine_is_recalled_at_another_size_and_its_plan_survives_as_json(h100):
     provider, other = CudnnProvider(h100, Settings()), SHAPE._replace(rows=777)
-    name = provider.candidates((ConvTask(SHAPE, FLOAT16, CONV, FUSED),), LIMIT)[0].engine
-    task = ConvTask(other, FLOAT16, CONV, FUSED)
+    name = provider.candidates((Task(CONV, SHAPE, FLOAT16, FUSED),), LIMIT)[0].engine
+    task = Task(CONV, other, FLOAT16, FUSED)
     with ExitStack() as owner:
         recalled = provider.lookup(owner, (task,), name, LIMIT)
         config = engines.configure(owner, h100, task, engines.Engine.named(name)).config
@@ -130,7 +134,7 @@ def test_an_engine_is_recalled_at_another_size_and_its_plan_survives_as_json(h10
 
 
 def test_another_setting_of_an_engines_knobs_is_recalled_and_planned(h100):
-    provider, task = CudnnProvider(h100, Settings()), ConvTask(SHAPE, FLOAT16, CONV, FUSED)
+    provider, task = CudnnProvider(h100, Settings()), Task(CONV, SHAPE, FLOAT16, FUSED)
     first = provider.candidates((task,), LIMIT)[0].engine
     space = provider.space((task,), first)
     assert space.name(space.setting) == first
@@ -150,7 +154,7 @@ def test_another_setting_of_an_engines_knobs_is_recalled_and_planned(h100):
 
 def test_knobs_that_split_a_sum_stay_as_cudnn_suggested_them(h100):
     provider = CudnnProvider(h100, Settings(tune="search", allow_tf32=True))
-    problem, split = (ConvTask(SHAPE, FLOAT32, CONV),), 0
+    problem, split = (Task(CONV, SHAPE, FLOAT32),), 0
     for candidate in provider.candidates(problem, 1 << 40):
         if space := provider.space(problem, candidate.engine):
             assert not {"k12", "k15", "k17", "k38"} & set(space.values)
@@ -164,14 +168,14 @@ def test_knobs_that_split_a_sum_stay_as_cudnn_suggested_them(h100):
 
 def test_a_huge_range_is_thinned(h100, monkeypatch):
     monkeypatch.setattr(engines, "knob_ranges", lambda *_: {2: range(3, 2**63), 3: range(1)})
-    problem = (ConvTask(SHAPE, FLOAT16, CONV),)
+    problem = (Task(CONV, SHAPE, FLOAT16),)
     space = CudnnProvider(h100, Settings()).space(problem, "eng11_k2=5")
     assert space.values == {"k2": [3, 4, 5, *(2**n for n in range(3, 63)), 2**63 - 1]}
 
 
 @pytest.mark.parametrize("name", ["direct", "", "eng9999", "eng11_k2"])
 def test_a_name_that_is_no_engines_has_no_candidate_and_no_knobs(h100, name):
-    provider, problem = CudnnProvider(h100, Settings()), (ConvTask(SHAPE, FLOAT16, CONV, FUSED),)
+    provider, problem = CudnnProvider(h100, Settings()), (Task(CONV, SHAPE, FLOAT16, FUSED),)
     with ExitStack() as owner:
         assert provider.lookup(owner, problem, name, LIMIT) is None
     assert provider.space(problem, name) is None
@@ -196,8 +200,8 @@ def test_every_descriptor_is_released(monkeypatch):
         monkeypatch.setattr(functions, name, lambda *a, n=name, f=real: calls.update([n]) or f(*a))
     with ExitStack() as owner:
         h100 = engines.Profile(owner, H100)
-        assert_plans(h100, ConvTask(SHAPE, FLOAT16, CONV, FUSED))
-        task = ConvTask(SHAPE, FLOAT16, CONV)
+        assert_plans(h100, Task(CONV, SHAPE, FLOAT16, FUSED))
+        task = Task(CONV, SHAPE, FLOAT16)
         assert CudnnProvider(h100, Settings()).lookup(owner, (task,), "eng9999", LIMIT) is None
     created, destroyed = calls.values()
     assert created == destroyed > 0
@@ -211,7 +215,7 @@ def test_doctor_says_which_cudnn_was_loaded():
 
 @pytest.mark.parametrize("providers", [["cudnn"], ["cudnn", "kernels"]])
 def test_the_generic_engine_backs_up_int8_only_where_nothing_else_can(h100, providers):
-    task = ConvTask(Shape(1, 1, 1, 2051), INT8, Conv(2051, 2))
+    task = Task(Conv(2051, 2), Shape(1, 1, 1, 2051), INT8)
     provider = CudnnProvider(h100, Settings.parse({"providers": providers}))
     numbers = {engines.Engine.named(c.engine).number for c in provider.candidates((task,), LIMIT)}
     assert numbers - {0}

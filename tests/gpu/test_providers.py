@@ -8,11 +8,14 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.backends import devices
 from dnnwrap.base.settings import Settings
-from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import Shape
 from dnnwrap.ir.window import Window
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.protocols import Rejected
-from dnnwrap.lowering.tasks import ConvTask, Epilogue, UnpackTask
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.movement import Unpack
 from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs
 from tests import reference
 from tests.reference import DTYPES, assert_close, normal, weight_and_bias
@@ -28,11 +31,11 @@ def backend():
 
 
 def read(backend, trial, task, role):
-    spec = task.operands()[role]
+    spec = task.operands[role]
     values = np.empty(spec.shape, spec.dtype)
-    address = trial.addresses[trial.places[0][role].slot]
-    if role == "y" and isinstance(task, UnpackTask):
-        address = segment_table.read(address)[1][0].piece.target
+    address = trial.addresses[trial.tensors[0][role].slot]
+    if task.is_segmented(role):
+        address = segment_table.read(address)[1][0].segment.target
     backend.read(address, values, backend.stream)
     return values.transpose(0, 3, 1, 2)
 
@@ -40,9 +43,9 @@ def read(backend, trial, task, role):
 def tensors_after(backend, task, candidate):
     with ExitStack() as owner:
         trial = BenchmarkInputs(backend, owner, (task,), candidate.workspace)
-        launch = candidate.build(owner).bind(trial.places, trial.workspace_slot)
+        launch = candidate.build(owner).bind(trial.tensors, trial.workspace_slot)
         launch(trial.addresses, backend.stream)
-        return [read(backend, trial, task, role) for role in task.operands()]
+        return [read(backend, trial, task, role) for role in task.operands]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -58,7 +61,7 @@ def tensors_after(backend, task, candidate):
     ],
 )
 def test_every_offer_of_our_kernels_is_right(backend, dtype, shape, conv):
-    task = ConvTask(shape, np.dtype(DTYPES[dtype]), conv, Epilogue(True, True, "silu"))
+    task = Task(conv, shape, np.dtype(DTYPES[dtype]), Epilogue(True, True, "silu"))
     windows = conv.windows()
     candidates = backend.providers[0].candidates((task,), 64 << 20)
     assert candidates
@@ -74,7 +77,7 @@ def test_every_offer_of_our_kernels_is_right(backend, dtype, shape, conv):
 
 def test_the_probe_passes_just_the_engines_that_keep_nan(backend):
     conv = Conv(1, 256, Window(3, 2), Window(3, 2))
-    task = ConvTask(Shape(4, 101, 80, 1), np.dtype("float16"), conv, Epilogue(True, False, "relu"))
+    task = Task(conv, Shape(4, 101, 80, 1), np.dtype("float16"), Epilogue(True, False, "relu"))
     verdicts = []
     for candidate in backend.providers[1].candidates((task,), 64 << 20):
         with ExitStack() as owner:
@@ -84,13 +87,13 @@ def test_the_probe_passes_just_the_engines_that_keep_nan(backend):
             except Rejected:
                 continue
             addresses = list(trial.addresses)
-            addresses[trial.places[0]["x"].slot] = backend.place(
+            addresses[trial.tensors[0]["x"].slot] = backend.place(
                 owner, np.full(task.shape, np.nan, np.float16)
             )
-            operation.bind(trial.places, trial.workspace_slot)(addresses, backend.stream)
+            operation.bind(trial.tensors, trial.workspace_slot)(addresses, backend.stream)
             keeps_nan = bool(np.isnan(read(backend, trial, task, "y")).all())
             try:
-                operation.verify(trial.places, trial.workspace_slot, trial.addresses)
+                operation.verify(trial.tensors, trial.workspace_slot, trial.addresses)
                 verdicts.append((keeps_nan, True))
             except Rejected:
                 verdicts.append((keeps_nan, False))
@@ -139,7 +142,9 @@ def test_doctor_finds_the_gpu_and_cudnn():
 
 
 def test_every_offer_for_unpacking_is_right(backend):
-    task = UnpackTask(Shape(1, 1501, 1, 288), np.dtype("float16"), Epilogue(bias=True))
+    task = Task(
+        Unpack(), Shape(1, 1501, 1, 288), np.dtype("float16"), Epilogue(bias=True), alignment=1
+    )
     candidates = backend.providers[0].candidates((task,), 0)
     assert len(candidates) > 1
     for candidate in candidates:

@@ -10,7 +10,7 @@ import pytest
 import dnnwrap as dw
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.kernels import provider
-from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.ops.conv import Conv
 from tests import emulator
 
 FOR_SM_90 = {"hopper_gemm", "separable", "stem_gemm", "stem_separable"}
@@ -82,7 +82,7 @@ class Forced:
             found = [each for each in offers(problem) if each.workspace <= limit]
             self.engines.update(each.engine for each in found)
             # A pack that convolves could tie with the family's route.
-            is_rival = len(problem) > 1 and isinstance(problem[1], ConvTask)
+            is_rival = len(problem) > 1 and isinstance(problem[1].op, Conv)
             if not found and not is_rival:
                 found = [offer for each in FIXED for offer in each.offers(problem, self._gpu)]
             return [kernels._candidate(each) for each in found if each.workspace <= limit]

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
 from dnnwrap.backends.cuda import driver, graphs
+from dnnwrap.base.arrays import at_address
 from tests import emulator
 from tests.graphs import with_statistics
 from tests.reference import normal
@@ -26,6 +27,10 @@ def capture(builds, monkeypatch):
         patch.setattr(graphs, "capture_of", lambda stream: 1)
         patch.setattr(graphs, "watch", lambda stream: lambda: state.has_died)
         yield state
+
+
+def weights_of(plan):
+    return [each.weight() for each in plan._locations if each.weight]
 
 
 def on_gpu(*shape):
@@ -49,7 +54,7 @@ def test_a_capture_has_its_own_arena_and_holds_the_device_until_it_dies(capture)
 
     expected, executor, closed = calls(streams[0]), runtime.executor(), []
     arena = executor.plans.arena
-    scratch = dw.arrays.at_address(arena.address, (arena.size,), (1,), np.dtype("u1"))
+    scratch = at_address(arena.address, (arena.size,), (1,), np.dtype("u1"))
     scratch[:], capture.is_open = 0xFF, True
     for found, same in zip(calls(streams[1]), expected, strict=True):
         assert_array_equal(found, same)
@@ -60,10 +65,9 @@ def test_a_capture_has_its_own_arena_and_holds_the_device_until_it_dies(capture)
     assert_array_equal(*(stream.push(x[0, 32:]) for stream in streams))
 
     executor.backend._retained.callback(closed.append, "device")
-    *_, plan = (plan for _, plan in executor.plans._all() if plan._weights)
+    *_, plan = (plan for _, plan in executor.plans._all() if weights_of(plan))
     plan.held.stack.callback(closed.append, "plan")
-    stored, _ = next(iter(plan._weights.values()))
-    executor.plans._hold(stored()).callback(closed.append, "weight")
+    executor.plans.weights.until_dead(weights_of(plan)[0]).callback(closed.append, "weight")
     runtime.close()
     assert not closed
     capture.has_died = True

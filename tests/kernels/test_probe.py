@@ -9,10 +9,13 @@ import dnnwrap as dw
 from dnnwrap.backends import devices
 from dnnwrap.base.dtypes import BFLOAT16, FLOAT16
 from dnnwrap.base.settings import Settings
-from dnnwrap.ir.ops import Conv, Shape
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import Shape
 from dnnwrap.ir.window import Window
 from dnnwrap.lowering.protocols import Rejected
-from dnnwrap.lowering.tasks import ConvTask, Epilogue, MoveTask
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.movement import Copy
 from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs
 
 SHAPE, CONV = Shape(2, 5, 6, 12), Conv(12, 8, Window(3, 1, 1, 0, 1), Window(2, 2, 2, 0, 2))
@@ -27,9 +30,9 @@ class Bench:
 
     def probe(self, task, bind):
         trial = BenchmarkInputs(self.backend, self.owner, (task,), 0)
-        launch = bind(trial.places, trial.workspace_slot)
+        launch = bind(trial.tensors, trial.workspace_slot)
         for _ in range(2):  # it must leave the trial fit for the next candidate
-            self.backend._probe.check(task, launch, trial.places[0], trial.addresses, False)
+            self.backend._probe.check(task, launch, trial.tensors[0], trial.addresses, False)
 
 
 @pytest.fixture
@@ -54,10 +57,10 @@ def bench(gpu):
 )
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 def test_the_probe_refuses_a_sum_that_is_rounded_early(bench, dtype, shape, conv, early, late):
-    task = ConvTask(shape, dtype, conv, replace(late, bias=early.bias or late.bias))
+    task = Task(conv, shape, dtype, replace(late, bias=early.bias or late.bias))
     bench.probe(task, bench.built(task, "direct").bind)
     first = bench.built(replace(task, epilogue=early), "direct")
-    finishing = MoveTask(task.operands()["y"].shape, dtype, dtype, epilogue=late)
+    finishing = Task(Copy(dtype), task.y.shape, dtype, late)
     second = bench.built(finishing, "move_vectors")
 
     def apart(tensors, slot):

@@ -1,22 +1,23 @@
 """Convolution in tiles of output rows, accumulated in float32, or exactly for integers."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors, Tile
-from dnnwrap.backends.cpu.windows import windows_of
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
-from dnnwrap.ir.ops import Conv
-from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.windows import padded
 
 _TILE_BYTES = 1 << 20  # stays in the cache between the product and the epilogue
 _GEMM_PIXELS = 1024  # with fewer, BLAS spends its time repacking the weights
 
 
-def gemm_tile(task: ConvTask, workspace_limit: int) -> int | None:
+def gemm_tile(task: Task[Conv], workspace_limit: int) -> int | None:
     """How many output rows `gemm` should take at once, or None where `direct` is the one to use."""
-    conv, y = task.conv, task.conv.output_shape(task.shape)
+    conv, y = task.op, task.y.shape
     row_bytes = gemm_workspace(task, 1)
     if row_bytes > workspace_limit or 1 < conv.groups == conv.in_channels:
         return None
@@ -24,15 +25,15 @@ def gemm_tile(task: ConvTask, workspace_limit: int) -> int | None:
     return min(wanted, y.batch * y.rows, workspace_limit // row_bytes)
 
 
-def gemm_workspace(task: ConvTask, rows: int) -> int:
-    conv, y = task.conv, task.conv.output_shape(task.shape)
+def gemm_workspace(task: Task[Conv], rows: int) -> int:
+    conv, y = task.op, task.y.shape
     values = rows * y.columns * (conv.fan_in * conv.groups + conv.out_channels)
     return values * _sum_type(task).itemsize
 
 
-def gemm(task: ConvTask, rows_a_tile: int, tensors: Tensors) -> None:
+def gemm(task: Task[Conv], rows_a_tile: int, tensors: Tensors) -> None:
     """Copy each tile's windows into the workspace, and multiply them by the weights."""
-    conv, y, sums = task.conv, tensors["y"], _sum_type(task)
+    conv, y, sums = task.op, tensors["y"], _sum_type(task)
     workspace = tensors["workspace"].view(sums)
     weight = tensors["weight"].astype(sums, copy=False)
     weight = weight.reshape(conv.groups, -1, conv.fan_in).transpose(0, 2, 1)
@@ -51,9 +52,9 @@ def gemm(task: ConvTask, rows_a_tile: int, tensors: Tensors) -> None:
             target[...] = values
 
 
-def direct(task: ConvTask, tensors: Tensors) -> None:
+def direct(task: Task[Conv], tensors: Tensors) -> None:
     """One tap at a time, with no workspace."""
-    conv, y, sums = task.conv, tensors["y"], _sum_type(task)
+    conv, y, sums = task.op, tensors["y"], _sum_type(task)
     weight = tensors["weight"].astype(sums, copy=False)
     weight = weight.reshape(conv.groups, -1, *weight.shape[1:])
     rows_a_tile = max(1, _TILE_BYTES // (y[0, 0].size * sums.itemsize))
@@ -69,13 +70,21 @@ def direct(task: ConvTask, tensors: Tensors) -> None:
         y[tile] = values
 
 
-def _sum_type(task: ConvTask) -> DType:
+def _sum_type(task: Task[Conv]) -> DType:
     # BLAS has no integers, and float64 holds every sum of int8 products exactly.
     return dtypes.FLOAT64 if task.dtype == dtypes.INT8 else dtypes.FLOAT32
 
 
 def _windows(conv: Conv, x: Array, tile: Tile) -> Array:
     """A view of (group, item, row, column, kernel row, kernel column, channel in the group)."""
-    windows = windows_of(conv, x, tile)
+    (items, outputs), (rows, columns) = tile, conv.windows()
+    start = outputs.start * rows.stride - rows.before
+    stop = (outputs.stop - 1) * rows.stride - rows.before + rows.extent
+    slab, before = x[items, max(start, 0) : max(stop, 0)], min(max(-start, 0), stop - start)
+    slab = padded(slab, (before, stop - start - before - slab.shape[1]), columns, 0)
+    windows = sliding_window_view(slab, (rows.extent, columns.extent), axis=(1, 2))
+    windows = windows[
+        :, :: rows.stride, :: columns.stride, :, :: rows.dilation, :: columns.dilation
+    ]
     by_group = windows.reshape(*windows.shape[:3], conv.groups, -1, *windows.shape[4:])
     return by_group.transpose(3, 0, 1, 2, 5, 6, 4)

@@ -1,17 +1,16 @@
 """Bias, residual and activation on a float32 or int32 tile, in place."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from dnnwrap.backends.cpu.compiler import Loop
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.ir.function import Function
-from dnnwrap.lowering.tasks import Epilogue
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ops.activations import ACTIVATIONS
 
 Array = NDArray[Any]
 Tile = tuple[slice, slice]  # of the batch and of the rows
@@ -53,25 +52,4 @@ def apply(epilogue: Epilogue, values: Array, tensors: Tensors, tile: Tile) -> No
         tensors.custom([row, row], epilogue.activation.words)
         values[...] = row.reshape(values.shape)
     elif epilogue.activation:
-        _ACTIVATIONS[epilogue.activation](values)
-
-
-def _gelu(x: Array) -> None:
-    from scipy.special import ndtr
-
-    x *= ndtr(x)
-
-
-def _gelu_tanh(x: Array) -> None:
-    # 0.5 * (1 + tanh(u)) is sigmoid(2u), which does not cancel for negative u.
-    x /= 1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
-
-
-_ACTIVATIONS: dict[str, Callable[[Array], object]] = {
-    "relu": lambda x: np.maximum(x, 0, out=x),
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "silu": lambda x: np.divide(x, 1 + np.exp(-x), out=x),
-    "tanh": lambda x: np.tanh(x, out=x),
-    "sigmoid": lambda x: np.divide(1, 1 + np.exp(-x), out=x),
-}
+        values[...] = ACTIVATIONS[epilogue.activation](values)

@@ -6,12 +6,13 @@ import numpy as np
 
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors, Tile
-from dnnwrap.ir.ops import GroupNorm, PartialStats
+from dnnwrap.backends.cpu.ops import items_of
 from dnnwrap.lowering import segment_table
-from dnnwrap.lowering.tasks import GroupNormTask, TallyTask
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.norms import GroupNorm, PartialStats
 
 
-def group_norm(task: GroupNormTask, tensors: Tensors) -> None:
+def group_norm(task: Task[GroupNorm], tensors: Tensors) -> None:
     x, y = tensors["x"], tensors["y"]
     for item, rows in _items(task, tensors):
         totals = _totals(task.op, x, item, rows)
@@ -22,26 +23,19 @@ def group_norm(task: GroupNormTask, tensors: Tensors) -> None:
             y[tile] = values
 
 
-def tally(task: TallyTask, tensors: Tensors) -> None:
+def partial_stats(task: Task[PartialStats], tensors: Tensors) -> None:
     x, totals = tensors["x"], tensors["totals"][0, 0]
-    _, [(piece, *_)] = segment_table.read(tensors["table"].ctypes.data)
-    window = _totals(task.op, x, 0, range(piece.skip, piece.skip + piece.valid))
-    totals[...] = totals + window if piece.position else window
-    pixels = (piece.position + piece.valid) * x.shape[2]
+    _, [(segment, *_)] = segment_table.read(tensors["table"].ctypes.data)
+    window = _totals(task.op, x, 0, range(segment.skip, segment.skip + segment.valid))
+    totals[...] = totals + window if segment.position else window
+    pixels = (segment.position + segment.valid) * x.shape[2]
     tensors["y"][0, 0] = _statistics(task.op, totals, pixels, tensors)
 
 
-def _items(task: GroupNormTask, tensors: Tensors) -> list[tuple[int, range]]:
+def _items(task: Task[GroupNorm], tensors: Tensors) -> Iterator[tuple[int, range]]:
     """Each item's place in the batch, and its rows there."""
-    if task.rule is None:
-        return [(item, range(task.shape.rows)) for item in range(task.shape.batch)]
-    return [
-        (0, range(start * task.unit, start * task.unit + task.rule(piece.length)))
-        for piece, start, _ in segment_table.items(
-            *segment_table.read(tensors["table"].ctypes.data)
-        )
-        if piece.length
-    ]
+    for batch, start, length in items_of(task, tensors):
+        yield from ((item, range(start, start + length)) for item in range(batch.stop))
 
 
 def _tiles(x: Array, item: int, rows: range) -> Iterator[Tile]:

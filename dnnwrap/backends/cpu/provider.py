@@ -5,41 +5,33 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from dnnwrap.backends.cpu import conv, group_norm, maps, moves, ops
+from dnnwrap.backends.cpu import conv, elementwise, group_norm, movement, ops
 from dnnwrap.backends.cpu.compiler import Compiler, Loop
 from dnnwrap.backends.cpu.epilogue import Tensors
 from dnnwrap.base import arrays, dtypes
 from dnnwrap.ir.function import Function
 from dnnwrap.lowering.protocols import Candidate, Executable, Launch, Space, TensorArgs
-from dnnwrap.lowering.tasks import (
-    ConvTask,
-    Epilogue,
-    GapTask,
-    GroupNormTask,
-    MapTask,
-    MoveTask,
-    OpTask,
-    PackTask,
-    Problem,
-    StatisticsTask,
-    TallyTask,
-    Task,
-    UnpackTask,
-)
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.elementwise import StridedLoop
+from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
+from dnnwrap.ops.norms import GroupNorm, PartialStats
+from dnnwrap.ops.reductions import Statistics
 from dnnwrap.tuning.store import Store
 
-_FUNCTIONS: dict[type, Callable[..., None]] = {
-    MoveTask: moves.move,
-    PackTask: moves.pack,
-    UnpackTask: moves.unpack,
-    GapTask: moves.fill_gaps,
-    OpTask: ops.in_tiles,
-    GroupNormTask: group_norm.group_norm,
-    TallyTask: group_norm.tally,
-    StatisticsTask: ops.statistics,
+# By the name of its engine. Any other op runs by its reference.
+_FUNCTIONS: dict[type, tuple[str, Callable[..., None]]] = {
+    Copy: ("move", movement.copy),
+    Pack: ("pack", movement.pack),
+    Unpack: ("unpack", movement.unpack),
+    FillHalo: ("fill_halo", movement.fill_halo),
+    GroupNorm: ("group_norm", group_norm.group_norm),
+    PartialStats: ("partial_stats", group_norm.partial_stats),
+    Statistics: ("statistics", ops.statistics),
 }
 _TILED_GEMM = re.compile(r"gemm\(rows=([1-9][0-9]{0,9})\)")  # plain "gemm" picks its own tile
 
@@ -51,19 +43,16 @@ class NumPyProvider:
         self._compiler = Compiler(store)
 
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
-        match problem:
-            case (task,) if type(task) in _FUNCTIONS:
-                function = _FUNCTIONS[type(task)]
-                return [self._candidate(function.__name__, task, partial(function, task))]
-            case (MapTask() as task,):
-                operation = partial(maps.operation, task, self._compiler)
-                return [Candidate(self.name, "elementwise", 0, lambda owner: operation())]
-            case (ConvTask() as task,):
-                tile = conv.gemm_tile(task, workspace_limit)
-                if tile is None:
-                    return [self._candidate("direct", task, partial(conv.direct, task))]
-                return [self._gemm("gemm", task, tile)]
-        return []
+        if loop := only(problem, StridedLoop):
+            build = partial(elementwise.executable, loop.op, self._compiler)
+            return [Candidate(self.name, "elementwise", 0, lambda owner: build())]
+        if task := only(problem, Conv):
+            tile = conv.gemm_tile(task, workspace_limit)
+            return [self._direct(task) if tile is None else self._gemm("gemm", task, tile)]
+        if len(problem) > 1:
+            return []
+        engine, function = _FUNCTIONS.get(type(problem[0].op), ("in_tiles", ops.in_tiles))
+        return [self._candidate(engine, problem[0], partial(function, problem[0]))]
 
     def precompile(self, problems: Iterable[Problem], workspace_limit: int) -> None:
         """At most a user's function compiles."""
@@ -71,20 +60,19 @@ class NumPyProvider:
     def lookup(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
     ) -> Candidate | None:
-        match problem:
-            case (ConvTask() as task,) if engine == "direct":
-                return self._candidate(engine, task, partial(conv.direct, task))
-            case (ConvTask() as task,) if engine != "gemm":
-                if not (named := _TILED_GEMM.fullmatch(engine)):
-                    return None
-                candidate = self._gemm(engine, task, min(int(named[1]), _output_rows(task)))
-                return candidate if candidate.workspace <= workspace_limit else None
+        if (task := only(problem, Conv)) and engine == "direct":
+            return self._direct(task)
+        if task and engine != "gemm":
+            if not (named := _TILED_GEMM.fullmatch(engine)):
+                return None
+            candidate = self._gemm(engine, task, min(int(named[1]), _output_rows(task)))
+            return candidate if candidate.workspace <= workspace_limit else None
         # There is only ever one, and it is right for any size.
         return next(iter(self.candidates(problem, workspace_limit)), None)
 
     def space(self, problem: Problem, engine: str) -> Space | None:
-        task, named = problem[0], _TILED_GEMM.fullmatch(engine)
-        if len(problem) > 1 or not isinstance(task, ConvTask) or not (named or engine == "gemm"):
+        task, named = only(problem, Conv), _TILED_GEMM.fullmatch(engine)
+        if not task or not (named or engine == "gemm"):
             return None
         most = _output_rows(task)
         rows = int(named[1]) if named else conv.gemm_tile(task, sys.maxsize) or 1
@@ -92,15 +80,18 @@ class NumPyProvider:
         values = sorted({min(step, most) for step in steps} | {rows, most})
         return Space({"rows": values}, {"rows": rows}, "gemm(rows={rows})".format_map)
 
-    def _gemm(self, engine: str, task: ConvTask, tile: int) -> Candidate:
+    def _direct(self, task: Task[Conv]) -> Candidate:
+        return self._candidate("direct", task, partial(conv.direct, task))
+
+    def _gemm(self, engine: str, task: Task[Conv], tile: int) -> Candidate:
         gemm = partial(conv.gemm, task, tile)
         return self._candidate(engine, task, gemm, conv.gemm_workspace(task, tile))
 
     def _candidate(
-        self, engine: str, task: Task, function: Callable[[Tensors], None], workspace: int = 0
+        self, engine: str, task: Task[Any], function: Callable[[Tensors], None], workspace: int = 0
     ) -> Candidate:
         def build(owner: ExitStack) -> Executable:
-            activation, custom = getattr(task, "epilogue", Epilogue()).activation, None
+            activation, custom = task.epilogue.activation, None
             if isinstance(activation, Function):
                 custom = self._compiler.loop(activation, dtypes.FLOAT32)
             return Executable(partial(_bind, task, function, workspace, custom))
@@ -108,20 +99,20 @@ class NumPyProvider:
         return Candidate(self.name, engine, workspace, build)
 
 
-def _output_rows(task: ConvTask) -> int:
-    y = task.conv.output_shape(task.shape)
+def _output_rows(task: Task[Conv]) -> int:
+    y = task.y.shape
     return y.batch * y.rows
 
 
 def _bind(
-    task: Task,
+    task: Task[Any],
     function: Callable[[Tensors], None],
     workspace: int,
     custom: Loop | None,
     places: TensorArgs,
     workspace_slot: int,
 ) -> Launch:
-    specs = task.operands()
+    specs = task.operands
 
     def launch(addresses: Sequence[int], stream: int) -> None:
         tensors = Tensors(

@@ -1,4 +1,4 @@
-"""A GPU as a profile, and a profile of one as the target of a forecast."""
+"""A GPU as a profile, and a profile of one as the target of an audit."""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from dnnwrap.tuning.records import TuningRecord
 from dnnwrap.tuning.store import Store
 
 
-def describe(device: int, lessons: Mapping[str, TuningRecord]) -> Profile:
+def describe(device: int, records: Mapping[str, TuningRecord]) -> Profile:
     """With those of the lessons that hold for it. This makes no context on the device."""
     from dnnwrap.backends.cuda.cudnn import engines, library
 
@@ -29,13 +29,13 @@ def describe(device: int, lessons: Mapping[str, TuningRecord]) -> Profile:
     described |= json.loads(engines.describe_device(device))
     versions = Versions(library.load().version, nvrtc_version())
     identities = [each.identity(facts.name) for each in (versions, versions._replace(cudnn=None))]
-    own = {digest: each for digest, each in lessons.items() if each.identity in identities}
+    own = {digest: each for digest, each in records.items() if each.identity in identities}
     gpu = Gpu(*facts[1:], json.dumps(described, sort_keys=True), driver.has_virtual_memory(device))
     return Profile(facts.name, gpu, identities[0][1:-1], own)
 
 
 def target_of(
-    owner: ExitStack, profile: Profile, lessons: Mapping[str, TuningRecord], settings: Settings
+    owner: ExitStack, profile: Profile, records: Mapping[str, TuningRecord], settings: Settings
 ) -> tuple[Target, list[str]]:
     """With notes on what it assumes, and on what keeps it from knowing more."""
     name, gpu, notes = profile.name, profile.gpu, []
@@ -54,7 +54,7 @@ def target_of(
         versions = Versions.within(profile.versions)
         versions = versions if uses_cudnn else versions._replace(cudnn=None)
     else:
-        versions = _learned_with(name, lessons, uses_cudnn) or Versions(installed, "")
+        versions = _learned_with(name, records, uses_cudnn) or Versions(installed, "")
     if helper and versions.cudnn != installed:
         helper, source = None, "profile" if profile.versions else "tuning store"
         notes.append(
@@ -68,14 +68,14 @@ def target_of(
     cudnn = DevicelessCudnn(owner, helper)
     catalogs += [cudnn] * uses_cudnn
     identity, named = versions.identity(name), (f"cuDNN {versions.cudnn}",) * bool(versions.cudnn)
-    return Target(identity, named, catalogs, TRIAL_LIMIT, True, lessons, cudnn.precompile), notes
+    return Target(identity, named, catalogs, TRIAL_LIMIT, True, records, cudnn.precompile), notes
 
 
 def _learned_with(
-    gpu: str, lessons: Mapping[str, TuningRecord], uses_cudnn: bool
+    gpu: str, records: Mapping[str, TuningRecord], uses_cudnn: bool
 ) -> Versions | None:
     """The versions that last ran these kernels on this GPU."""
-    for identity in dict.fromkeys(lesson.identity for lesson in lessons.values()):
+    for identity in dict.fromkeys(record.identity for record in records.values()):
         versions = Versions.within(identity)
         if bool(versions.cudnn) == uses_cudnn and versions.identity(gpu) == identity:
             return versions

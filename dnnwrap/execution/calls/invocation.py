@@ -1,34 +1,38 @@
 """What an executor runs: one way of calling a program."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from dnnwrap.base.arrays import ArrayView, Dims
-from dnnwrap.execution.plan import Plan
+from dnnwrap.base.arrays import ArrayView
 from dnnwrap.execution.plan_source import P
-from dnnwrap.lowering.program import Call, Program
+from dnnwrap.lowering.program import Call, Program, Result
 
 # A plan, the call whose strides it takes unless it is packed, and the caller's addresses.
-DispatchOf = tuple[P, Call | None, list[int]]
-Dispatch = DispatchOf[Plan]
+Dispatch = tuple[P, Call | None, list[int]]
+Outs = Sequence[ArrayView | None]  # for each result, or else empty
 
 
 class Checked(Protocol):
     @property
-    def results(self) -> Sequence[tuple[Dims, Dims]]:
-        """The shape and the strides of each array to be filled."""
+    def results(self) -> Sequence[Result]: ...
 
 
-class Invocation(Protocol):
-    program: Program
+class Invocation(ABC):
+    def __init__(self, program: Program) -> None:
+        self.program, self.name = program, program.name
 
-    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> Checked:
-        """Refuse bad input. It changes nothing, and is called again if the inputs are copied."""
+    def input_name(self, index: int) -> str:
+        """In an error."""
+        return f"the {self.program.io[index].name}"
 
-    def dispatches(
-        self, plans: Any, checked: Any, inputs: list[ArrayView], targets: list[int]
-    ) -> Iterator[DispatchOf[Any]]:
-        """The plans to run in order, from a PlanCache or a Capture.
+    @abstractmethod
+    def check(self, inputs: list[ArrayView], outs: Outs) -> Checked:
+        """Refuse bad input. It changes nothing, and is called again if the arrays are copied."""
 
-        A turn's addresses hold until the next one is asked for.
+    @abstractmethod
+    def dispatches(self, plans: Any, checked: Any, addresses: list[int]) -> Iterable[Dispatch[Any]]:
+        """The plans to run in order, from a PlanSource, for the inputs' and the results' addresses.
+
+        A dispatch's addresses hold until the next one is asked for.
         """

@@ -1,4 +1,4 @@
-"""Calls of a model with a time axis, whose items run packed, in as many rounds as they need."""
+"""Calls of a model with a time axis, whose items run packed, in as many micro-batches as needed."""
 
 import sys
 from array import array
@@ -7,16 +7,18 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from dnnwrap.base.arrays import ArrayMeta, ArrayView, Dims
+from dnnwrap.base.arrays import ArrayMeta, ArrayView
 from dnnwrap.base.caches import Memo
 from dnnwrap.base.errors import InputError
-from dnnwrap.execution.calls.invocation import DispatchOf
+from dnnwrap.execution.calls.invocation import Dispatch, Invocation, Outs
 from dnnwrap.execution.plan_source import P, PlanSource
+from dnnwrap.ir.types import MemoryFormat
 from dnnwrap.lowering import segment_table
-from dnnwrap.lowering.program import IOSpec, Program, Signature
+from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.lowering.program import Program, Result, Signature
 from dnnwrap.lowering.segment_table import Segment, Strides
-from dnnwrap.lowering.tasks import MemoryFormat
-from dnnwrap.passes.reductions import in_passes
+from dnnwrap.passes import extents
+from dnnwrap.passes.reductions import global_reduction, in_passes
 
 _TYPES = {dtype: (index, dtype.itemsize) for index, dtype in enumerate(segment_table.SOURCE_TYPES)}
 
@@ -58,161 +60,161 @@ class RaggedProgram:
 
     def __init__(self, program: Program) -> None:
         assert program.packer is not None
-        self.program, self.packer, self.reach = program, program.packer, program.graph.reach()
+        self.program, self.packer = program, program.packer
+        self.field = extents.receptive_field(program.source)
+        self.reduction = global_reduction(program.source)
         self.longest = program.longest
         # A norm over time has scratch for only so many. Otherwise one segment can repeat freely.
-        self.most_items = (
-            segment_table.MOST_SEGMENTS if program.graph.why_not_in_parts() else sys.maxsize
-        )
-        source = program.ports[0]
+        self.most_items = segment_table.MOST_SEGMENTS if self.reduction else sys.maxsize
+        source, output = program.io
         self.read_batch = Reader(program.name, source)
         self.read_item = Reader(program.name, source.without_batch("item"))
-        self.frame = program.packed_signature(1).inputs[0].shape
+        self.frame = program.packed_signature(1).tensors[0].shape
         self.row_size = self.frame.columns * self.frame.channels
-        *_, self._columns, self._channels = program.graph.shapes(self.frame)[program.graph.y]
-        self._is_flat = len(program.output.axes) == 3
+        self.state_shape = self.frame._replace(rows=self.field.longest_span(1))  # of a stream
+        *_, self._columns, self._channels = program.source.outputs[0].type.at(self.frame)
+        self._is_flat = len(output.axes) == 3
         size = program.dtype.itemsize
         self._row = (self._columns * self._channels * size, self._channels * size, size, True)
         self.item_strides = Strides(0, 0, *self._row)
         self._signatures: dict[int, Signature] = {}
 
     def check_length(self, length: int) -> None:
-        if not self.reach.shortest <= length <= self.longest:
-            unit = "samples" if self.program.ports[0].axes == "NH" else "frames"
-            self.program.graph.check_size(self.frame._replace(rows=length), (unit, "frequencies"))
+        if not self.field.shortest <= length <= self.longest:
+            unit = "samples" if self.program.io[0].axes == "NH" else "frames"
+            self.program.check_size(self.frame._replace(rows=length), (unit, "frequencies"))
 
-    def item_result(self, rows: int) -> tuple[Dims, Dims]:
-        columns, channels = self._columns, self._channels
+    def item_result(self, rows: int) -> Result:
+        columns, channels, dtype = self._columns, self._channels, self.program.dtype
         if self._is_flat:
-            return (rows, channels), (channels, 1)
-        return (channels, rows, columns), (1, columns * channels, channels)
+            return (rows, channels), (channels, 1), dtype
+        return (channels, rows, columns), (1, columns * channels, channels), dtype
 
     def batch_result(
-        self, x: ArrayView, source: Source, rows: int, out: ArrayView | None
-    ) -> tuple[tuple[Dims, Dims], Strides]:
-        dims, strides = self.item_result(rows)
+        self, x: ArrayView, source: Source, rows: int, outs: Outs
+    ) -> tuple[Result, Strides]:
+        dims, strides, dtype = self.item_result(rows)
         dims, step = (x.meta[0][0], *dims), max(rows, 1) * self._columns * self._channels
-        program, size = self.program, self.program.dtype.itemsize
+        program, size, out = self.program, dtype.itemsize, outs[0] if outs else None
         if out is None:
-            return (dims, (step, *strides)), Strides(source.item_stride, step * size, *self._row)
+            result = (dims, (step, *strides), dtype)
+            return result, Strides(source.item_stride, step * size, *self._row)
         program.check_out(out.meta, dims)
         if out.overlaps(x):
             raise InputError(f"{program.name}: out overlaps the input. Pass another array.")
-        given = program.output.strides_from(out.meta[1])
+        given = program.io[1].strides_from(out.meta[1])
         is_dense = (
-            MemoryFormat.of(program.output.shape_from(dims), given, out.meta[3])
+            MemoryFormat.of(program.io[1].shape_from(dims), given, out.meta[3])
             is MemoryFormat.DENSE
         )
         in_bytes = (source.item_stride, *(stride * size for stride in given), is_dense)
-        return (dims, out.meta[1]), Strides._make(in_bytes)
+        return (dims, out.meta[1], dtype), Strides._make(in_bytes)
 
     def signature(self, units: int) -> Signature:
         bucket = self.packer.bucket(units)
         found = self._signatures.get(bucket)
         return found or self._signatures.setdefault(bucket, self.program.packed_signature(bucket))
 
-    def turn(
+    def dispatch(
         self, plans: PlanSource[P], table: "array[int]", signature: Signature | None = None
-    ) -> DispatchOf[P]:
+    ) -> Dispatch[P]:
         plan = plans.get(self.program, signature or self.signature(table[segment_table.UNITS]))
-        assert plan is not None  # no round is larger than the capacity
+        assert plan is not None  # no micro-batch is larger than the capacity
         address = table.buffer_info()[0]
         return plan, None, [address, address]
 
     def dispatches(
-        self, plans: PlanSource[P], pieces: Sequence[Segment], strides: Strides
-    ) -> Iterator[DispatchOf[P]]:
+        self, plans: PlanSource[P], segments: Sequence[Segment], strides: Strides
+    ) -> Iterator[Dispatch[P]]:
         capacity = plans.capacity(self.program)
         longest = self.packer.longest_item(capacity) if capacity else -1
-        most = max([piece.length for piece in pieces], default=0)
-        fitting: Iterable[Segment] = pieces
+        most = max([segment.length for segment in segments], default=0)
+        fitting: Iterable[Segment] = segments
         if most > longest:
             self.check_window_fits(plans, most)
             if self.passes:
-                for piece in pieces:
-                    if piece.length > longest:
-                        yield from self._in_passes(plans, piece, strides)
-                fitting = [piece for piece in pieces if piece.length <= longest]
+                for segment in segments:
+                    if segment.length > longest:
+                        yield from self._in_passes(plans, segment, strides)
+                fitting = [segment for segment in segments if segment.length <= longest]
             else:
                 fitting = (
-                    window for piece in pieces for window in self._windows(piece, longest, strides)
+                    window
+                    for segment in segments
+                    for window in self._windows(segment, longest, strides)
                 )
         for table in segment_table.tables(fitting, self.packer, capacity, strides):
-            yield self.turn(plans, table)
+            yield self.dispatch(plans, table)
 
     @cached_property
     def passes(self) -> list["RaggedProgram"]:
         """With a norm over all of time, what runs in turn on the windows of a long item."""
         program = self.program
-        if not program.graph.why_not_in_parts():
-            return []
-        rest = (program.inputs, program.output, program.dtype)
-        return [
-            RaggedProgram(Program(program.name, graph, *rest, packed=True))
-            for graph in in_passes(program.graph)
-        ]
+        graphs = in_passes(program.source) if self.reduction else []
+        return [RaggedProgram(Program(program.name, g, program.io, packed=True)) for g in graphs]
 
     def check_window_fits(self, plans: PlanSource[P], length: int) -> None:
         passes = self.passes or [self]
         plans.check_fits([(each.program, each._least_window(length)) for each in passes])
 
     def _least_window(self, length: int) -> Signature:
-        return self.signature(self.packer.units(min(length, self.reach.longest_span(1))))
+        return self.signature(self.packer.units(min(length, self.field.longest_span(1))))
 
-    def _windows(self, piece: Segment, longest: int, strides: Strides) -> Iterable[Segment]:
-        if piece.length <= longest:
-            return [piece]
-        return segment_table.windows(piece, self.reach, longest, strides, self.row_size)
+    def _windows(self, segment: Segment, longest: int, strides: Strides) -> Iterable[Segment]:
+        if segment.length <= longest:
+            return [segment]
+        return segment_table.windows(segment, self.field, longest, strides, self.row_size)
 
     def _in_passes(
-        self, plans: PlanSource[P], piece: Segment, strides: Strides
-    ) -> Iterator[DispatchOf[P]]:
-        *tallies, last = self.passes
-        for tally in tallies if piece.valid else ():
-            packer, rows = tally.packer, tally.reach.rule(piece.length)
-            longest = packer.longest_item(plans.capacity(tally.program))
-            for window in tally._windows(piece._replace(valid=rows), longest, strides):
+        self, plans: PlanSource[P], segment: Segment, strides: Strides
+    ) -> Iterator[Dispatch[P]]:
+        *gathering, last = self.passes
+        for gather in gathering if segment.valid else ():
+            packer, rows = gather.packer, gather.field.rule(segment.length)
+            longest = packer.longest_item(plans.capacity(gather.program))
+            for window in gather._windows(segment._replace(valid=rows), longest, strides):
                 table = segment_table.repeated(window, packer.units(window.length), 1, strides)
-                yield tally.turn(plans, table)
-        yield from last.dispatches(plans, [piece], strides)
+                yield gather.dispatch(plans, table)
+        yield from last.dispatches(plans, [segment], strides)
 
 
 class _DenseBatch(NamedTuple):
-    results: Sequence[tuple[Dims, Dims]]
-    piece: Segment  # the first item, but for its addresses
+    results: Sequence[Result]
+    segment: Segment  # the first item, but for its addresses
     strides: Strides
-    table: "array[int]"  # likewise, for the whole batch in one round
+    table: "array[int]"  # likewise, for the whole batch in one micro-batch
     signature: Signature
 
 
-class DenseCall:
+class DenseCall(Invocation):
     """A batch whose items all have its length."""
 
     def __init__(self, packed: RaggedProgram) -> None:
-        self.program, self.packed = packed.program, packed
+        super().__init__(packed.program)
+        self.packed = packed
         self._batches: Memo[ArrayMeta, _DenseBatch] = Memo()
 
-    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> _DenseBatch:
+    def check(self, inputs: list[ArrayView], outs: Outs) -> _DenseBatch:
         x, known = inputs[0], self._batches
-        if out:
-            return self._checked(x, out)
-        return known.get(x.meta) or known.remember(x.meta, self._checked(x, None))
+        if outs:
+            return self._checked(x, outs)
+        return known.get(x.meta) or known.remember(x.meta, self._checked(x, ()))
 
-    def _checked(self, x: ArrayView, out: ArrayView | None) -> _DenseBatch:
+    def _checked(self, x: ArrayView, outs: Outs) -> _DenseBatch:
         packed = self.packed
         source = packed.read_batch(x.meta)
         packed.check_length(source.length)
-        rows, padded_length = packed.reach.rule(source.length), packed.packer.units(source.length)
-        result, strides = packed.batch_result(x, source, rows, out)
-        piece = Segment(0, *source[1:], 0, 0, rows, rows)
-        table = segment_table.repeated(piece, padded_length, x.meta[0][0], strides)
+        rows, padded_length = packed.field.rule(source.length), packed.packer.units(source.length)
+        result, strides = packed.batch_result(x, source, rows, outs)
+        segment = Segment(0, *source[1:], 0, 0, rows, rows)
+        table = segment_table.repeated(segment, padded_length, x.meta[0][0], strides)
         return _DenseBatch(
-            (result,), piece, strides, table, packed.signature(table[segment_table.UNITS])
+            (result,), segment, strides, table, packed.signature(table[segment_table.UNITS])
         )
 
     def dispatches(
-        self, plans: PlanSource[P], batch: _DenseBatch, inputs: list[ArrayView], targets: list[int]
-    ) -> Iterator[DispatchOf[P]]:
+        self, plans: PlanSource[P], batch: _DenseBatch, addresses: list[int]
+    ) -> Iterator[Dispatch[P]]:
         packed, capacity = self.packed, plans.capacity(self.program)
         _, first, strides, table, signature = batch
         if (
@@ -220,40 +222,41 @@ class DenseCall:
             and table[segment_table.ITEMS] <= packed.most_items
         ):
             table = table[:]
-            table[segment_table.SOURCE], table[segment_table.TARGET] = inputs[0].address, targets[0]
-            yield packed.turn(plans, table, signature)
+            table[segment_table.SOURCE], table[segment_table.TARGET] = addresses
+            yield packed.dispatch(plans, table, signature)
             return
-        count, padded_length = inputs[0].meta[0][0], table[segment_table.PADDED_LENGTH]
+        count, padded_length = table[segment_table.ITEMS], table[segment_table.PADDED_LENGTH]
         step = min(capacity // padded_length, packed.most_items)
         for item in range(0, count, step or 1):
-            piece = first._replace(
-                source=inputs[0].address + item * strides.source_item,
-                target=targets[0] + item * strides.target_item,
+            segment = first._replace(
+                source=addresses[0] + item * strides.source_item,
+                target=addresses[1] + item * strides.target_item,
             )
             if step:
                 table = segment_table.repeated(
-                    piece, padded_length, min(step, count - item), strides
+                    segment, padded_length, min(step, count - item), strides
                 )
-                yield packed.turn(plans, table)
+                yield packed.dispatch(plans, table)
             else:
-                yield from packed.dispatches(plans, [piece], strides)
+                yield from packed.dispatches(plans, [segment], strides)
 
 
 class _PaddedBatch(NamedTuple):
-    results: Sequence[tuple[Dims, Dims]]
+    results: Sequence[Result]
     source: Source
     rows: int  # of the result
     strides: Strides
 
 
-class PaddedCall:
+class PaddedCall(Invocation):
     """A batch with a length for each item. One that is too short has no output."""
 
     def __init__(self, packed: RaggedProgram, lengths: list[int]) -> None:
-        self.program, self._packed, self._lengths = packed.program, packed, lengths
-        self.out_lengths = packed.reach.outputs_of_each(lengths)
+        super().__init__(packed.program)
+        self._packed, self._lengths = packed, lengths
+        self.out_lengths = packed.field.outputs_of_each(lengths)
 
-    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> _PaddedBatch:
+    def check(self, inputs: list[ArrayView], outs: Outs) -> _PaddedBatch:
         packed, x, lengths = self._packed, inputs[0], self._lengths
         source, count = packed.read_batch(x.meta), x.meta[0][0]
         if len(lengths) != count:
@@ -267,18 +270,18 @@ class PaddedCall:
                 f"{self.program.name}: lengths[{index}] is {lengths[index]}, but must be from 0 to "
                 f"{source.length}, the input's length."
             )
-        packed.check_length(max(packed.reach.shortest, longest))
-        rows = packed.reach.outputs(source.length)
-        result, strides = packed.batch_result(x, source, rows, out)
+        packed.check_length(max(packed.field.shortest, longest))
+        rows = packed.field.outputs(source.length)
+        result, strides = packed.batch_result(x, source, rows, outs)
         return _PaddedBatch((result,), source, rows, strides)
 
     def dispatches(
-        self, plans: PlanSource[P], batch: _PaddedBatch, inputs: list[ArrayView], targets: list[int]
-    ) -> Iterator[DispatchOf[P]]:
+        self, plans: PlanSource[P], batch: _PaddedBatch, addresses: list[int]
+    ) -> Iterator[Dispatch[P]]:
         packed, (_, source, rows, strides), valid = self._packed, batch, self.out_lengths
         if not rows or not valid:
             return
-        first = Segment(inputs[0].address, *source[1:], targets[0], 0, 0, rows)
+        first = Segment(addresses[0], *source[1:], addresses[1], 0, 0, rows)
         lengths = self._lengths
         if not all(valid):
             lengths = [length if some else 0 for length, some in zip(lengths, valid, strict=True)]
@@ -288,9 +291,9 @@ class PaddedCall:
             and len(valid) <= segment_table.MOST_SEGMENTS
         ):
             table = segment_table.ragged(first, lengths, valid, padded_lengths, strides)
-            yield packed.turn(plans, table)
+            yield packed.dispatch(plans, table)
             return
-        pieces = [
+        segments = [
             first._replace(
                 source=first.source + item * strides.source_item,
                 target=first.target + item * strides.target_item,
@@ -299,22 +302,26 @@ class PaddedCall:
             )
             for item in range(len(valid))
         ]
-        yield from packed.dispatches(plans, pieces, strides)
+        yield from packed.dispatches(plans, segments, strides)
 
 
 class _Items(NamedTuple):
-    results: Sequence[tuple[Dims, Dims]]
+    results: Sequence[Result]
     sources: list[Source]
     rows: list[int]
 
 
-class ListCall:
+class ListCall(Invocation):
     """Items in arrays of their own. One that is too short has an empty output."""
 
     def __init__(self, packed: RaggedProgram) -> None:
-        self.program, self._packed = packed.program, packed
+        super().__init__(packed.program)
+        self._packed = packed
 
-    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> _Items:
+    def input_name(self, index: int) -> str:
+        return f"the item at index {index}" if index else "the input"
+
+    def check(self, inputs: list[ArrayView], outs: Outs) -> _Items:
         packed, sources = self._packed, []
         for index, view in enumerate(inputs):
             if view.device != inputs[0].device:
@@ -322,18 +329,19 @@ class ListCall:
                     f"{self.program.name}: items 0 and {index} are on different devices."
                 )
             sources.append(packed.read_item(view.meta, f"item at index {index}"))
-        packed.check_length(max(packed.reach.shortest, *(source.length for source in sources)))
-        rows = [packed.reach.outputs(source.length) for source in sources]
+        packed.check_length(max(packed.field.shortest, *(source.length for source in sources)))
+        rows = [packed.field.outputs(source.length) for source in sources]
         return _Items(list(map(packed.item_result, rows)), sources, rows)
 
     def dispatches(
-        self, plans: PlanSource[P], items: _Items, inputs: list[ArrayView], targets: list[int]
-    ) -> Iterator[DispatchOf[P]]:
-        pieces = [
-            Segment(view.address, *source[1:], target, 0, rows, rows)
-            for view, source, target, rows in zip(
-                inputs, items.sources, targets, items.rows, strict=True
+        self, plans: PlanSource[P], items: _Items, addresses: list[int]
+    ) -> Iterator[Dispatch[P]]:
+        targets = addresses[len(items.rows) :]
+        segments = [
+            Segment(address, *source[1:], target, 0, rows, rows)
+            for address, source, target, rows in zip(
+                addresses, items.sources, targets, items.rows, strict=False
             )
             if rows
         ]
-        return self._packed.dispatches(plans, pieces, self._packed.item_strides)
+        return self._packed.dispatches(plans, segments, self._packed.item_strides)

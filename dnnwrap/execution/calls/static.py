@@ -9,11 +9,12 @@ from dnnwrap.base.arrays import ArrayMeta, ArrayView, Dims
 from dnnwrap.base.caches import Memo
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import LimitError
-from dnnwrap.execution.calls.invocation import DispatchOf
+from dnnwrap.execution.calls.invocation import Dispatch, Invocation, Outs
 from dnnwrap.execution.plan_source import P, PlanSource
-from dnnwrap.ir.ops import Shape
-from dnnwrap.lowering.program import Call, Program, Signature
-from dnnwrap.lowering.tasks import MemoryFormat, TensorSpec
+from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec
+from dnnwrap.lowering.program import Call, Program, Result, Signature
+from dnnwrap.passes.extents import receptive_field
+from dnnwrap.passes.reductions import global_reduction
 
 _META = attrgetter("meta")
 _BATCH, _ROWS = 0, 1
@@ -31,6 +32,10 @@ class _Tensor(NamedTuple):
         offset = start * self.strides[axis] * self.dtype.itemsize
         return self._replace(shape=shape, address=self.address + offset)
 
+    def view(self) -> ArrayView:
+        meta = (self.shape, self.strides, self.dtype, True)
+        return ArrayView(arrays.ArrayAdapter(), None, arrays.HOST, self.address, meta)
+
     def spec(self) -> TensorSpec:
         is_aligned = self.address % arrays.ALIGNMENT == 0
         return TensorSpec(
@@ -38,57 +43,55 @@ class _Tensor(NamedTuple):
         )
 
 
-class StaticShapeCall:
+class StaticShapeCall(Invocation):
     def __init__(self, program: Program) -> None:
-        self.program = program
+        super().__init__(program)
         self._calls: Memo[object, Call] = Memo()
         self._pieces: Memo[object, list[_Piece]] = Memo(capacity=8)
 
-    def check(self, inputs: list[ArrayView], out: ArrayView | None) -> Call:
-        metas = tuple(map(_META, inputs))
+    def check(self, inputs: list[ArrayView], outs: Outs) -> Call:
+        metas, out = tuple(map(_META, inputs)), outs[0] if outs else None
         key = (metas, out.meta, any(map(out.overlaps, inputs))) if out else (metas, None, False)
         return self._calls.get(key) or self._calls.remember(key, self._checked(*key))
 
     def _checked(self, metas: Sequence[ArrayMeta], out: ArrayMeta | None, aliased: bool) -> Call:
-        program, ports = self.program, self.program.ports
+        program, (*ports, output) = self.program, self.program.io
         for port, meta in zip(ports, metas, strict=True):
             port.check(program.name, meta)
         x = ports[0].shape_from(metas[0][0])
-        program.check_channels(x.channels)
         program.check_size(x, ("rows", "columns"))
-        dims = program.output.dims_of(program.graph.shapes(x)[program.graph.y])
+        dims = output.dims_of(program.graph.outputs[0].type.at(x))
         for port, meta in zip(ports, metas, strict=True):
             if port.name == "residual":
                 program.check_like_result(port.name, meta, dims)
         if out is None:
-            out = (dims, program.output.result_strides(dims), program.dtype, True)
+            out = (dims, output.result_strides(dims), program.dtype, True)
         else:
             program.check_out(out, dims)
         tensors = [
             _Tensor(port.shape_from(sizes), port.strides_from(strides), dtype, int(not aligned))
             for port, (sizes, strides, dtype, aligned) in zip(
-                (*ports, program.output), (*metas, out), strict=True
+                program.io, (*metas, out), strict=True
             )
         ]
-        return self._call(tensors, aliased, results=((dims, out[1]),))
+        return self._call(tensors, aliased, results=((dims, out[1], program.dtype),))
 
     def dispatches(
-        self, plans: PlanSource[P], call: Call, inputs: list[ArrayView], targets: list[int]
-    ) -> Iterator[DispatchOf[P]]:
+        self, plans: PlanSource[P], call: Call, addresses: list[int]
+    ) -> Iterator[Dispatch[P]]:
         if 0 in call.results[0][0]:
             return
-        addresses = [view.address for view in inputs] + targets
         plan = plans.get(self.program, call.signature)
         if plan:
             yield plan, call, addresses
             return
-        types = [*(spec.dtype for spec in call.signature.inputs), self.program.dtype]
+        types = [spec.dtype for spec in call.signature.tensors]
         tensors = [
             _Tensor(*operand, dtype, address)
             for operand, dtype, address in zip(call.operands, types, addresses, strict=True)
         ]
         if call.signature.output_aliases_input:
-            self._check_splits_safely(tensors, inputs)
+            self._check_splits_safely(tensors)
         # How the work is cut depends on no more of an address than its alignment.
         rests = tuple([address % arrays.ALIGNMENT for address in addresses])
         key = (call, rests, plans.arena_limit)
@@ -115,10 +118,10 @@ class StaticShapeCall:
         tensors: Sequence[_Tensor],
         aliased: bool,
         kept_rows: range | None = None,
-        results: tuple[tuple[Dims, Dims], ...] = (),
+        results: Sequence[Result] = (),
     ) -> Call:
-        *inputs, output = (tensor.spec() for tensor in tensors)
-        signature = Signature(self.program.token, tuple(inputs), output.format, aliased, kept_rows)
+        specs = tuple([tensor.spec() for tensor in tensors])
+        signature = Signature(self.program.token, specs, aliased, kept_rows)
         return Call(signature, tuple((each.shape, each.strides) for each in tensors), results)
 
     def _split(
@@ -145,40 +148,39 @@ class StaticShapeCall:
     def _window(self, whole: list[_Tensor], rows: range) -> tuple[list[_Tensor], range | None]:
         if len(rows) == whole[-1].shape.rows:
             return whole, None
-        reach = self.program.graph.reach()
-        start, stop = reach.span(rows.start, rows.stop, whole[0].shape.rows)
-        first, count = start // reach.rule.stride, reach.rule(stop - start)
+        field = receptive_field(self.program.source)
+        start, stop = field.span(rows.start, rows.stop, whole[0].shape.rows)
+        first, count = start // field.rule.stride, field.rule(stop - start)
         bounds = (start, stop), (first, first + count), (rows.start, rows.stop)
         kept = None if count == len(rows) else range(rows.start - first, rows.stop - first)
         return self._parts(whole, _ROWS, *bounds), kept
 
     def _parts(self, whole: list[_Tensor], axis: int, *bounds: tuple[int, int]) -> list[_Tensor]:
         """`bounds` are those of the input, the residual and the result. Weights stay whole."""
-        by_name = dict(zip(("input", "residual", "result"), bounds, strict=True))
+        by_name = dict(zip(("input", "residual", "output"), bounds, strict=True))
         return [
             tensor.part(axis, *by_name[port.name]) if port.name in by_name else tensor
-            for port, tensor in zip((*self.program.ports, self.program.output), whole, strict=True)
+            for port, tensor in zip(self.program.io, whole, strict=True)
         ]
 
     def _check_a_row_fits(self, plans: PlanSource[P], whole: list[_Tensor], aliased: bool) -> None:
         """Before anything is written. Only the rows near an edge differ from the middle one."""
-        if reason := self.program.graph.why_not_in_parts():
+        if reason := global_reduction(self.program.source):
             what = f"{reason}, so an item cannot be split, and one"
             plans.check_fits([(self.program, self._call(whole, aliased).signature)], what)
-        count, reach = whole[-1].shape.rows, self.program.graph.reach()
-        edge = reach.before + abs(reach.after) + abs(reach.rule.offset) + reach.shortest
-        near = min(count, edge // reach.rule.stride + 2)
+        count, field = whole[-1].shape.rows, receptive_field(self.program.source)
+        edge = field.before + abs(field.after) + abs(field.rule.offset) + field.shortest
+        near = min(count, edge // field.rule.stride + 2)
         signatures = set()
         for row in {*range(near), *range(count - near, count)}:
             tensors, kept_rows = self._window(whole, range(row, row + 1))
             signatures.add(self._call(tensors, aliased, kept_rows).signature)
         plans.check_fits([(self.program, signature) for signature in signatures])
 
-    def _check_splits_safely(self, tensors: list[_Tensor], inputs: list[ArrayView]) -> None:
-        out = tensors[-1]
-        written = inputs[0]._replace(address=out.address, meta=(*out[:3], True))
-        for port, tensor, view in zip(self.program.ports, tensors, inputs, strict=False):
-            if written.overlaps(view) and (port.name != "residual" or tensor != out):
+    def _check_splits_safely(self, tensors: list[_Tensor]) -> None:
+        *inputs, out = tensors
+        for port, tensor in zip(self.program.io, inputs, strict=False):
+            if out.view().overlaps(tensor.view()) and (port.name != "residual" or tensor != out):
                 raise LimitError(
                     f"{self.program.name}: out overlaps the {port.name}, and the work is too large "
                     "for arena_limit to run in one piece. Pass another out, or raise the limit."

@@ -11,6 +11,9 @@ from dnnwrap.importers.yaml.parameters import Params
 from dnnwrap.nn import geometry
 from dnnwrap.nn.elementwise import Elementwise
 
+# A file's own activation hides any built-in one that format 1 did not begin with.
+_RESERVED = ("relu", "gelu", "gelu_tanh", "silu", "tanh", "sigmoid", "swish", "identity", "none")
+
 
 def defined(files: Sequence[Section], params: Params, is_trusted: bool) -> dict[str, Elementwise]:
     """By name. The first file's take the place of those that it extends."""
@@ -24,7 +27,7 @@ def defined(files: Sequence[Section], params: Params, is_trusted: bool) -> dict[
                 "activations",
             )
         for name in by_name:
-            if name.lower() in geometry.ACTIVATION_NAMES:
+            if name.lower() in _RESERVED:
                 raise by_name.error(f"{name!r} is built in. Choose another name.", name)
             section = by_name.section(name)
             section.check_keys(("source", "scalars"), required=["source"])

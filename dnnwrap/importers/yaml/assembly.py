@@ -12,16 +12,14 @@ from dnnwrap.importers.yaml import activations, limits
 from dnnwrap.importers.yaml.blocks import Described
 from dnnwrap.importers.yaml.layer_types import TYPES, Frame
 from dnnwrap.importers.yaml.model_file import ModelFile
-from dnnwrap.ir.outline import Outline
-from dnnwrap.ir.window import LengthRule
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.ir.graph import Graph
+from dnnwrap.ir.op import Op
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
 from dnnwrap.nn.layer import Layer
-from dnnwrap.nn.layers.conv import ConvModule
-from dnnwrap.nn.layers.frames import Flatten
-from dnnwrap.nn.layers.op_module import OpModule
 from dnnwrap.nn.model import Interface
 from dnnwrap.nn.topology import ResidualNode, Topology
+from dnnwrap.ops.pointwise import Add
 
 # An item's axes, and the graph's name for each.
 _INPUTS: dict[tuple[str, ...], str] = {
@@ -38,27 +36,26 @@ _KEYS["residual"] = ("layers",), ("name", "shortcut", "projection", "activation"
 class Assembly(NamedTuple):
     interface: Interface
     layers: dict[str, Layer]  # without weights
-    wiring: Topology
+    topology: Topology
     optional: set[str]  # layers that are left out where a checkpoint lacks their weights
 
 
 def assemble(file: ModelFile, dtype: DType) -> Assembly:
     source, assembler = _source(file.input), _Assembler(file)
-    outline, is_flat = Outline(source.channels or 1), "W" not in source.axes
-    first = Frame(dtype, outline, source.columns, is_flat, _is_freq_first(file.input))
-    wiring, last = assembler.chain(file.layers, first)
+    first = Frame(source.type_in(dtype), "W" not in source.axes, _is_freq_first(file.input))
+    topology, last = assembler.chain(file.layers, first)
     if len(assembler.optional) == len(assembler.layers):
         raise file.layers[0].section.error("a model needs a layer that is not optional.")
 
     if last.is_flat:
-        result = IOSpec("result", "NHC", ("batch", "time", "features"))
+        result = IOSpec("output", "NHC", ("batch", "time", "features"))
     else:
-        result = IOSpec("result", "NCHW", ("batch", "channels", *source.axis_names[-2:]))
+        result = IOSpec("output", "NCHW", ("batch", "channels", *source.axis_names[-2:]))
     if file.features and len(source.axes) != 2 + file.features.needs_bins:
         wanted = "time and one more axis" if file.features.needs_bins else "time alone"
         raise file.input.error(f"these features need an input with {wanted}.", "axes")
     interface = Interface(source, result, file.features)
-    return Assembly(interface, assembler.layers, wiring, assembler.optional)
+    return Assembly(interface, assembler.layers, topology, assembler.optional)
 
 
 def _source(section: Section) -> IOSpec:
@@ -99,17 +96,17 @@ class _Assembler:
         self._weight_count = 0
 
     def chain(self, layers: Sequence[Described], frame: Frame) -> tuple[Topology, Frame]:
-        wiring: list[str | ResidualNode] = []
+        topology: list[str | ResidualNode] = []
         for described in layers:
             kind = self._kind(described.section)
             name = described.name or f"{kind} {len(self.layers)}"
             if kind == "residual":
                 fork, frame = self._fork(described, name, frame)
-                wiring.append(fork)
+                topology.append(fork)
             else:
                 frame = self._add(described, kind, name, frame)
-                wiring.append(name)
-        return wiring, frame
+                topology.append(name)
+        return topology, frame
 
     def _kind(self, section: Section) -> str:
         if "type" not in section:
@@ -137,9 +134,13 @@ class _Assembler:
                 options["activation"] = self._activation(section)
             self.layers[name] = TYPES[kind].build(frame, **options)
             self._weight_count = limits.weights_with(self.layers[name], self._weight_count)
-            result = _after(self.layers[name], frame)
-            limits.check_frame(result.channels, result.frequencies)
-            return result
+        graph = Graph()
+        with section.blamed():
+            y = self.layers[name].add_to(graph, name, graph.input(frame.type))
+        result = replace(frame, type=y.type, is_flat=frame.is_flat or kind == "flatten")
+        with section.blamed(), checks.blamed(f"layer {name!r}"):
+            _check_sizes(graph.nodes[0].op, frame, result)
+        return result
 
     def _fork(self, described: Described, name: str, x: Frame) -> tuple[ResidualNode, Frame]:
         section, _, branches = described
@@ -154,7 +155,7 @@ class _Assembler:
                     f"its layers give {y.frequencies or 'no'} frequencies, but its shortcut gives "
                     f"{skip.frequencies or 'none'}. Make their strides and padding agree."
                 )
-            y.outline.plus(skip.outline)
+            Add().infer(y.type, skip.type)
             activation = geometry.parse_activation(self._activation(section))
         return ResidualNode(name, body, shortcut, activation), y
 
@@ -162,21 +163,11 @@ class _Assembler:
         return activations.resolved(section.get("activation"), self._file.activations)
 
 
-def _after(layer: Layer, frame: Frame) -> Frame:
-    if isinstance(layer, Flatten):
-        outline = replace(frame.outline, channels=frame.channels * (frame.frequencies or 1))
-        return replace(frame, outline=outline, frequencies=None, is_flat=True)
-    if not isinstance(layer, ConvModule | OpModule):
-        return frame
-    outline, window = layer.outline(frame.outline), layer.op.windows()[1]
-    limits.check_windows(layer.op.windows(), frame.outline, outline)
-    if frame.frequencies is None:
-        return replace(frame, outline=outline)
-    if window.output_length(frame.frequencies) < 1:
+def _check_sizes(op: Op, x: Frame, y: Frame) -> None:
+    limits.check_windows(op.windows(), x.type)
+    if y.frequencies is not None and y.frequencies < 1:
         raise InputError(
-            f"it receives {frame.frequencies} frequencies, but its kernel needs "
-            f"{window.shortest_input()}. Raise the input's freq, or pad the layer."
+            f"it receives {x.frequencies} frequencies, but its kernel needs "
+            f"{op.windows()[1].shortest_input()}. Raise the input's freq, or pad the layer."
         )
-    # Their number is known, so two branches need agree only on that.
-    outline = replace(outline, columns=LengthRule())
-    return replace(frame, outline=outline, frequencies=window.output_length(frame.frequencies))
+    limits.check_frame(y.channels, y.frequencies)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dnnwrap.base import checks
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir.outline import Outline
+from dnnwrap.ir.types import TensorType
 from dnnwrap.nn import geometry
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.layers import frames
@@ -23,16 +23,24 @@ _BY_AXIS = ("kernel_size", "stride", "padding", "dilation")
 class Frame:
     """What a layer receives."""
 
-    dtype: DType
-    outline: Outline
-    frequencies: int | None  # None where there are none, as in an image, whose width is free
+    type: TensorType
     is_flat: bool  # it has no second axis
     is_freq_first: bool  # in the kernels of the checkpoint, and in the file's pairs
 
     @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def frequencies(self) -> int | None:
+        """None where there are none, as in an image, whose width is free."""
+        columns = self.type.columns
+        return columns if isinstance(columns, int) and not self.is_flat else None
+
+    @property
     def channels(self) -> int:
-        assert self.outline.channels is not None
-        return self.outline.channels
+        assert self.type.channels is not None
+        return self.type.channels
 
 
 def _conv2d(frame: Frame, **options: Any) -> Layer:

@@ -6,8 +6,8 @@ They are checked as the layers are sized, before anything is allocated or planne
 import math
 
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir.outline import Outline
-from dnnwrap.ir.window import Window
+from dnnwrap.ir.types import TensorType
+from dnnwrap.ir.window import LengthRule, Window
 from dnnwrap.nn.layer import Layer
 
 MAX_WEIGHTS = 1 << 29
@@ -30,14 +30,15 @@ def check_frame(channels: int, frequencies: int | None) -> None:
     _check(channels * (frequencies or 1), MAX_FRAME, "a frame has {} values", cure)
 
 
-def check_windows(windows: tuple[Window, Window], x: Outline, y: Outline) -> None:
-    """Of a layer that turns x into y."""
+def check_windows(windows: tuple[Window, Window], x: TensorType) -> None:
+    """Of a layer that reads x."""
     taps = math.prod(window.size for window in windows)
     _check(taps, MAX_TAPS, "its kernel has {} taps", "Lower kernel_size.")
     spans = [max(each.extent, each.stride, each.before + each.after) for each in windows]
     _check(math.prod(spans), MAX_SPAN, "its window or padding covers {} positions", _LOWER_WINDOW)
-    for span, before, after in zip(spans, (x.rows, x.columns), (y.rows, y.columns), strict=True):
-        reach = max(span * before.stride, abs(after.offset))
+    for span, window, size in zip(spans, windows, (x.rows, x.columns), strict=True):
+        before = size if isinstance(size, LengthRule) else LengthRule()
+        reach = max(span * before.stride, abs(before.then(window).offset))
         words = "with the layers before it, it spans {} steps of the input"
         _check(reach, MAX_SPAN, words, _LOWER_WINDOW)
 

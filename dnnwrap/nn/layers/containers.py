@@ -7,8 +7,7 @@ from dnnwrap import runtime as runtimes
 from dnnwrap.base import checks
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.ir.outline import Outline
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
 from dnnwrap.nn.module import Module
 from dnnwrap.runtime import Runtime
@@ -34,9 +33,7 @@ class _Container(Module):
 
     def _check_fit(self) -> None:
         """Where the layers take any rank, their layouts are checked by the first call."""
-        channels = self.ports(self._rank)[0].channels if self._rank else None
-        with checks.blamed(type(self).__name__):
-            self.outline(Outline(channels))
+        self._graph(self.ports(self._rank)[0].channels if self._rank else None)
 
 
 class Sequential(_Container):
@@ -55,12 +52,6 @@ class Sequential(_Container):
         for layer, ((_, result), (source, _)) in zip(self._layers, pairwise(ports), strict=False):
             _check_layouts(f"Sequential: {layer!r} gives", result, "the next takes", source)
         return ports[0][0], ports[-1][1]
-
-    def outline(self, x: Outline) -> Outline:
-        for layer in self._layers:
-            with checks.blamed(repr(layer)):
-                x = layer.outline(x)
-        return x
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         for index, layer in enumerate(self._layers):
@@ -107,11 +98,7 @@ class Residual(_Container):
         _check_layouts("Residual: the body gives", result, "the shortcut gives", others[1])
         return source, result
 
-    def outline(self, x: Outline) -> Outline:
-        return self.body.outline(x).plus(self.shortcut.outline(x) if self.shortcut else x)
-
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
-        # The shortcut comes first, so that the sum can be the epilogue of the body's last step.
         skip = self.shortcut.add_to(graph, f"{name}.shortcut", x) if self.shortcut else x
         y = self.body.add_to(graph, f"{name}.body", x)
         if residual:

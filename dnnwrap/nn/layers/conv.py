@@ -6,13 +6,12 @@ from dnnwrap import runtime as runtimes
 from dnnwrap.base import checks, dtypes
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.ir.ops import Conv
-from dnnwrap.ir.outline import Outline
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
 from dnnwrap.nn.geometry import Ints, Padding, Space
-from dnnwrap.nn.layer import Weight, loaded
+from dnnwrap.nn.layer import Weight
 from dnnwrap.nn.module import Module
+from dnnwrap.ops.conv import Conv
 from dnnwrap.runtime import Runtime
 
 
@@ -40,12 +39,9 @@ class ConvModule(Module):
             )
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
-        constants = {key: loaded(name, weight) for key, weight in self._weights.items()}
+        constants = {key: weight.constant for key, weight in self._weights.items()}
         operands = (x, constants["weight"], constants.get("bias"), residual)
         return geometry.add_conv(graph, name, self.op, operands, self.activation)
-
-    def outline(self, x: Outline) -> Outline:
-        return x.through(self.op)
 
     def _repr_with(self, *arguments: object) -> str:
         rest = f"bias={'bias' in self._weights}, activation={self.activation!r}"

@@ -3,16 +3,16 @@
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir import ops
 from dnnwrap.ir.graph import Graph, Value
 from dnnwrap.nn import geometry
-from dnnwrap.nn.layer import Layer, Weight, loaded
+from dnnwrap.nn.layer import Layer, Weight
+from dnnwrap.ops import movement, pointwise
 
 
 class Flatten(Layer):
     def __init__(self, columns: int, dtype: DType) -> None:
         super().__init__(dtype)
-        self._op = ops.Flatten(columns)
+        self._op = movement.Flatten(columns)
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         return graph.add(name, self._op, x)
@@ -30,8 +30,8 @@ class Normalize(Layer):
         }
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
-        tables = (loaded(name, weight) for weight in self._weights.values())
-        return graph.add(name, ops.Normalize(), x, *tables)
+        tables = (weight.constant for weight in self._weights.values())
+        return graph.add(name, pointwise.Normalize(), x, *tables)
 
 
 class Positions(Layer):
@@ -39,11 +39,11 @@ class Positions(Layer):
 
     def __init__(self, count: int, channels: int, dtype: DType) -> None:
         super().__init__(dtype)
-        self._op = ops.AddPositions(count)
+        self._op = pointwise.AddPositions(count)
         self._weights = {"weight": Weight("HC", (count, channels), dtype)}
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
-        return graph.add(name, self._op, x, loaded(name, self._weights["weight"]))
+        return graph.add(name, self._op, x, self._weights["weight"].constant)
 
 
 class Activation(Layer):

@@ -2,10 +2,10 @@
 
 from dnnwrap import runtime as runtimes
 from dnnwrap.base import checks
-from dnnwrap.ir.ops import Conv
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
 from dnnwrap.nn.layers.conv import ConvModule
+from dnnwrap.ops.conv import Conv
 from dnnwrap.runtime import Runtime
 
 

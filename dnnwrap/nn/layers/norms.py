@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from dnnwrap.base import checks, dtypes
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir import ops
 from dnnwrap.ir.graph import Constant, Value
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
-from dnnwrap.nn.layer import Weight, loaded
+from dnnwrap.nn.layer import Weight
 from dnnwrap.nn.layers.op_module import OpModule
+from dnnwrap.ops import norms as ops
 from dnnwrap.runtime import Runtime
 
 
@@ -36,12 +36,12 @@ class _Norm(OpModule):
         name = type(self).__name__
         return geometry.ports_of_any_rank(name, rank, self._is_channels_last, self.op.channels)
 
-    def _operands(self, name: str) -> Sequence[Value]:
-        return Constant(self._table(name, "weight", 1)), Constant(self._table(name, "bias", 0))
+    def _operands(self) -> Sequence[Value]:
+        return Constant(self._table("weight", 1)), Constant(self._table("bias", 0))
 
-    def _table(self, name: str, key: str, default: float = 0) -> NDArray[Any]:
-        if key in self._weights:
-            return loaded(name, self._weights[key]).data
+    def _table(self, key: str, default: float = 0) -> NDArray[Any]:
+        if key in self._weights and (constant := self._weights[key].constant):
+            return constant.data
         return np.full((1, 1, 1, self.op.channels), default, np.float32)
 
 
@@ -82,13 +82,13 @@ class _BatchNorm(_Norm):
     def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
         return super().ports(rank if rank in self._RANKS else self._RANKS[-1])
 
-    def _operands(self, name: str) -> Sequence[Value]:
-        variance = self._table(name, "running_var").astype(np.float64)
+    def _operands(self) -> Sequence[Value]:
+        variance = self._table("running_var").astype(np.float64)
         with np.errstate(all="ignore"):
-            scale = self._table(name, "weight", 1) / np.sqrt(variance + self.eps)
-            tables = (self._table(name, "running_mean"), scale)
+            scale = self._table("weight", 1) / np.sqrt(variance + self.eps)
+            tables = (self._table("running_mean"), scale)
             statistics = np.concatenate(tables, axis=2, dtype=np.float32)
-        return Constant(statistics), Constant(self._table(name, "bias"))
+        return Constant(statistics), Constant(self._table("bias"))
 
 
 class BatchNorm1d(_BatchNorm):

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from dnnwrap import runtime as runtimes
 from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.ir.ops import Op
-from dnnwrap.ir.outline import Outline
+from dnnwrap.ir.op import Op
 from dnnwrap.nn import geometry
 from dnnwrap.nn.module import Module
 from dnnwrap.runtime import Runtime
@@ -28,13 +27,12 @@ class OpModule(Module):
         self.activation = geometry.parse_activation(activation)
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
-        y = graph.add(name, self.op, x, *self._operands(name))
+        is_loaded = all(weight.constant for weight in self._weights.values())
+        operands = self._operands() if is_loaded else [None] * (len(self.op.inputs) - 1)
+        y = graph.add(name, self.op, x, *operands)
         return geometry.add_epilogue(graph, name, y, residual, self.activation)
 
-    def outline(self, x: Outline) -> Outline:
-        return x.through(self.op)
-
-    def _operands(self, name: str) -> Sequence[Value]:
+    def _operands(self) -> Sequence[Value]:
         return ()
 
     def __repr__(self) -> str:

@@ -6,12 +6,13 @@ from typing import ClassVar
 
 from dnnwrap.base import checks
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir import ops
 from dnnwrap.ir.window import Window
-from dnnwrap.lowering.program import IOSpec
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
 from dnnwrap.nn.geometry import Ints, Padding, Space
 from dnnwrap.nn.layers.op_module import OpModule
+from dnnwrap.ops import pooling as ops
+from dnnwrap.ops.pointwise import Glu
 from dnnwrap.runtime import Runtime
 
 
@@ -30,7 +31,7 @@ class GLU(OpModule):
     ) -> None:
         with checks.blamed("GLU"):
             self.dim = checks.integer("dim", dim, least=-4)
-            super().__init__(ops.Glu(), None, device, dtype, runtime)
+            super().__init__(Glu(), None, device, dtype, runtime)
 
     def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
         axis = self.dim + rank if self.dim < 0 else self.dim

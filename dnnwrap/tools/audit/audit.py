@@ -84,7 +84,7 @@ def audit(
             notes.append(f"The choices are those of the model {ways}. Another form is tuned anew.")
         surveyed = survey.rows(spans)
         rows = [each.row for each in surveyed]
-        worst, (largest, *_) = max(surveyed, key=lambda each: each.row.total_bytes)
+        worst, (largest, *_), expected = max(surveyed, key=lambda each: each.row.total_bytes)
         fits = []
         if fit_bytes is not None:
             ends = {span.length for span in survey.spans(1, lengths)} | {r[0] for r in lengths}
@@ -103,6 +103,8 @@ def audit(
             None if budget_bytes is None else survey.first_over(surveyed, budget_bytes),
             fits,
             notes + _notes(device, target, chosen, rows, worst),
+            steps.steps_of(expected),
+            steps.blocks_of(expected),
         )
 
 
@@ -140,14 +142,16 @@ def _check_sizes(
 
 def _is_known(plans: MemoryEstimator, caller: Caller, spans: Sequence[Span]) -> bool:
     """Whether a store or a profile holds choices that this caller made."""
-    if not plans.has_lessons:
+    if not plans.has_records:
         return False
     if packed := caller.packed:
         programs = (each.program for each in (packed, *packed.passes))
-        drafts = (draft for program in programs for draft in plans.of_buckets(program))
+        abstract_plans = (plan for program in programs for plan in plans.of_buckets(program))
     else:
-        drafts = (draft for span in spans for draft in caller.call(span.batch, span.length).drafts)
-    return any(map(plans.lesson, drafts))
+        abstract_plans = (
+            plan for span in spans for plan in caller.call(span.batch, span.length).abstract_plans
+        )
+    return any(map(plans.record, abstract_plans))
 
 
 def _notes(
@@ -159,7 +163,7 @@ def _notes(
     if any(row.exact for row in rows):
         notes.append("Exact figures hold with the store that the choices came from.")
     if any(row.tuning_bytes for row in rows):
-        others = {each.identity[0] for each in target.lessons.values() if each.identity}
+        others = {each.identity[0] for each in target.records.values() if each.identity}
         held = f" It holds choices only for {', '.join(sorted(others))}." if others else ""
         notes.append(
             f"Sizes whose choices are not in the store at {settings.cache_folder()} have upper "

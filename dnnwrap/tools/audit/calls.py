@@ -11,7 +11,7 @@ from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import LimitError
 from dnnwrap.execution.calls.ragged import DenseCall, RaggedProgram
 from dnnwrap.execution.warmup import buckets_up_to
-from dnnwrap.ir.ops import Shape
+from dnnwrap.ir.types import Shape
 from dnnwrap.nn.model import Model
 from dnnwrap.tools.audit.abstract_plan import AbstractPlan
 from dnnwrap.tools.audit.estimator import MemoryEstimator
@@ -21,7 +21,7 @@ _MOST_ROUNDS = 100_000
 
 
 class Planned(NamedTuple):
-    drafts: list[AbstractPlan]
+    abstract_plans: list[AbstractPlan]
     rounds: int
     split: str | None
 
@@ -38,8 +38,8 @@ class Caller:
 
     @property
     def packed(self) -> RaggedProgram | None:
-        work = self.model.dense_work()
-        return work.packed if isinstance(work, DenseCall) else None
+        call = self.model.dense_call()
+        return call.packed if isinstance(call, DenseCall) else None
 
     @property
     def description(self) -> str:
@@ -54,26 +54,28 @@ class Caller:
     def array_bytes(self, batch: int, length: int) -> tuple[int, int]:
         """Of the input, in the model's dtype, and of the output."""
         x, size = self._input(batch, length), self.model.dtype.itemsize
-        [(dims, _)] = self.model.dense_work().check([x], None).results
+        [(dims, _, _)] = self.model.dense_call().check([x], ()).results
         return math.prod(x.meta[0]) * size, math.prod(dims) * size
 
     def call(self, batch: int, length: int) -> Planned:
-        packed, work = self.packed, self.model.dense_work()
+        packed, call = self.packed, self.model.dense_call()
         in_windows = packed is not None and length > self._longest_whole(packed)
         repeats = batch if in_windows else 1  # each such item runs by itself
         x = self._input(batch // repeats, length)
-        checked: Any = work.check([x], None)
-        dispatches = islice(work.dispatches(self.plans, checked, [x], [0]), _MOST_ROUNDS + 1)
-        drafts = [draft for draft, _, _ in dispatches]
-        if len(drafts) > _MOST_ROUNDS:
+        checked: Any = call.check([x], ())
+        dispatches = islice(call.dispatches(self.plans, checked, [0, 0]), _MOST_ROUNDS + 1)
+        abstract_plans = [plan for plan, _, _ in dispatches]
+        if len(abstract_plans) > _MOST_ROUNDS:
             raise LimitError(
                 f"{self.model.name}: a batch of {batch} at length {length} takes over "
                 f"{_MOST_ROUNDS} rounds, the limit for an audit. Raise arena_limit."
             )
         if not packed:
-            in_windows = any(draft.signature.inputs[0].shape.rows < length for draft in drafts)
-        split = "windows" if in_windows else "batch" if len(drafts) > 1 else None
-        return Planned(list(dict.fromkeys(drafts)), len(drafts) * repeats, split)
+            in_windows = any(
+                plan.signature.tensors[0].shape.rows < length for plan in abstract_plans
+            )
+        split = "windows" if in_windows else "batch" if len(abstract_plans) > 1 else None
+        return Planned(list(dict.fromkeys(abstract_plans)), len(abstract_plans) * repeats, split)
 
     def last_length(self, batch: int, length: int) -> float:
         """The longest that has the same plan as this one, or that is split in the same way."""
@@ -96,13 +98,15 @@ class Caller:
         same = packed.packer.bucket(batch * padded_length) // padded_length
         return max(batch, min(same, self._most_items(packed, length)))
 
-    def drafts_up_to(self, batch: int, length: int) -> list[AbstractPlan]:
+    def plans_up_to(self, batch: int, length: int) -> list[AbstractPlan]:
         """All that calls and warmups up to this size can plan, for a model with a time axis."""
         packed = self.packed
         assert packed is not None
         wanted = buckets_up_to(self.plans, packed, batch, length)
-        drafts = (self.plans.get(each.program, each.signature(bucket)) for each, bucket in wanted)
-        return list(filter(None, drafts))
+        abstract_plans = (
+            self.plans.get(each.program, each.signature(bucket)) for each, bucket in wanted
+        )
+        return list(filter(None, abstract_plans))
 
     def _longest_whole(self, packed: RaggedProgram) -> int:
         capacity = self.plans.capacity(packed.program)

@@ -58,6 +58,7 @@ def _draw_lengths(axes: Any, report: "Audit") -> None:
     by_batch = {batch: list(rows) for batch, rows in groupby(report.rows, lambda row: row.batch)}
     batches = list(by_batch)
     shown = {batches[i * (len(batches) - 1) // (_MOST_BATCHES - 1)] for i in range(_MOST_BATCHES)}
+    expected = {}
     for number, batch in enumerate(sorted(shown | {report.worst.batch})):
         rows = by_batch[batch]
         lengths = [length for row in rows for length in (row.shortest, row.length)]
@@ -66,6 +67,12 @@ def _draw_lengths(axes: Any, report: "Audit") -> None:
             sizes = [getattr(row, f"{name}_bytes") / _MIB for row in rows for _ in range(2)]
             label = f"batch {batch}, {name}"
             axes.plot(lengths, sizes, f"C{number}{style}", label=label, marker=marker, markersize=4)
+        expected[number] = lengths, rows
+    for number, (lengths, rows) in expected.items():
+        if not all(row.exact for row in rows):
+            sizes = [row.expected_arena_bytes / _MIB for row in rows for _ in range(2)]
+            label = f"batch {rows[0].batch}, expected arena"
+            axes.plot(lengths, sizes, f"C{number}-.", label=label, marker=".")
     if report.budget_bytes is not None:
         axes.axhline(report.budget_bytes / _MIB, color="black", linestyle="--", label="budget")
     exact = sum(row.exact for row in report.rows)
@@ -79,9 +86,9 @@ def _draw_lengths(axes: Any, report: "Audit") -> None:
 def _draw_arena(axes: Any, report: "Audit") -> None:
     from matplotlib.patches import Patch, Rectangle
 
-    worst, count = report.worst, len(report.steps)
-    top = max([block.offset + block.bytes for block in report.blocks] + [1]) / _MIB
-    for block in report.blocks:
+    worst, count = report.worst, len(report.expected_steps)
+    top = max([block.offset + block.bytes for block in report.expected_blocks] + [1]) / _MIB
+    for block in report.expected_blocks:
         width, height = block.last_step - block.first_step + 0.9, block.bytes / _MIB
         x, y = block.first_step - 0.45, block.offset / _MIB
         color = _WORKSPACE if block.is_workspace else _TENSOR
@@ -92,9 +99,11 @@ def _draw_arena(axes: Any, report: "Audit") -> None:
             )
             axes.text(x + width / 2, y + height / 2, label, ha="center", va="center", fontsize=8)
     if count <= _MOST_NAMED_STEPS:
-        names = [f"{number} {step.layer}" for number, step in enumerate(report.steps, start=1)]
+        names = [
+            f"{number} {step.layer}" for number, step in enumerate(report.expected_steps, start=1)
+        ]
         axes.set_xticks(range(1, count + 1), names, rotation=35, ha="right", fontsize=8)
-    kind = "exact" if worst.exact else "the route that takes the most"
+    kind = "exact" if worst.exact else "expected"
     axes.set(
         title=f"The arena at batch {worst.batch}, length {worst.length} ({kind})",
         xlabel="step",

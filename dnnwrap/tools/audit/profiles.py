@@ -73,7 +73,7 @@ def open_target(
         notes.append(
             f"Other users can write to {store.folder}, so a runtime would not use it where it is."
         )
-    for digest, saved in profile.lessons.items():  # a store here may have other winners
+    for digest, saved in profile.records.items():  # a store here may have other winners
         own = known.get(digest, saved)
         known[digest] = replace(saved, workspaces=own.workspaces | saved.workspaces)
     if not profile.gpu:

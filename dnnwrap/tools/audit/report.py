@@ -21,6 +21,7 @@ class Row:
     split: str | None  # "batch" or "windows"
     rounds: int  # at `length`
     exact: bool  # or else the arena, the workspace and the tuning are upper bounds
+    expected_arena_bytes: int  # with the likely winners; no bound
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Audit:
     over: Excess | None
     fits: list[Fit]
     notes: list[str]
+    expected_steps: list[Step]  # of the worst row's plan with the likely winners
+    expected_blocks: list[Block]  # likewise
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory against length, and the arena's map. The suffix gives the file's format."""

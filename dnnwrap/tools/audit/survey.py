@@ -12,9 +12,8 @@ from dnnwrap.tools.audit.calls import Caller, Planned
 from dnnwrap.tools.audit.estimator import MemoryEstimator
 from dnnwrap.tools.audit.report import Excess, Fit, Row
 
-_Call = tuple[
-    Planned, list[AbstractPlan]
-]  # at the longest length, and the plans of all the lengths
+# At the longest length, and the plans of all the lengths.
+_Call = tuple[Planned, list[AbstractPlan]]
 
 
 class Span(NamedTuple):
@@ -25,7 +24,8 @@ class Span(NamedTuple):
 
 class Surveyed(NamedTuple):
     row: Row
-    forecasts: list[Estimate]  # the largest first
+    estimates: list[Estimate]  # the largest first
+    expected: Estimate  # the largest with the likely winners
 
 
 class Survey:
@@ -47,31 +47,35 @@ class Survey:
 
     def rows(self, spans: Sequence[Span]) -> list[Surveyed]:
         calls = [[self._call(caller, span) for caller in self._callers] for span in spans]
-        self._plans.precompile(draft for row in calls for _, drafts in row for draft in drafts)
+        self._plans.prefetch(
+            plan for row in calls for _, abstract_plans in row for plan in abstract_plans
+        )
         return list(map(self._row, spans, calls))
 
     def _call(self, caller: Caller, span: Span) -> _Call:
         planned = caller.call(span.batch, span.length)
         if planned.split and span.shortest < span.length:  # the last round takes every size
-            return planned, caller.drafts_up_to(span.batch, span.length)
-        return planned, planned.drafts
+            return planned, caller.plans_up_to(span.batch, span.length)
+        return planned, planned.abstract_plans
 
     def _row(self, span: Span, calls: Sequence[_Call]) -> Surveyed:
         batch, _, length = span
-        forecast = self._plans.forecast
-        called = [forecast(draft) for planned, _ in calls for draft in planned.drafts]
-        others = [forecast(draft) for _, drafts in calls for draft in drafts]
-        weights = max(_weight_bytes(drafts) for _, drafts in calls)
+        estimate = self._plans.estimate
+        called = [estimate(plan) for planned, _ in calls for plan in planned.abstract_plans]
+        others = [estimate(plan) for _, abstract_plans in calls for plan in abstract_plans]
+        weights = max(_weight_bytes(abstract_plans) for _, abstract_plans in calls)
         _, rounds, split = max((planned for planned, _ in calls), key=attrgetter("rounds"))
-        forecasts = sorted(dict.fromkeys(called + others), key=lambda each: -each.arena_bytes)
-        arena, workspace = self._most(forecasts)
-        tuning = max(max(each.tuning_bytes) for each in forecasts)
+        estimates = sorted(dict.fromkeys(called + others), key=lambda each: -each.arena_bytes)
+        arena, workspace = self._most(estimates)
+        tuning = max(max(each.tuning_bytes) for each in estimates)
         arrays = self._callers[0].array_bytes(batch, length)
         is_reached = self._most(called) == (arena, workspace)
-        is_exact = is_reached and all(each.is_exact for each in forecasts)
+        is_exact = is_reached and all(each.is_exact for each in estimates)
         total = weights + sum(arrays) + arena + tuning
-        row = Row(*span, weights, *arrays, arena, workspace, tuning, total, split, rounds, is_exact)
-        return Surveyed(row, forecasts)
+        expected = max(map(self._plans.expected, estimates), key=attrgetter("arena_bytes"))
+        sizes = (weights, *arrays, arena, workspace, tuning, total)
+        likely = max(self._arena_size, expected.arena_bytes)
+        return Surveyed(Row(*span, *sizes, split, rounds, is_exact, likely), estimates, expected)
 
     def of_a_process(self, rows: Sequence[Row]) -> tuple[int, int]:
         """The arena and the total at most, where all sizes up to these share one runtime."""
@@ -82,15 +86,16 @@ class Survey:
         arena, tuning, weights = most("arena_bytes"), most("tuning_bytes"), most("weight_bytes")
         for caller in self._callers:
             if caller.packed:
-                drafts = caller.drafts_up_to(most("batch"), most("length"))
-                arena, tuning = self._plans.most(drafts, arena, tuning)
-                weights = max(weights, _weight_bytes(drafts))
+                abstract_plans = caller.plans_up_to(most("batch"), most("length"))
+                arena, tuning = self._plans.most(abstract_plans, arena, tuning)
+                weights = max(weights, _weight_bytes(abstract_plans))
         return arena, weights + most("input_bytes") + most("output_bytes") + arena + tuning
 
     def first_over(self, surveyed: Sequence[Surveyed], budget: int) -> Excess | None:
-        row, forecasts = next((s for s in surveyed if s.row.total_bytes > budget), (None, []))
-        if row is None:
+        found = next((each for each in surveyed if each.row.total_bytes > budget), None)
+        if found is None:
             return None
+        row, estimates, _ = found
         beside_arrays = row.total_bytes - row.input_bytes - row.output_bytes
 
         def total(length: int) -> int:
@@ -101,11 +106,11 @@ class Survey:
         spare = budget - (total(length) - row.arena_bytes - row.tuning_bytes)
         while_tuning = row.arena_bytes <= spare
         if while_tuning:
-            tuned = max(forecasts, key=lambda each: max(each.tuning_bytes))
+            tuned = max(estimates, key=lambda each: max(each.tuning_bytes))
             described = steps.steps_of(tuned)
             needs = [row.arena_bytes + step.tuning_bytes for step in described]
         else:
-            described = steps.steps_of(forecasts[0])
+            described = steps.steps_of(estimates[0])
             needs = [max(self._arena_size, step.live_bytes) for step in described]
         # With its holes, the arena can be over the budget though no one step is.
         index = next((i for i, need in enumerate(needs) if need > spare), needs.index(max(needs)))
@@ -134,11 +139,11 @@ class Survey:
         limited_by = "split" if beyond.split else "budget"
         return Fit(length, best, row.total_bytes, limited_by, row.exact and beyond.exact)
 
-    def _most(self, forecasts: Sequence[Estimate]) -> tuple[int, int]:
-        arena = max(self._arena_size, *map(attrgetter("arena_bytes"), forecasts))
-        return arena, max(each.workspace_bytes for each in forecasts)
+    def _most(self, estimates: Sequence[Estimate]) -> tuple[int, int]:
+        arena = max(self._arena_size, *map(attrgetter("arena_bytes"), estimates))
+        return arena, max(each.workspace_bytes for each in estimates)
 
 
-def _weight_bytes(drafts: Sequence[AbstractPlan]) -> int:
-    one_a_program = {draft.program: draft for draft in drafts}.values()
+def _weight_bytes(abstract_plans: Sequence[AbstractPlan]) -> int:
+    one_a_program = {plan.program: plan for plan in abstract_plans}.values()
     return sum(stored.data.nbytes for stored in set().union(*(d.weights for d in one_a_program)))

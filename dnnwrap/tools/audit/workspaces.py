@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from dnnwrap.backends.target import Limited, Target
 from dnnwrap.base.settings import Settings
-from dnnwrap.lowering.protocols import Candidate, Catalog, Unknown
-from dnnwrap.lowering.tasks import Problem
+from dnnwrap.lowering.protocols import Candidate, Catalog, Priority, Unknown
+from dnnwrap.lowering.tasks import Problem, convolves
 from dnnwrap.tuning.benchmark_inputs import activation_bytes, bytes_with_links, shrunk_to_fit
-from dnnwrap.tuning.tuner import convolves, may_offer
+from dnnwrap.tuning.tuner import may_offer
 
 _NO_LIMIT = 1 << 62
 
@@ -27,8 +27,8 @@ class Workspaces:
     def __init__(self, target: Target, settings: Settings) -> None:
         self._target = target
         self._settings = settings
-        self._offers: dict[tuple[str, Limited], dict[str, int] | None] = {}
-        self._recalled: dict[tuple[str, Limited, str], Candidate | None] = {}
+        self._offers: dict[tuple[str, Limited], dict[str, Candidate] | None] = {}
+        self._found: dict[tuple[str, Limited, str], Candidate | None] = {}
 
     def contenders(self, sizes: Sequence[Limited]) -> Contenders:
         """All that are offered for one problem at any of these sizes."""
@@ -36,25 +36,36 @@ class Workspaces:
 
     def most(self, size: Limited, contenders: Contenders) -> WorkspaceBound | None:
         """None if all of them refuse this size."""
-        quotes = []
+        bounds = []
         for catalog, engines in contenders:
             if engines is None:
                 return WorkspaceBound(catalog.name, None, size[1])
             offered = self._offered(catalog, size) or {}
             for name in engines:
                 if name in offered:
-                    quotes.append(WorkspaceBound(catalog.name, name, offered[name]))
-                elif found := self.recalled(catalog, size, name):
-                    quotes.append(WorkspaceBound(catalog.name, name, found.workspace))
-        return max(quotes, key=attrgetter("workspace"), default=None)
+                    bounds.append(WorkspaceBound(catalog.name, name, offered[name].workspace))
+                elif found := self.lookup(catalog, size, name):
+                    bounds.append(WorkspaceBound(catalog.name, name, found.workspace))
+        return max(bounds, key=attrgetter("workspace"), default=None)
 
-    def recalled(self, catalog: Catalog, size: Limited, engine: str) -> Candidate | None:
+    def lookup(self, catalog: Catalog, size: Limited, engine: str) -> Candidate | None:
         """None if the engine refuses this size. Raises Unknown."""
         key = (catalog.name, size, engine)
-        if key not in self._recalled:
+        if key not in self._found:
             with ExitStack() as owner:
-                self._recalled[key] = catalog.lookup(owner, size[0], engine, size[1])
-        return self._recalled[key]
+                self._found[key] = catalog.lookup(owner, size[0], engine, size[1])
+        return self._found[key]
+
+    def likeliest(self, size: Limited) -> Candidate | None:
+        """The first of the best priority, among the providers that can be asked."""
+        best = None
+        for catalog in self._catalogs(size[0]):
+            first = next(iter((self._offered(catalog, size) or {}).values()), None)
+            if first and (best is None or first.priority < best.priority):
+                best = first
+            if best and best.priority is Priority.NORMAL:
+                break
+        return best
 
     def uncapped(self, problems: Sequence[Problem]) -> int | None:
         """The most that any engine asks for with no limit. None if a provider cannot be asked."""
@@ -80,7 +91,7 @@ class Workspaces:
             least = size(shrunk_to_fit(problem, 0, size))
             # A smaller workspace leaves the tensors more room, but never takes more in all.
             tensors = min(tensors, max(least, room))
-        weights = (task.operands().get("weight") for task in problem)
+        weights = (task.operands.get("weight") for task in problem)
         return tensors + workspace + sum(weight.nbytes for weight in weights if weight)
 
     def _catalogs(self, problem: Problem) -> list[Catalog]:
@@ -88,19 +99,19 @@ class Workspaces:
         return [each for each in catalogs if may_offer(self._settings, each.name, problem)]
 
     def _engines(self, catalog: Catalog, sizes: Sequence[Limited]) -> list[str] | None:
-        engines: dict[str, int] = {}
+        engines: dict[str, Candidate] = {}
         for size in sizes:
             if (offered := self._offered(catalog, size)) is None:
                 return None
             engines |= offered
         return list(engines)
 
-    def _offered(self, catalog: Catalog, size: Limited) -> dict[str, int] | None:
+    def _offered(self, catalog: Catalog, size: Limited) -> dict[str, Candidate] | None:
         key = (catalog.name, size)
         if key not in self._offers:
             try:
                 offers = sorted(catalog.candidates(*size), key=attrgetter("priority"))
-                self._offers[key] = {offer.engine: offer.workspace for offer in offers}
+                self._offers[key] = {offer.engine: offer for offer in offers}
             except Unknown:
                 self._offers[key] = None
         return self._offers[key]

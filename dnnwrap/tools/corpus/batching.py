@@ -95,8 +95,8 @@ class Batcher:
 
     def _check_device(self, item: Item) -> None:
         """Raises where even the shortest input fails, so that a lost GPU ends the run."""
-        work = self._model.dense_work()
+        work = self._model.dense_call()
         if isinstance(work, DenseCall):
             dims = [1, *item.array.shape]
-            dims[self._model.interface.source.axes.index("H")] = work.packed.reach.shortest
+            dims[self._model.interface.source.axes.index("H")] = work.packed.field.shortest
             self._model(np.zeros(dims, np.float32))

@@ -14,11 +14,11 @@ from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
+from dnnwrap.backends.cuda.cudnn.problems import task_of
 from dnnwrap.base.errors import DeviceError
 from dnnwrap.base.settings import Settings
-from dnnwrap.ir.function import Function
 from dnnwrap.lowering.protocols import Candidate, Unknown
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem
 
 _QUESTIONS_A_HELPER = 100  # which take about as long as its start
 _MOST_HELPERS = 7
@@ -88,7 +88,7 @@ class DevicelessCudnn:
 
     def precompile(self, sizes: Sequence[tuple[Problem, int]]) -> None:
         """More helpers work from the far end, until the questions in their order meet them."""
-        wanted = [(problem, None, limit) for problem, limit in sizes if _is_taken(problem)]
+        wanted = [(problem, None, limit) for problem, limit in sizes if task_of(problem)]
         spare_cores = len(os.sched_getaffinity(0)) - 1
         count = min(spare_cores, len(wanted) // _QUESTIONS_A_HELPER, _MOST_HELPERS)
         if self._helper is None or count < 1:
@@ -116,7 +116,7 @@ class DevicelessCudnn:
         return next(iter(self._ask((problem, engine, workspace_limit))), None)
 
     def _ask(self, question: _Question) -> list[Candidate]:
-        if not _is_taken(question[0]):
+        if not task_of(question[0]):
             return []
         if self._helper is None:
             raise Unknown
@@ -126,15 +126,6 @@ class DevicelessCudnn:
             Candidate(self.name, name, workspace, _unbuildable, workspace_is_a_bound=is_bound)
             for name, workspace, is_bound in answer
         ]
-
-
-def _is_taken(problem: Problem) -> bool:
-    task, *others = problem
-    return (
-        isinstance(task, ConvTask)
-        and not others
-        and not isinstance(task.epilogue.activation, Function)
-    )
 
 
 def _unbuildable(owner: ExitStack) -> NoReturn:

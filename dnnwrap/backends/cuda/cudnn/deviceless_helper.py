@@ -12,7 +12,7 @@ from dnnwrap.backends.cuda.cudnn.engines import Engine
 from dnnwrap.backends.cuda.cudnn.provider import GENERIC_ENGINE, CudnnProvider
 from dnnwrap.base.errors import DeviceError
 from dnnwrap.lowering.protocols import Unknown
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem
 
 # An engine with clusters sizes its workspace by how many of them run at once, which a description
 # does not say: cuDNN 9.19 assumes 36 multiprocessors. Each of these is for one group.
@@ -44,8 +44,7 @@ def _answer(
     workspace_limit: int,
 ) -> list[tuple[str, int, bool]]:
     [task] = problem
-    assert isinstance(task, ConvTask)
-    widest_doubt = task.conv.groups * multiprocessors * _SHARED_TILE_BYTES
+    widest_doubt = task.op.groups * multiprocessors * _SHARED_TILE_BYTES
 
     @functools.cache
     def doubt(name: str) -> int:
@@ -54,7 +53,7 @@ def _answer(
         if ClusterKnob.TILE_CGA_M not in knobs:
             return 0
         shares_tiles = knobs.get(ClusterKnob.WORKSPACE, 0) == 0
-        return widest_doubt if shares_tiles else task.conv.groups * _COUNTER_BYTES
+        return widest_doubt if shares_tiles else task.op.groups * _COUNTER_BYTES
 
     if engine is None:
         offers = provider.candidates(problem, workspace_limit + widest_doubt)

@@ -11,7 +11,8 @@ from dnnwrap.backends.cuda.cudnn.abi import Attr, BehaviorNote, Heuristic, Kind
 from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, Shared, blank, make
 from dnnwrap.backends.cuda.cudnn.handle import Handle
 from dnnwrap.backends.cuda.cudnn.library import CudnnError
-from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
 
 _MOST_KNOBS = 64
 _NAME = re.compile(r"eng[0-9]{1,9}(_k[0-9]{1,9}=-?[0-9]{1,18})*")
@@ -73,7 +74,7 @@ class Configured(NamedTuple):
     compiles: bool
 
 
-def offers(target: Target, task: ConvTask, modes: Sequence[Heuristic]) -> list[Offer]:
+def offers(target: Target, task: Task[Conv], modes: Sequence[Heuristic]) -> list[Offer]:
     """What the heuristics suggest, best first."""
     found: dict[Engine, Offer] = {}
     with ExitStack() as owner:
@@ -128,7 +129,7 @@ def _profile(target: Target, attr: Attr) -> dict[Attr, object]:
     return {attr: target.descriptor} if isinstance(target, Profile) else {}
 
 
-def _graph(owner: ExitStack, target: Target, task: ConvTask) -> Descriptor:
+def _graph(owner: ExitStack, target: Target, task: Task[Conv]) -> Descriptor:
     handle = _handle(target, Attr.OPERATIONGRAPH_HANDLE)
     return operation_graph.build(owner, target.shared, operation_graph.restated(task), handle)
 
@@ -163,7 +164,7 @@ def _described(owner: ExitStack, config: Descriptor, blank_knobs: Sequence[Descr
     )
 
 
-def knob_ranges(target: Target, task: ConvTask, number: int) -> dict[int, range]:
+def knob_ranges(target: Target, task: Task[Conv], number: int) -> dict[int, range]:
     """What each knob of an engine may be set to. Most combinations are not supported."""
     facts = (
         Attr.KNOB_INFO_TYPE,
@@ -181,7 +182,7 @@ def knob_ranges(target: Target, task: ConvTask, number: int) -> dict[int, range]
     return ranges
 
 
-def _engine(owner: ExitStack, target: Target, task: ConvTask, number: int) -> Descriptor:
+def _engine(owner: ExitStack, target: Target, task: Task[Conv], number: int) -> Descriptor:
     identity = {
         Attr.ENGINE_OPERATION_GRAPH: _graph(owner, target, task),
         Attr.ENGINE_GLOBAL_INDEX: number,
@@ -190,7 +191,7 @@ def _engine(owner: ExitStack, target: Target, task: ConvTask, number: int) -> De
     return make(owner, Kind.ENGINE, identity)
 
 
-def configure(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) -> Configured:
+def configure(owner: ExitStack, target: Target, task: Task[Conv], engine: Engine) -> Configured:
     made = _engine(owner, target, task, engine.number)
     attributes: dict[Attr, object] = {Attr.ENGINECFG_ENGINE: made}
     if engine.knobs:

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from dnnwrap.backends.cuda.cudnn.abi import Attr, DataType, Kind, Plain, Pointwise
 from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor, Shared, make
+from dnnwrap.backends.cuda.cudnn.problems import pointwise_mode
 from dnnwrap.base import arrays, dtypes
-from dnnwrap.ir.function import Function
-from dnnwrap.ir.ops import Shape
+from dnnwrap.ir.types import Shape
 from dnnwrap.ir.window import Window
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Task, with_columns_as_channels
+from dnnwrap.ops.conv import Conv
 
 UIDS = {"x": 1, "weight": 2, "bias": 3, "residual": 4, "y": 5}  # stored plans hold these
 
@@ -22,35 +23,14 @@ _DATA_TYPES = {
     dtypes.INT8: DataType.INT8,
     dtypes.INT32: DataType.INT32,
 }
-_ACTIVATIONS: dict[object, Pointwise] = {
-    "relu": Pointwise.RELU_FWD,
-    "gelu": Pointwise.GELU_FWD,
-    "gelu_tanh": Pointwise.GELU_APPROX_TANH_FWD,
-    "silu": Pointwise.SWISH_FWD,
-    "tanh": Pointwise.TANH_FWD,
-    "sigmoid": Pointwise.SIGMOID_FWD,
-}
 
 
-def task_of(problem: Problem) -> ConvTask | None:
-    """None unless one graph can hold the whole problem.
-
-    Statistics are left out: cuDNN's vary from run to run, though no numerical note says so.
-    """
-    match problem:
-        case (ConvTask() as task, *_) if isinstance(task.epilogue.activation, Function):
-            return None
-        case (ConvTask() as task,):
-            return task
-    return None
-
-
-def restated(task: ConvTask) -> ConvTask:
+def restated(task: Task[Conv]) -> Task[Conv]:
     """The same sums over the same memory, in the form that cuDNN has the most engines for."""
-    shape, conv = task.shape, task.conv
+    shape, conv = task.shape, task.op
     rows, columns = _trimmed(conv.rows, shape.rows), _trimmed(conv.columns, shape.columns)
     conv = replace(conv, rows=rows, columns=columns)
-    return replace(task, conv=conv, unit=0).with_columns_as_channels()
+    return with_columns_as_channels(replace(task, op=conv, alignment=0))
 
 
 def _trimmed(window: Window, length: int) -> Window:
@@ -62,9 +42,9 @@ def _trimmed(window: Window, length: int) -> Window:
 
 
 def build(
-    owner: ExitStack, shared: Shared, task: ConvTask, extra: Mapping[Attr, object]
+    owner: ExitStack, shared: Shared, task: Task[Conv], extra: Mapping[Attr, object]
 ) -> Descriptor:
-    specs, tensors = task.operands(), {}
+    specs, tensors = task.operands, {}
     sums = DataType.INT32 if task.dtype == dtypes.INT8 else DataType.FLOAT
     for role, spec in specs.items():
         facts = (UIDS[role], spec.shape, _DATA_TYPES[spec.dtype])
@@ -73,14 +53,14 @@ def build(
     # cuDNN's precompiled fusions are matched in this order only.
     epilogue = [(Pointwise.ADD, tensors[role]) for role in ("residual", "bias") if role in tensors]
     pointwise: list[tuple[Pointwise, Descriptor | None]] = [*epilogue]
-    if task.epilogue.activation:
-        pointwise.append((_ACTIVATIONS[task.epilogue.activation], None))
+    if activation := pointwise_mode(task):
+        pointwise.append((Pointwise[activation], None))
 
     uids = itertools.count(UIDS["y"] + 1)
     results = [
         _tensor(owner, next(uids), specs["y"].shape, sums, virtual=True) for _ in pointwise
     ] + [tensors["y"]]
-    geometry = shared.get(owner, _geometry, task.conv.windows(), sums)
+    geometry = shared.get(owner, _geometry, task.op.windows(), sums)
     operations = [_convolution(owner, geometry, tensors["x"], tensors["weight"], results[0])]
     for (mode, other), (x, y) in zip(pointwise, itertools.pairwise(results), strict=True):
         function = shared.get(owner, _function, mode, sums)

@@ -14,13 +14,15 @@ from dnnwrap.backends.cuda.cudnn.descriptors import Descriptor
 from dnnwrap.backends.cuda.cudnn.engines import Configured, Engine, Offer, Target
 from dnnwrap.backends.cuda.cudnn.handle import Handle
 from dnnwrap.backends.cuda.cudnn.library import CudnnError
-from dnnwrap.backends.cuda.cudnn.operation_graph import UIDS, task_of
+from dnnwrap.backends.cuda.cudnn.operation_graph import UIDS
+from dnnwrap.backends.cuda.cudnn.problems import task_of
 from dnnwrap.backends.cuda.kernels.probe import Probe
 from dnnwrap.base import dtypes
 from dnnwrap.base.caches import LRU
 from dnnwrap.base.settings import Settings
 from dnnwrap.lowering.protocols import Candidate, Executable, Launch, Rejected, Space, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
 
 # Transforms spread a NaN over a whole tile; the others lose precision or repeatability.
 _FORBIDDEN_NOTES = frozenset(
@@ -57,7 +59,7 @@ class CudnnProvider:
     def candidates(self, problem: Problem, workspace_limit: int) -> list[Candidate]:
         if not (task := task_of(problem)):
             return []
-        work = math.prod(task.conv.output_shape(task.shape)) * task.conv.fan_in
+        work = math.prod(task.y.shape) * task.op.fan_in
         is_large, searches = work >= _LARGE_MULTIPLY_ADDS, self._settings.tune == "search"
         modes = [Heuristic.A, *([Heuristic.B] if is_large or searches else []), Heuristic.FALLBACK]
         offers = [
@@ -81,7 +83,7 @@ class CudnnProvider:
         ]
 
     def precompile(self, problems: Iterable[Problem], workspace_limit: int) -> None:
-        """Its engines compile as their plans are built, which a contest does in threads."""
+        """Its engines compile as their plans are built, which autotuning does in threads."""
 
     def lookup(
         self, owner: ExitStack, problem: Problem, engine: str, workspace_limit: int
@@ -126,14 +128,14 @@ class CudnnProvider:
 
         return Space(values, setting, name) if free else None
 
-    def _is_admissible(self, offer: Offer, task: ConvTask, workspace_limit: int) -> bool:
+    def _is_admissible(self, offer: Offer, task: Task[Conv], workspace_limit: int) -> bool:
         forbidden = set(_FORBIDDEN_NOTES)
         if task.dtype == dtypes.FLOAT32 and not self._settings.allow_tf32:
             forbidden.add(NumericalNote.TENSOR_CORE)
         return offer.workspace <= workspace_limit and not offer.numerical_notes & forbidden
 
     def _candidate(
-        self, task: ConvTask, engine: Engine, workspace: int, compiles: bool
+        self, task: Task[Conv], engine: Engine, workspace: int, compiles: bool
     ) -> Candidate:
         def build(owner: ExitStack, saved: bytes | None = None) -> Executable:
             handle = self._target
@@ -152,7 +154,7 @@ class CudnnProvider:
     def _operation(
         self,
         owner: ExitStack,
-        task: ConvTask,
+        task: Task[Conv],
         engine: Engine,
         plan: Descriptor,
         workspace: int,
@@ -162,15 +164,15 @@ class CudnnProvider:
         assert isinstance(handle, Handle) and probe is not None
         if engines.plan_workspace(plan) > workspace:
             raise Rejected("its plan needs more workspace than its engine declared")
-        roles = [role for role in task.operands() if role in UIDS]
+        roles = [role for role in task.operands if role in UIDS]
         constants = {}
         if _needs_zero_bias(task, engine):
-            constants["bias"] = driver.zeros(owner, task.conv.out_channels * dtypes.INT32.itemsize)
+            constants["bias"] = driver.zeros(owner, task.op.out_channels * dtypes.INT32.itemsize)
         executable = _Executable(owner, handle, plan, roles, constants)
 
-        def verify(places: TensorArgs, workspace_slot: int, addresses: Sequence[int]) -> None:
-            launch = executable.bind(places, workspace_slot)
-            probe.check(task, launch, places[0], addresses, self._settings.allow_tf32)
+        def verify(tensors: TensorArgs, workspace_slot: int, addresses: Sequence[int]) -> None:
+            launch = executable.bind(tensors, workspace_slot)
+            probe.check(task, launch, tensors[0], addresses, self._settings.allow_tf32)
 
         def validate(stream: int) -> None:
             # Only a kernel that is compiled for its problem has a frame that can grow with it.
@@ -182,13 +184,13 @@ class CudnnProvider:
         return Executable(executable.bind, verify, serialize, validate=validate)
 
 
-def _needs_zero_bias(task: ConvTask, engine: Engine) -> bool:
+def _needs_zero_bias(task: Task[Conv], engine: Engine) -> bool:
     """In cuDNN 9.19, the generic engine's int8 sums are right only where it adds a bias."""
     is_generic = engine.number == GENERIC_ENGINE
     return is_generic and task.dtype == dtypes.INT8 and not task.epilogue.bias
 
 
-def _configure(owner: ExitStack, target: Target, task: ConvTask, engine: Engine) -> Configured:
+def _configure(owner: ExitStack, target: Target, task: Task[Conv], engine: Engine) -> Configured:
     if _needs_zero_bias(task, engine):
         task = replace(task, epilogue=replace(task.epilogue, bias=True))
     return engines.configure(owner, target, task, engine)
@@ -222,8 +224,8 @@ class _Executable:
         )
         owner.callback(self._packs.clear)
 
-    def bind(self, places: TensorArgs, workspace_slot: int) -> Launch:
-        by_role = places[0]
+    def bind(self, tensors: TensorArgs, workspace_slot: int) -> Launch:
+        by_role = tensors[0]
         pick = itemgetter(*(by_role[role].slot for role in self._roles), workspace_slot)
 
         def launch(addresses: Sequence[int], stream: int) -> None:

@@ -18,17 +18,23 @@ from dnnwrap.backends.user_code import text
 from dnnwrap.base import arrays, dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.ir.function import Function
-from dnnwrap.ir.ops import Op, Shape
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.op import Op
+from dnnwrap.ir.types import Shape
 from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.protocols import Launch, TensorArg
-from dnnwrap.lowering.tasks import Epilogue
+from dnnwrap.ops.activations import ACTIVATIONS
 
 ByRole = Mapping[str, TensorArg]
 Macros = dict[str, str | int | text.Code]
 
 _BLANK_TABLE = (ctypes.c_int64 * segment_table.table_words(1))()
-_TABLE_MACROS = {
+_COMMON_MACROS: Macros = {
+    "BUILT_IN_ACTIVATIONS": " ".join(
+        f"DEVICE float {name}(float x) {{ return {each.expression.cuda}; }}"
+        for name, each in ACTIVATIONS.items()
+    ),
     "HEADER_WORDS": segment_table.HEADER_WORDS,
     "SEGMENT_WORDS": segment_table.SEGMENT_WORDS,
 }
@@ -92,7 +98,7 @@ def kernel(
     path: Path, function: str, layout: type, macros: Macros, is_specific: bool = False
 ) -> Kernel:
     """It compiles only if `layout` matches the C struct of the same name."""
-    return Kernel.of(path, function, macros | _TABLE_MACROS, is_specific, _checks(layout))
+    return Kernel.of(path, function, macros | _COMMON_MACROS, is_specific, _checks(layout))
 
 
 @functools.cache

@@ -7,9 +7,12 @@ from typing import NamedTuple
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
-from dnnwrap.ir.ops import Shape
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Epilogue, Problem, UnpackTask
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.movement import Unpack
 
 SPAN, RUN = 32, 8
 SPLIT_K = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -36,13 +39,13 @@ class Output:
     dtype: DType
     epilogue: Epilogue
     alignment: int = 0  # rows in a unit
-    unpack: UnpackTask | None = None
+    unpack: Task[Unpack] | None = None
     split_k: int = 1
 
     @classmethod
-    def of(cls, task: ConvTask, unpack: UnpackTask | None = None, split_k: int = 1) -> "Output":
-        y = task.operands()["y"]
-        return cls(y.shape, y.dtype, task.epilogue, task.unit, unpack, split_k)
+    def of(cls, task: Task[Conv], unpack: Task[Unpack] | None = None, split_k: int = 1) -> "Output":
+        y = task.y
+        return cls(y.shape, y.dtype, task.epilogue, task.y_alignment, unpack, split_k)
 
     @property
     def pixels(self) -> int:
@@ -55,7 +58,7 @@ class Output:
         return args.epilogue_macros(self.dtype, epilogue) | {
             "ACTIVATION": args.activation(epilogue, for_halves=True),
             "UNPACK": unpack is not None,
-            "POSITIONS": unpack is not None and unpack.positions,
+            "POSITIONS": unpack is not None and unpack.op.positions,
             "VECTOR": args.widest_vector(self.shape.channels, self.dtype),
             "WRITES_PARTIALS": self.split_k > 1,
         }
@@ -80,21 +83,21 @@ class Output:
         return tensors[-1]["y"].slot if self.unpack else None
 
 
-def dense_conv(problem: Problem) -> tuple[ConvTask, UnpackTask | None] | None:
+def dense_conv(problem: Problem) -> tuple[Task[Conv], Task[Unpack] | None] | None:
     """A convolution that suits the tensor cores, with any unpacking that it can do as it writes."""
     match problem:
-        case (ConvTask() as task,):
+        case (Task(op=Conv()) as task,):
             unpack = None
-        case (ConvTask() as task, UnpackTask() as unpack) if not unpack.epilogue:
+        case (Task(op=Conv()) as task, Task(op=Unpack()) as unpack) if not unpack.epilogue:
             pass
         case _:
             return None
-    is_dense = task.conv.groups == 1 and task.dtype != dtypes.FLOAT32
+    is_dense = task.op.groups == 1 and task.dtype != dtypes.FLOAT32
     return (task, unpack) if is_dense and has_32_bit_positions(task) else None
 
 
-def has_32_bit_positions(task: ConvTask) -> bool:
-    axes = zip(task.shape[1:3], task.conv.windows(), strict=True)
+def has_32_bit_positions(task: Task[Conv]) -> bool:
+    axes = zip(task.shape[1:3], task.op.windows(), strict=True)
     return all(length + window.before + window.after < 2**31 for length, window in axes)
 
 

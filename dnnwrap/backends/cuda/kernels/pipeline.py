@@ -10,7 +10,8 @@ from dnnwrap.backends.cuda.kernels.output import RUN, SPAN, Output, OutputArgs
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.lowering.protocols import Launch, TensorArg, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
 
 ROW_BYTES, BLOCK_K = 128, 64
 BLOCK_N = (32, 64, 96, 128, 160, 192, 256)
@@ -19,8 +20,8 @@ _RING_BYTES = 2048  # for its barriers and its alignment
 _PTX_TYPES = {dtypes.FLOAT16: "f16", dtypes.BFLOAT16: "bf16"}
 
 
-def suits(task: ConvTask, gpu: DeviceFacts) -> bool:
-    is_whole = not (task.conv.in_channels % RUN or task.conv.out_channels % SPAN)
+def suits(task: Task[Conv], gpu: DeviceFacts) -> bool:
+    is_whole = not (task.op.in_channels % RUN or task.op.out_channels % SPAN)
     return gpu.capability == (9, 0) and task.dtype in _PTX_TYPES and is_whole
 
 
@@ -84,14 +85,14 @@ class Pipeline(NamedTuple):
             return across * min(down, max(gpu.multiprocessors // across, 1))
         return min(down * across, gpu.multiprocessors)
 
-    def scheduler(self, task: ConvTask, out: Output, tensors: TensorArgs) -> TileScheduler:
+    def scheduler(self, task: Task[Conv], out: Output, tensors: TensorArgs) -> TileScheduler:
         return TileScheduler(out.fields(tensors), args.divisor(self.tiles(out)[1]), steps(task))
 
     def launcher(
         self,
         function: Any,
         gpu: DeviceFacts,
-        task: ConvTask,
+        task: Task[Conv],
         out: Output,
         fields: args.Struct,
         tensors: TensorArgs,
@@ -109,16 +110,16 @@ class Pipeline(NamedTuple):
             [(self._weight_boxes(task), weight), *maps],
         )
 
-    def _weight_boxes(self, task: ConvTask) -> tensor_maps.Tiled:
+    def _weight_boxes(self, task: Task[Conv]) -> tensor_maps.Tiled:
         """The output channels are cut into four axes, to land in `channel_in_column`'s order."""
-        line, spans = task.conv.fan_in, task.conv.out_channels // SPAN
+        line, spans = task.op.fan_in, task.op.out_channels // SPAN
         sizes, strides = (2, 4, 4), (line, RUN * line, 2 * line, SPAN * line)
         box = (BLOCK_K, *sizes, self.block_n // SPAN)
         return tensor_maps.Tiled((line, *sizes, spans), strides, box)
 
 
-def steps(task: ConvTask) -> int:
-    conv = task.conv
+def steps(task: Task[Conv]) -> int:
+    conv = task.op
     return conv.rows.size * conv.columns.size * args.ceil_div(conv.in_channels, BLOCK_K)
 
 

@@ -15,17 +15,17 @@ from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.conv import direct
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
+from dnnwrap.ir.graph import Epilogue
 from dnnwrap.ir.window import Window
 from dnnwrap.lowering.protocols import Launch, Rejected
-from dnnwrap.lowering.tasks import ConvTask, Epilogue
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.tuning import check
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _SAMPLES, _THREADS = 4096, 64
 _NANS_PER_WINDOW = 0.35  # so that a lost NaN and a stray one both show
 _ALWAYS = 2**32
-# For the root mean square of the errors, on values near one.
-_TOLERANCES = {dtypes.FLOAT32: 1e-5, dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
-_TF32_TOLERANCE = 2e-3
 # This sum lies midway between two values of bfloat16, which are 512 apart.
 _LARGE_X, _LARGE_SUM, _CANCELLING = 16, 66_304, -65_280
 _ROUNDING_SLACK, _SLACK_PER_TERM = 32, 2**-10  # the tensor cores truncate as they add
@@ -86,7 +86,7 @@ class Probe:
 
     def check(
         self,
-        task: ConvTask,
+        task: Task[Conv],
         launch: Launch,
         tensors: args.ByRole,
         addresses: Sequence[int],
@@ -97,7 +97,7 @@ class Probe:
             self._check_exact(task, launch, tensors, addresses)
             return
         x = (addresses[tensors["x"].slot], math.prod(task.shape), task.dtype)
-        odds = int(_ALWAYS * _NANS_PER_WINDOW / task.conv.fan_in)
+        odds = int(_ALWAYS * _NANS_PER_WINDOW / task.op.fan_in)
         self.fill(*x, nan_odds=odds, nan_index=_first_element_read(task))
         expected, found = self._sample(task, launch, tensors, addresses)
         self.fill(*x)
@@ -105,25 +105,24 @@ class Probe:
             raise Rejected("it loses or spreads NaN")
 
         expected, found = self._sample(task, launch, tensors, addresses)
-        is_tf32 = allow_tf32 and task.dtype == dtypes.FLOAT32
-        tolerance = _TF32_TOLERANCE if is_tf32 else _TOLERANCES[task.dtype]
+        tolerance = check.tolerance((task,), allow_tf32)
         scale = max(float(np.linalg.norm(expected)), math.sqrt(len(expected)) / 2)
         if not np.linalg.norm(found - expected) <= tolerance * scale:
             raise Rejected(f"its error is over {tolerance:g}")
         for added in ("bias", "residual"):
-            if task.dtype in dtypes.HALVES and added in task.operands():
+            if task.dtype in dtypes.HALVES and added in task.operands:
                 self._check_rounding(task, added, launch, tensors, addresses)
 
     def _check_rounding(
         self,
-        task: ConvTask,
+        task: Task[Conv],
         added: str,
         launch: Launch,
         tensors: args.ByRole,
         addresses: Sequence[int],
     ) -> None:
         """With sums past float16's largest value, which `added` mostly cancels."""
-        fan_in = task.conv.fan_in
+        fan_in = task.op.fan_in
         weight = float(task.dtype.type(_LARGE_SUM / _LARGE_X / fan_in))
         fills = {
             role: (addresses[tensors[role].slot], math.prod(tensors[role].shape), task.dtype)
@@ -138,17 +137,17 @@ class Probe:
         allowed = (
             _ROUNDING_SLACK
             + _SLACK_PER_TERM * fan_in
-            + 4 * _TOLERANCES[task.dtype] * np.abs(expected)
+            + 4 * check.tolerance((task,), False) * np.abs(expected)
         )
         if not (np.abs(found - expected) <= allowed).all():
             raise Rejected(f"it rounds its sums before it adds the {added}")
 
     def _check_exact(
-        self, task: ConvTask, launch: Launch, tensors: args.ByRole, addresses: Sequence[int]
+        self, task: Task[Conv], launch: Launch, tensors: args.ByRole, addresses: Sequence[int]
     ) -> None:
         """First with values so large that an engine which adds them as floats must round."""
-        specs = {role: spec for role, spec in task.operands().items() if role != "y"}
-        spare = (2**31 - 1 - 127**2 * task.conv.fan_in) // 2  # for the bias, and for the residual
+        specs = {role: spec for role, spec in task.operands.items() if role != "y"}
+        spare = (2**31 - 1 - 127**2 * task.op.fan_in) // 2  # for the bias, and for the residual
         large = {dtypes.INT8: (125, 127), dtypes.INT32: (0, spare)}
         for is_large in (True, False):
             for role, (shape, dtype, _) in specs.items():
@@ -159,7 +158,7 @@ class Probe:
                 raise Rejected("its integers are not exact")
 
     def _sample(
-        self, task: ConvTask, launch: Launch, tensors: args.ByRole, addresses: Sequence[int]
+        self, task: Task[Conv], launch: Launch, tensors: args.ByRole, addresses: Sequence[int]
     ) -> NDArray[np.float64]:
         outputs, dtype = math.prod(tensors["y"].shape), dtypes.of_sums(task.dtype)
         # An engine must not read what y held before, and must write all of it.
@@ -178,9 +177,9 @@ class Probe:
         args.launcher(self._loader.load(kernel), blocks, _THREADS, fields)(addresses, self._stream)
 
 
-def _first_element_read(task: ConvTask) -> int:
+def _first_element_read(task: Task[Conv]) -> int:
     """A small problem could draw no NaN at all, so one goes where a window is sure to meet it."""
-    row, column = map(_first_position_read, task.conv.windows(), task.shape[1:3])
+    row, column = map(_first_position_read, task.op.windows(), task.shape[1:3])
     return (row * task.shape.columns + column) * task.shape.channels
 
 

@@ -11,7 +11,7 @@ from dnnwrap.backends.cuda.compiler import Loader
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import conv, gemm, pointwise, ragged, reduce, stem
 from dnnwrap.backends.cuda.kernels.family import Family, Offer
-from dnnwrap.ir.ops import Shape
+from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import (
     NO_SLOT,
     Candidate,

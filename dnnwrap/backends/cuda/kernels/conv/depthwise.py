@@ -10,9 +10,10 @@ from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.base import dtypes
-from dnnwrap.ir.ops import Shape
+from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
@@ -47,17 +48,17 @@ class _Args(NamedTuple):
     output_rows: int
 
 
-def _depthwise(problem: Problem) -> ConvTask | None:
+def _depthwise(problem: Problem) -> Task[Conv] | None:
     match problem:
-        case (ConvTask(conv=conv) as task,) if task.dtype in dtypes.COMPUTED:
+        case (Task(op=Conv() as conv) as task,) if task.dtype in dtypes.COMPUTED:
             return task if 1 < conv.groups == conv.in_channels == conv.out_channels else None
     return None
 
 
-def _widest_vector(task: ConvTask) -> int:
+def _widest_vector(task: Task[Conv]) -> int:
     """Zero if not even one channel's weights fit."""
-    vector = args.widest_vector(task.conv.groups, task.dtype)
-    while vector * task.conv.fan_in > _MOST_WEIGHTS:
+    vector = args.widest_vector(task.op.groups, task.dtype)
+    while vector * task.op.fan_in > _MOST_WEIGHTS:
         vector //= 2
     return vector
 
@@ -77,7 +78,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     task = _depthwise(problem)
     if not task or knobs.vector > _widest_vector(task):
         return None
-    conv = task.conv
+    conv = task.op
     if ((knobs.rows - 1) * conv.rows.stride + conv.rows.extent) * conv.columns.size > _MOST_LOADS:
         return None
     macros = args.epilogue_macros(task.dtype, task.epilogue)
@@ -87,20 +88,20 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     return [Pass(args.kernel(_SOURCE, "depthwise", _Args, macros), partial(_bind, task, knobs))], 0
 
 
-def _shares(task: ConvTask, knobs: _Knobs) -> Shape:
+def _shares(task: Task[Conv], knobs: _Knobs) -> Shape:
     """With a thread for each element."""
-    y = task.conv.output_shape(task.shape)
+    y = task.y.shape
     rows = args.ceil_div(y.rows, knobs.rows * knobs.strips)
     return y._replace(rows=rows, channels=y.channels // knobs.vector)
 
 
-def _blocks(task: ConvTask, knobs: _Knobs) -> int:
+def _blocks(task: Task[Conv], knobs: _Knobs) -> int:
     return args.ceil_div(math.prod(_shares(task, knobs)), _THREADS)
 
 
-def _bind(task: ConvTask, knobs: _Knobs, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Conv], knobs: _Knobs, function: Any, tensors: TensorArgs) -> Launch:
     [by_role], shares = tensors, _shares(task, knobs)
-    rows, columns = args.windows(task.conv, task.shape)
+    rows, columns = args.windows(task.op, task.shape)
     fields = _Args(
         x=args.pointer(by_role, "x"),
         weight=args.pointer(by_role, "weight"),
@@ -111,7 +112,7 @@ def _bind(task: ConvTask, knobs: _Knobs, function: Any, tensors: TensorArgs) -> 
         shares=args.pixels(shares),
         vectors=args.divisor(shares.channels),
         share_rows=knobs.rows * knobs.strips,
-        output_rows=task.conv.output_shape(task.shape).rows,
+        output_rows=task.y.shape.rows,
     )
     return args.launcher(function, _blocks(task, knobs), _THREADS, fields)
 

@@ -9,7 +9,8 @@ from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.conv import Conv
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
@@ -29,15 +30,14 @@ class DirectArgs(NamedTuple):
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, ConvTask):
+    if not (task := only(problem, Conv)):
         return None
     kernel = args.kernel(_SOURCE, "direct", DirectArgs, args.conv_macros(task.dtype, task.epilogue))
     return [Pass(kernel, partial(_bind, task))], 0
 
 
-def fields(task: ConvTask, by_role: args.ByRole) -> DirectArgs:
-    conv, y = task.conv, task.conv.output_shape(task.shape)
+def fields(task: Task[Conv], by_role: args.ByRole) -> DirectArgs:
+    conv, y = task.op, task.y.shape
     rows, columns = args.windows(conv, task.shape)
     return DirectArgs(
         x=args.tensor(by_role, "x"),
@@ -53,8 +53,8 @@ def fields(task: ConvTask, by_role: args.ByRole) -> DirectArgs:
     )
 
 
-def _bind(task: ConvTask, function: Any, tensors: TensorArgs) -> Launch:
-    outputs = math.prod(task.conv.output_shape(task.shape))
+def _bind(task: Task[Conv], function: Any, tensors: TensorArgs) -> Launch:
+    outputs = math.prod(task.y.shape)
     return args.launcher(
         function, args.ceil_div(outputs, _THREADS), _THREADS, fields(task, tensors[0])
     )

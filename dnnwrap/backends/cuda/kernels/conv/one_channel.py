@@ -11,7 +11,9 @@ from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Presets
 from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, MoveTask, PackTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.movement import Copy, Pack
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
@@ -38,26 +40,26 @@ class _Args(NamedTuple):
 
 
 def _build(problem: Problem, gpu: DeviceFacts, pixels: int) -> Built | None:
-    feed: MoveTask | PackTask
+    feed: Task[Copy | Pack]
     match problem:
-        case (ConvTask() as task,):
-            feed = MoveTask(task.shape, task.dtype, task.dtype)
-        case (MoveTask() as feed, ConvTask() as task) if not feed.epilogue:
+        case (Task(op=Conv()) as task,):
+            feed = Task(Copy(task.dtype), task.shape, task.dtype)
+        case (Task(op=Copy()) as feed, Task(op=Conv()) as task) if not feed.epilogue:
             pass
-        case (PackTask() as feed, ConvTask() as task):
+        case (Task(op=Pack()) as feed, Task(op=Conv()) as task):
             pass
         case _:
             return None
-    conv, taps = task.conv, task.conv.fan_in
+    conv, taps = task.op, task.op.fan_in
     if conv.in_channels != 1 or taps > _MOST_WEIGHTS or task.dtype not in dtypes.COMPUTED:
         return None
     vector = args.widest_vector(conv.out_channels, task.dtype)
     while vector * taps > _MOST_WEIGHTS:
         vector //= 2
-    is_packed = isinstance(feed, PackTask)
+    is_packed = isinstance(feed.op, Pack)
     macros = args.epilogue_macros(task.dtype, task.epilogue)
-    macros["SOURCE"] = (feed.source_dtype if isinstance(feed, MoveTask) else task.dtype).name
-    macros |= {"PACKED": is_packed, "NORMALIZE": feed.normalize, "VECTOR": vector}
+    macros["SOURCE"] = feed.dtype.name
+    macros |= {"PACKED": is_packed, "NORMALIZE": feed.op.normalize, "VECTOR": vector}
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
     bytes_per_pixel = 4 * taps + 32  # with its two pointers and its alignment
     if pixels * bytes_per_pixel > _SHARED_BYTES:
@@ -67,19 +69,19 @@ def _build(problem: Problem, gpu: DeviceFacts, pixels: int) -> Built | None:
 
 
 def _bind(
-    feed: MoveTask | PackTask,
-    task: ConvTask,
+    feed: Task[Copy | Pack],
+    task: Task[Conv],
     vector: int,
     pixels: int,
     function: Any,
     tensors: TensorArgs,
 ) -> Launch:
-    source, conv, y = tensors[0], tensors[-1], task.conv.output_shape(task.shape)
+    source, conv, y = tensors[0], tensors[-1], task.y.shape
     lanes = min(y.channels // vector, _THREADS)
     blocks_per_pixel = args.ceil_div(y.channels // vector, lanes)
-    is_packed = isinstance(feed, PackTask)
-    alignment = feed.unit // task.conv.rows.stride if isinstance(feed, PackTask) else 1
-    rows, columns = args.windows(task.conv, task.shape)
+    is_packed = isinstance(feed.op, Pack)
+    alignment = task.y_alignment if is_packed else 1
+    rows, columns = args.windows(task.op, task.shape)
     fields = _Args(
         x=args.tensor(source, "x"),
         mean=args.pointer(source, "mean"),

@@ -15,7 +15,8 @@ from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
 from dnnwrap.ir.function import Function
 from dnnwrap.ir.window import Window
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_TAPS = 32  # that are unrolled
@@ -44,36 +45,36 @@ class _Args(NamedTuple):
     depthwise_bias: args.Pointer
 
 
-def is_pair(depthwise: ConvTask, pointwise: ConvTask, gpu: DeviceFacts) -> bool:
-    conv = depthwise.conv
+def is_pair(depthwise: Task[Conv], pointwise: Task[Conv], gpu: DeviceFacts) -> bool:
+    conv = depthwise.op
     activations = {task.epilogue.activation for task in (depthwise, pointwise)}
     return (
         pipeline.suits(pointwise, gpu)
         and conv.groups == conv.in_channels == conv.out_channels
         and not conv.groups % pipeline.BLOCK_K
         and not depthwise.epilogue.residual
-        and pointwise.conv.groups == 1
-        and pointwise.conv.rows == pointwise.conv.columns == Window()
+        and pointwise.op.groups == 1
+        and pointwise.op.rows == pointwise.op.columns == Window()
         and sum(isinstance(each, Function) for each in activations) < 2
     )
 
 
-def depthwise_macros(task: ConvTask) -> args.Macros:
+def depthwise_macros(task: Task[Conv]) -> args.Macros:
     return {
-        "IN_CHANNELS": task.conv.in_channels,
+        "IN_CHANNELS": task.op.in_channels,
         "DEPTHWISE_BIAS": task.epilogue.bias,
         "DEPTHWISE_ACTIVATION": args.activation(task.epilogue, for_halves=True),
     }
 
 
 class _Separable(NamedTuple):
-    depthwise: ConvTask
-    pointwise: ConvTask
+    depthwise: Task[Conv]
+    pointwise: Task[Conv]
     out: Output
 
     def boxes(self, pixels: int) -> tuple[int, int]:
         """How many copies take the rows of x under any tile, and the pixels of each."""
-        width, window = self.out.shape.columns, self.depthwise.conv.rows
+        width, window = self.out.shape.columns, self.depthwise.op.rows
         latest_start = width - math.gcd(width, pixels)
         rows = (latest_start + pixels - 1) // width * window.stride + window.extent
         total = rows * self.depthwise.shape.columns
@@ -82,7 +83,7 @@ class _Separable(NamedTuple):
 
     def pipeline(self, knobs: Knobs) -> Pipeline:
         """With room for the struct `Shared`."""
-        conv, pixels = self.depthwise.conv, 64 * knobs.warpgroups
+        conv, pixels = self.depthwise.op, 64 * knobs.warpgroups
         terms = (conv.fan_in + 1) * conv.groups * _TERM_BYTES
         return Pipeline(
             pixels,
@@ -94,17 +95,17 @@ class _Separable(NamedTuple):
 
 def _separable(problem: Problem, gpu: DeviceFacts) -> _Separable | None:
     first, last = problem[0], output.dense_conv(problem[1:])
-    if not isinstance(first, ConvTask) or not last or not is_pair(first, last[0], gpu):
+    if not isinstance(first.op, Conv) or not last or not is_pair(first, last[0], gpu):
         return None
-    x, rows = first.shape, first.conv.rows
-    between, y = (task.operands()["y"].nbytes for task in (first, last[0]))
+    x, rows = first.shape, first.op.rows
+    between, y = (task.y.nbytes for task in (first, last[0]))
     is_fit = (
-        first.unit > 0  # packed, so that x is one item of a fixed width
-        and first.conv.fan_in <= _MOST_TAPS
+        first.alignment > 0  # packed, so that x is one item of a fixed width
+        and first.op.fan_in <= _MOST_TAPS
         and (x.rows + rows.before + rows.after) * x.columns < 2**30
         and output.has_32_bit_positions(first)
         # Or else x and y, side by side, would need more arena than the steps apart.
-        and min(first.operands()["x"].nbytes, y) <= between
+        and min(first.operands["x"].nbytes, y) <= between
     )
     return _Separable(first, last[0], Output.of(*last)) if is_fit else None
 
@@ -124,7 +125,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
     if not found or not (pipe := found.pipeline(knobs)).fits(gpu):
         return None
     depthwise, pointwise, out = found
-    conv, (boxes, box_pixels) = depthwise.conv, found.boxes(pipe.block_m)
+    conv, (boxes, box_pixels) = depthwise.op, found.boxes(pipe.block_m)
     stride = conv.columns.stride if out.shape.columns > 1 else conv.rows.stride
     macros = out.macros() | pipe.macros(pointwise.dtype) | depthwise_macros(depthwise)
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
@@ -143,7 +144,7 @@ def _bind(
         (x.channels,) * 4,
         (pipeline.BLOCK_K, 1, 1, 1, box_pixels),
     )
-    rows, columns = args.windows(depthwise.conv, x)
+    rows, columns = args.windows(depthwise.op, x)
     fields = _Args(
         scheduler=pipe.scheduler(pointwise, out, tensors),
         rows=rows,

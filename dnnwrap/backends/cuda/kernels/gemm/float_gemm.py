@@ -10,7 +10,8 @@ from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Presets
 from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.conv import Conv
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _BLOCK_K, _VECTOR = 256, 16, 4
@@ -50,13 +51,13 @@ class _Args(NamedTuple):
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, ConvTask) or task.dtype != dtypes.FLOAT32:
+    task = only(problem, Conv)
+    if not task or task.dtype != dtypes.FLOAT32:
         return None
-    conv = task.conv
+    conv = task.op
     if conv.groups > 1 or conv.in_channels % _BLOCK_K or conv.out_channels % _VECTOR:
         return None
-    split_k, y = _split_k(task, knobs), task.operands()["y"]
+    split_k, y = _split_k(task, knobs), task.y
     if knobs.block_n > max(64, 2 * conv.out_channels - 1) or (knobs.blocks and split_k == 1):
         return None
     macros = args.epilogue_macros(task.dtype, task.epilogue)
@@ -71,20 +72,22 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     return passes, y.nbytes * split_k if split_k > 1 else 0
 
 
-def _tiles(task: ConvTask, knobs: _Knobs) -> tuple[int, int]:
-    *pixels, channels = task.conv.output_shape(task.shape)
+def _tiles(task: Task[Conv], knobs: _Knobs) -> tuple[int, int]:
+    *pixels, channels = task.y.shape
     return args.ceil_div(math.prod(pixels), knobs.block_m), args.ceil_div(channels, knobs.block_n)
 
 
-def _split_k(task: ConvTask, knobs: _Knobs) -> int:
-    most = task.conv.fan_in // (_BLOCK_K * _FEWEST_SLICES_PER_SPLIT)
+def _split_k(task: Task[Conv], knobs: _Knobs) -> int:
+    most = task.op.fan_in // (_BLOCK_K * _FEWEST_SLICES_PER_SPLIT)
     return max(1, min(most, knobs.blocks // math.prod(_tiles(task, knobs))))
 
 
-def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(
+    task: Task[Conv], knobs: _Knobs, blocks: int, function: Any, tensors: TensorArgs
+) -> Launch:
     [by_role] = tensors
-    y = task.conv.output_shape(task.shape)
-    rows, columns = args.windows(task.conv, task.shape)
+    y = task.y.shape
+    rows, columns = args.windows(task.op, task.shape)
     fields = _Args(
         x=args.tensor(by_role, "x"),
         weight=args.pointer(by_role, "weight"),
@@ -93,7 +96,7 @@ def _bind(task: ConvTask, knobs: _Knobs, blocks: int, function: Any, tensors: Te
         rows=rows,
         columns=columns,
         pixels=args.pixels(y),
-        in_channels=task.conv.in_channels,
+        in_channels=task.op.in_channels,
         out_channels=y.channels,
         channel_tiles=args.divisor(_tiles(task, knobs)[1]),
         split_k=args.divisor(_split_k(task, knobs)),

@@ -16,7 +16,9 @@ from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
 from dnnwrap.base.arrays import dense_strides
 from dnnwrap.ir.window import Window
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Problem, StatisticsTask
+from dnnwrap.lowering.tasks import Problem, Task, with_columns_as_channels
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.reductions import Statistics
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BAND = 64
@@ -118,7 +120,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     is_whole = knobs.pingpong_groups > 1 or has_statistics
     if knobs.split_k > (1 if is_whole else pipeline.steps(task)):
         return None
-    if not all(map(_is_gathered, task.conv.windows())):
+    if not all(map(_is_gathered, task.op.windows())):
         return None
     macros = out.macros() | pipe.macros(task.dtype) | {"STATISTICS": has_statistics}
     kernel = args.kernel(_SOURCE, "hopper_gemm", _Args, macros, is_specific=True)
@@ -127,16 +129,16 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _has_statistics(problem: Problem) -> bool:
-    return len(problem) == 2 and isinstance(problem[1], StatisticsTask)
+    return len(problem) == 2 and isinstance(problem[1].op, Statistics)
 
 
-def _restated(task: ConvTask) -> ConvTask:
+def _restated(task: Task[Conv]) -> Task[Conv]:
     """The same sums, with a lone column laid along the axis that TMA walks first."""
-    task = task.with_columns_as_channels()
-    if task.shape.columns > 1 or task.conv.columns != Window():
+    task = with_columns_as_channels(task)
+    if task.shape.columns > 1 or task.op.columns != Window():
         return task
-    conv = replace(task.conv, rows=Window(), columns=task.conv.rows)
-    return replace(task, shape=task.shape._replace(rows=1, columns=task.shape.rows), conv=conv)
+    conv = replace(task.op, rows=Window(), columns=task.op.rows)
+    return replace(task, shape=task.shape._replace(rows=1, columns=task.shape.rows), op=conv)
 
 
 def _corners(window: Window) -> tuple[int, int]:
@@ -152,14 +154,14 @@ def _is_gathered(window: Window) -> bool:
 
 
 def _bind(
-    task: ConvTask,
+    task: Task[Conv],
     out: Output,
     pipe: Pipeline,
     gpu: DeviceFacts,
     function: Any,
     tensors: TensorArgs,
 ) -> Launch:
-    conv, x = task.conv, task.shape
+    conv, x = task.op, task.shape
     (top, bottom), (left, right) = map(_corners, conv.windows())
     im2col = tensor_maps.Im2col(
         x[::-1],

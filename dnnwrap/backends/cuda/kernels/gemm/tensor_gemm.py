@@ -13,7 +13,8 @@ from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tuna
 from dnnwrap.backends.cuda.kernels.gemm import hopper_gemm, split_k_reduce
 from dnnwrap.backends.cuda.kernels.output import Output, OutputArgs
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _ROW_BYTES, _CORNER_BYTES, _WIDEST_COPY = 128, 16, 16
@@ -77,18 +78,18 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     if not found or _is_outclassed(found[0], gpu):
         return
     task = found[0]
-    widest = max(output.SPAN, 2 * task.conv.out_channels - 1)
+    widest = max(output.SPAN, 2 * task.op.out_channels - 1)
     fitting = [each for each in _LARGEST_FIRST if each.block_n <= widest]
     filling = [each for each in fitting if math.prod(_tiles(task, each)) >= gpu.multiprocessors]
     for knobs in filling[:1] or fitting[-2:]:
         tiles = math.prod(_tiles(task, knobs))
         for split_k in (1, output.split_k_to_fill(gpu.multiprocessors, tiles, _steps(task))):
-            yield knobs._replace(split_k=split_k, half_acc=int(task.conv.may_sum_in_float16))
+            yield knobs._replace(split_k=split_k, half_acc=int(task.op.may_sum_in_float16))
 
 
-def _is_outclassed(task: ConvTask, gpu: DeviceFacts) -> bool:
+def _is_outclassed(task: Task[Conv], gpu: DeviceFacts) -> bool:
     """Whether another kernel is so far ahead that this one is not worth its compile."""
-    fills_steps = task.conv.in_channels >= pipeline.BLOCK_K and not task.conv.may_sum_in_float16
+    fills_steps = task.op.in_channels >= pipeline.BLOCK_K and not task.op.may_sum_in_float16
     problem = (task,)
     return bool(
         one_channel.FAMILY.offers(problem, gpu)
@@ -104,12 +105,12 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     if knobs.block_m < knobs.warps * _ROWS_PER_WARP:
         return None
-    if knobs.split_k > _steps(task) or (knobs.half_acc and not task.conv.may_sum_in_float16):
+    if knobs.split_k > _steps(task) or (knobs.half_acc and not task.op.may_sum_in_float16):
         return None
     macros: args.Macros = {
         "OPERAND": task.dtype.name,
         "HALF_ACC": knobs.half_acc,
-        "CHUNK": math.gcd(task.conv.in_channels * task.dtype.itemsize, _WIDEST_COPY),
+        "CHUNK": math.gcd(task.op.in_channels * task.dtype.itemsize, _WIDEST_COPY),
         "BLOCK_M": knobs.block_m,
         "BLOCK_N": knobs.block_n,
         "WARP_M": knobs.warp_m,
@@ -121,18 +122,20 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     return split_k_reduce.after(Pass(kernel, partial(_bind, task, out, knobs)), out)
 
 
-def _tiles(task: ConvTask, knobs: _Knobs) -> tuple[int, int]:
-    *pixels, channels = task.conv.output_shape(task.shape)
+def _tiles(task: Task[Conv], knobs: _Knobs) -> tuple[int, int]:
+    *pixels, channels = task.y.shape
     across = args.ceil_div(channels, knobs.block_n)
     return args.ceil_div(math.prod(pixels), knobs.block_m), across
 
 
-def _steps(task: ConvTask) -> int:
-    return args.ceil_div(task.conv.fan_in * task.dtype.itemsize, _ROW_BYTES)
+def _steps(task: Task[Conv]) -> int:
+    return args.ceil_div(task.op.fan_in * task.dtype.itemsize, _ROW_BYTES)
 
 
-def _bind(task: ConvTask, out: Output, knobs: _Knobs, function: Any, tensors: TensorArgs) -> Launch:
-    conv, (down, across) = task.conv, _tiles(task, knobs)
+def _bind(
+    task: Task[Conv], out: Output, knobs: _Knobs, function: Any, tensors: TensorArgs
+) -> Launch:
+    conv, (down, across) = task.op, _tiles(task, knobs)
     rows, columns = args.windows(conv, task.shape)
     fields = _Args(
         x=args.pointer(tensors[0], "x"),

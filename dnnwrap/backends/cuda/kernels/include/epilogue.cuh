@@ -7,13 +7,8 @@ namespace activation {
 
 DEVICE Number identity(Number x) { return x; }
 DEVICE int relu(int x) { return max(x, 0); }
-DEVICE float relu(float x) { return larger(x, 0); }
-DEVICE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-DEVICE float silu(float x) { return x * sigmoid(x); }
-DEVICE float tanh(float x) { return tanhf(x); }
-DEVICE float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
-// 0.5 * (1 + tanh(u)) is sigmoid(2u).
-DEVICE float gelu_tanh(float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
+// A float function for each row of ops/activations.py.
+BUILT_IN_ACTIVATIONS
 
 // A third of gelu's instructions, for a result that is rounded to a half. It is relu(x) - |x| p,
 // where log2 of the normal tail p is a polynomial: a minimax fit up to 6, with a relative error

@@ -13,7 +13,8 @@ from dnnwrap.backends.user_code import text
 from dnnwrap.base import arrays, promotion
 from dnnwrap.base.dtypes import DType
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import MapTask, Problem
+from dnnwrap.lowering.tasks import Problem, only
+from dnnwrap.ops.elementwise import StridedLoop
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
@@ -34,58 +35,58 @@ class _Args(NamedTuple):
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, MapTask):
+    if not (task := only(problem, StridedLoop)):
         return None
-    function, vector = task.function, _vector(task)
+    op = task.op
+    function, vector = op.function, _vector(op)
     inputs = (
         f"X({number}, {_element(each.dtype)}, {int(vector > 1 and not each.strides[-1])})"
-        for number, each in enumerate(task.tensors[: function.inputs])
+        for number, each in enumerate(op.walks[: function.inputs])
     )
     macros: args.Macros = {
         "FUNCTION": text.as_call(function),
-        "RANK": len(task.dims),
+        "RANK": len(op.dims),
         "VECTOR": vector,
-        "T": _element(task.dtype),
-        "VALUE": text.value_type(promotion.computed_in(task.dtype)),
+        "T": _element(op.dtype),
+        "VALUE": text.value_type(promotion.computed_in(op.dtype)),
         "INPUTS": function.inputs,
         "OUTPUTS": function.outputs,
         "SCALARS": len(function.scalars),
         "EACH_INPUT(X)": " ".join(inputs),
     }
     kernel = args.kernel(_SOURCE, "dnnwrap_map", _Args, macros)
-    return [Pass(kernel, partial(_bind, task, vector))], 0
+    return [Pass(kernel, partial(_bind, op, vector))], 0
 
 
 def _element(dtype: DType) -> str:
     return "boolean" if dtype.kind == "b" else dtype.name
 
 
-def _vector(task: MapTask) -> int:
+def _vector(op: StridedLoop) -> int:
     """The widest, where each tensor is contiguous and aligned along the last axis, or repeats."""
-    width = arrays.ALIGNMENT // max(each.dtype.itemsize for each in task.tensors)
-    for number, (_, (*outer, inner), is_aligned) in enumerate(task.tensors):
-        repeats = inner == 0 and number < task.function.inputs
+    width = arrays.ALIGNMENT // max(each.dtype.itemsize for each in op.walks)
+    for number, (_, (*outer, inner), is_aligned) in enumerate(op.walks):
+        repeats = inner == 0 and number < op.function.inputs
         if not repeats and (inner != 1 or not is_aligned or any(each % width for each in outer)):
             return 1
     return width
 
 
-def _bind(task: MapTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
-    [by_role], words = tensors, task.function.words
-    sizes = (*task.dims[:-1], args.ceil_div(task.dims[-1], vector))
+def _bind(op: StridedLoop, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+    [by_role], words = tensors, op.function.words
+    sizes = (*op.dims[:-1], args.ceil_div(op.dims[-1], vector))
     operands = [
         _Operand(args.pointer(by_role, role), each.strides)
-        for role, each in zip(task.roles, task.tensors, strict=True)
+        for role, each in zip(op.roles, op.walks, strict=True)
     ]
     given = by_role.get("scalars")
     scalars = [args.Slot(given.slot + index) for index in range(len(words))] if given else words
     fields = _Args(
         vectors=math.prod(sizes),
-        length=task.dims[-1],
+        length=op.dims[-1],
         sizes=[args.divisor(size) for size in sizes],
-        inputs=operands[: task.function.inputs],
-        outputs=operands[task.function.inputs :],
+        inputs=operands[: op.function.inputs],
+        outputs=operands[op.function.inputs :],
         scalars=[*scalars, 0, 0],  # C++ has no empty array
     )
     return args.launcher(function, args.ceil_div(fields.vectors, _THREADS), _THREADS, fields)

@@ -9,8 +9,11 @@ from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.base.dtypes import DType
+from dnnwrap.ir.graph import Epilogue
+from dnnwrap.ir.types import MemoryFormat
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import Epilogue, MemoryFormat, MoveTask, Problem
+from dnnwrap.lowering.tasks import Problem, only
+from dnnwrap.ops.movement import Copy
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _TILE = 256, 64
@@ -29,31 +32,22 @@ class _Args(NamedTuple):
 
 
 def _build(function: str, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, MoveTask):
+    if not (task := only(problem, Copy)):
         return None
-    types, ends = (task.dtype, task.source_dtype), (task.source, task.target)
-    found = _pass(task.shape.channels, *types, *ends, task.normalize, task.epilogue)
+    found = _pass(task.op, task.shape.channels, task.dtype, task.epilogue)
     return ([found], 0) if found.kernel.function == function else None
 
 
 @functools.lru_cache(256)  # a layer with a separate activation asks again for each new shape
-def _pass(
-    channels: int,
-    dtype: DType,
-    source_dtype: DType,
-    source: MemoryFormat,
-    target: MemoryFormat,
-    normalize: bool,
-    epilogue: Epilogue,
-) -> Pass:
-    is_tiled = MemoryFormat.PLANAR in (source, target) and channels >= _FEWEST_CHANNELS_FOR_TILES
+def _pass(op: Copy, channels: int, source_dtype: DType, epilogue: Epilogue) -> Pass:
+    dtype, source, target = op.dtype, op.source, op.target
+    is_tiled = (source.is_planar or target.is_planar) and channels >= _FEWEST_CHANNELS_FOR_TILES
     vector = args.widest_vector(channels, dtype) if source is target is MemoryFormat.DENSE else 1
     macros = args.epilogue_macros(dtype, epilogue)
-    macros |= {"SOURCE": source_dtype.name, "NORMALIZE": normalize, "VECTOR": vector}
+    macros |= {"SOURCE": source_dtype.name, "NORMALIZE": op.normalize, "VECTOR": vector}
     macros |= {
-        "SOURCE_PLANAR": source is MemoryFormat.PLANAR,
-        "TARGET_PLANAR": target is MemoryFormat.PLANAR,
+        "SOURCE_PLANAR": source.is_planar,
+        "TARGET_PLANAR": target.is_planar,
     }
     function = "move_tiles" if is_tiled else "move_vectors"
     kernel = args.kernel(_SOURCE, function, _Args, macros)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
-from dnnwrap.ir.ops import BatchNorm, Glu, MaxPool, Pad, Pool
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import OpTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.norms import BatchNorm
+from dnnwrap.ops.pointwise import Glu
+from dnnwrap.ops.pooling import MaxPool, Pad, Pool
 
 _THREADS = 256
 _FUNCTIONS: dict[type, str] = {Glu: "glu", BatchNorm: "batch_norm", MaxPool: "pool", Pad: "pool"}
@@ -40,11 +42,9 @@ _LAYOUTS = {"glu": _PerVectorArgs, "batch_norm": _BatchNormArgs, "pool": _PoolAr
 
 def _build(function: str, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
-    if len(problem) > 1 or not isinstance(task, OpTask):
+    if len(problem) > 1 or _FUNCTIONS.get(type(task.op)) != function:
         return None
-    if _FUNCTIONS.get(type(task.op)) != function:
-        return None
-    vector = args.widest_vector(task.op.output_shape(task.shape).channels, task.dtype)
+    vector = args.widest_vector(task.y.shape.channels, task.dtype)
     macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"VECTOR": vector, "ZERO_PADDING": isinstance(task.op, Pad)}
     source = Path(__file__).with_name(f"{function}.cu")
@@ -52,7 +52,7 @@ def _build(function: str, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) ->
     return [Pass(kernel, partial(_bind, task, vector))], 0
 
 
-def _bind(task: OpTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Any], vector: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role], op = tensors, task.op
     y = op.output_shape(task.shape)
     vectors = y.channels // vector

@@ -8,7 +8,8 @@ from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import GapTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.movement import FillHalo
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BLOCKS, _THREADS = 128, 256
@@ -26,15 +27,15 @@ class _Args(NamedTuple):
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, GapTask):
+    if not (task := only(problem, FillHalo)):
         return None
     kernel = args.kernel(_SOURCE, "fill_halo", _Args, {"T": task.dtype.name})
     return [Pass(kernel, partial(_bind, task))], 0
 
 
-def _bind(task: GapTask, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[FillHalo], function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
+    assert task.rule is not None
     fields = _Args(
         y=args.pointer(by_role, "y"),
         rows=task.shape.rows,
@@ -42,8 +43,8 @@ def _bind(task: GapTask, function: Any, tensors: TensorArgs) -> Launch:
         table=args.pointer(by_role, "table"),
         offset=task.rule.offset,
         stride=task.rule.stride,
-        alignment=task.unit,
-        value=task.value,
+        alignment=task.alignment,
+        value=task.op.value,
     )
     return args.launcher(function, _BLOCKS, _THREADS, fields)
 

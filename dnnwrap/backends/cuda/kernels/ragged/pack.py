@@ -9,7 +9,8 @@ from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import PackTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.movement import Pack
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _ROWS_TOGETHER = 256, 16
@@ -25,24 +26,28 @@ class _Args(NamedTuple):
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, PackTask):
+    if not (task := only(problem, Pack)):
         return None
     row_size = task.shape.columns * task.shape.channels
-    is_samples = row_size == 1 and not task.normalize
-    vector = args.widest_vector(task.unit if is_samples else row_size, task.dtype)
-    macros: args.Macros = {"T": task.dtype.name, "NORMALIZE": task.normalize, "VECTOR": vector}
+    is_samples = row_size == 1 and not task.op.normalize
+    vector = args.widest_vector(_alignment(task) if is_samples else row_size, task.dtype)
+    macros: args.Macros = {"T": task.dtype.name, "NORMALIZE": task.op.normalize, "VECTOR": vector}
     kernel = args.kernel(_SOURCE, "pack_samples" if is_samples else "pack", _Args, macros)
     return [upload.PASS, Pass(kernel, partial(_bind, task, vector))], 0
 
 
-def _bind(task: PackTask, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _alignment(task: Task[Pack]) -> int:
+    """Outside a packed program, the tensor is one unit."""
+    return task.alignment or task.shape.rows
+
+
+def _bind(task: Task[Pack], vector: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
     row_size = task.shape.columns * task.shape.channels
     threads = args.ceil_div(task.shape.rows, _ROWS_TOGETHER) * _ROWS_TOGETHER * row_size // vector
     fields = _Args(
         y=args.pointer(by_role, "y"),
-        alignment=args.divisor(task.unit),
+        alignment=args.divisor(_alignment(task)),
         vectors=args.divisor(args.ceil_div(row_size, vector)),
         mean=args.pointer(by_role, "mean"),
         scale=args.pointer(by_role, "scale"),

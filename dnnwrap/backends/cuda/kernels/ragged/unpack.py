@@ -9,7 +9,8 @@ from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Presets
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import Problem, UnpackTask
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.movement import Unpack
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
@@ -28,19 +29,18 @@ class _Args(NamedTuple):
 
 
 def _build(problem: Problem, gpu: DeviceFacts, steps: int) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, UnpackTask):
+    if not (task := only(problem, Unpack)):
         return None
     vector = args.widest_vector(task.shape.channels, task.dtype)
     lanes, rest = divmod(task.shape.channels // vector, steps)
     if steps > 1 and (lanes < _FEWEST_LANES or rest):
         return None
     macros = args.epilogue_macros(task.dtype, task.epilogue)
-    macros |= {"POSITIONS": task.positions, "VECTOR": vector, "STEPS": steps}
+    macros |= {"POSITIONS": task.op.positions, "VECTOR": vector, "STEPS": steps}
     return [Pass(args.kernel(_SOURCE, "unpack", _Args, macros), partial(_bind, task, lanes))], 0
 
 
-def _bind(task: UnpackTask, lanes: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Unpack], lanes: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
     fields = _Args(
         x=args.pointer(by_role, "x"),

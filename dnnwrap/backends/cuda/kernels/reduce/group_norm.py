@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
+from dnnwrap.ir.graph import Epilogue
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import CHUNK_PIXELS, Epilogue, GroupNormTask, Problem, TallyTask
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.norms import CHUNK_PIXELS, GroupNorm, PartialStats
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _LANES, _WALKERS = 128, 32, 16
@@ -33,12 +35,12 @@ class _Args(NamedTuple):
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     task = problem[0]
-    if len(problem) > 1 or not isinstance(task, GroupNormTask | TallyTask):
+    if len(problem) > 1 or not isinstance(task.op, GroupNorm | PartialStats):
         return None
     vector = args.widest_vector(task.shape.channels, task.dtype)
     functions = {"chunk_moments": Epilogue(), "item_statistics": Epilogue()}
     items = "WINDOW"
-    if isinstance(task, GroupNormTask):
+    if isinstance(task.op, GroupNorm):
         functions["standardize"], items = task.epilogue, "RAGGED" if task.rule else "BATCH"
     macros: args.Macros = {"ITEMS": items, "VECTOR": vector, "CHUNK": CHUNK_PIXELS}
     passes = [
@@ -52,15 +54,19 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
 
 
 def _bind(
-    task: GroupNormTask | TallyTask, vector: int, by_item: bool, function: Any, tensors: TensorArgs
+    task: Task[GroupNorm | PartialStats],
+    vector: int,
+    by_item: bool,
+    function: Any,
+    tensors: TensorArgs,
 ) -> Launch:
     [by_role], op = tensors, task.op
     vectors, group_width = op.channels // vector, op.channels // op.groups
     tile_width = max(1, _LANES // group_width) * group_width
     tiles = args.ceil_div(op.channels, tile_width)
     rule, alignment, items = None, 0, 1
-    if isinstance(task, GroupNormTask):
-        rule, alignment, items = task.rule, task.unit, task.most_items
+    if isinstance(task.op, GroupNorm):
+        rule, alignment, items = task.rule, task.alignment, task.most_items
     fields = _Args(
         x=args.pointer(by_role, "x"),
         y=args.pointer(by_role, "y"),
@@ -79,7 +85,7 @@ def _bind(
     if by_item:
         blocks = tiles * min(items, args.ceil_div(_STATISTICS_BLOCKS, tiles))
         return args.launcher(function, blocks, _LANES * _WALKERS, fields)
-    blocks = args.ceil_div(task.operands()["moments"].shape.rows * vectors, _THREADS)
+    blocks = args.ceil_div(task.operands["moments"].shape.rows * vectors, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields)
 
 

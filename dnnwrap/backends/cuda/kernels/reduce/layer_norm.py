@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
-from dnnwrap.ir.ops import LayerNorm
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import OpTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.norms import LayerNorm
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _WARP = 128, 32
@@ -29,8 +29,7 @@ class _Args(NamedTuple):
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, OpTask) or not isinstance(task.op, LayerNorm):
+    if not (task := only(problem, LayerNorm)):
         return None
     vector = args.widest_vector(task.shape.channels, task.dtype)
     vectors = task.shape.channels // vector
@@ -39,10 +38,10 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     macros |= {"VECTOR": vector, "LANES": lanes}
     macros["KEPT"] = min(args.ceil_div(vectors, lanes), _MOST_KEPT)
     kernel = args.kernel(_SOURCE, "layer_norm", _Args, macros)
-    return [Pass(kernel, partial(_bind, task, task.op.eps, lanes))], 0
+    return [Pass(kernel, partial(_bind, task, lanes))], 0
 
 
-def _bind(task: OpTask, eps: float, lanes: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[LayerNorm], lanes: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
     fields = _Args(
         x=args.pointer(by_role, "x"),
@@ -51,7 +50,7 @@ def _bind(task: OpTask, eps: float, lanes: int, function: Any, tensors: TensorAr
         channels=task.shape.channels,
         scale=args.pointer(by_role, "scale"),
         shift=args.pointer(by_role, "shift"),
-        eps=eps,
+        eps=task.op.eps,
         epilogue=args.epilogue(by_role),
     )
     blocks = args.ceil_div(math.prod(task.shape[:3]) * lanes, _THREADS)

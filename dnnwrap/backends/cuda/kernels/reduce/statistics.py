@@ -11,7 +11,8 @@ from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
 from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
-from dnnwrap.lowering.tasks import Problem, StatisticsTask
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.reductions import Statistics
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _WARP = 256, 32
@@ -30,8 +31,7 @@ class _Args(NamedTuple):
 
 
 def _build(most_blocks: int, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or not isinstance(task, StatisticsTask):
+    if not (task := only(problem, Statistics)):
         return None
     pixels, channels = math.prod(task.shape[:3]), task.shape.channels
     vector = args.widest_vector(channels, task.dtype)
@@ -52,7 +52,7 @@ def _build(most_blocks: int, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs)
 
 
 def _bind(
-    task: StatisticsTask, slices: int, blocks: int, function: Any, tensors: TensorArgs
+    task: Task[Statistics], slices: int, blocks: int, function: Any, tensors: TensorArgs
 ) -> Launch:
     [by_role] = tensors
     fields = _Args(

@@ -1,16 +1,18 @@
 """Finding a one-channel convolution that need not be stored, for stem.cuh and stem_reader.cuh."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.kernels import args, output
 from dnnwrap.base import dtypes
 from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering.protocols import TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, GapTask, Problem, Task
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.activations import ACTIVATIONS
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.movement import FillHalo
 
 PATCH_BYTES = 32
 _MOST_TAPS = 15  # the patch's last value is for the bias
-_KEEP_ZERO = (None, "relu", "gelu", "gelu_tanh", "silu", "tanh")
 
 
 class Stem(NamedTuple):
@@ -36,32 +38,32 @@ class StemReader(NamedTuple):
     alignment: args.Divisor
 
 
-def is_stem(task: Task) -> bool:
-    if not isinstance(task, ConvTask) or task.dtype not in dtypes.HALVES:
+def is_stem(task: Task[Any]) -> bool:
+    if not isinstance(task.op, Conv) or task.dtype not in dtypes.HALVES:
         return False
     # Fused, its input lives as long as its result would have, so it must be no larger.
-    operands = task.operands()
+    operands = task.operands
     return (
-        task.conv.in_channels == 1
-        and task.conv.fan_in <= _MOST_TAPS
+        task.op.in_channels == 1
+        and task.op.fan_in <= _MOST_TAPS
         and not task.epilogue.residual
         and operands["x"].nbytes <= operands["y"].nbytes
         and output.has_32_bit_positions(task)
     )
 
 
-def macros(task: ConvTask) -> args.Macros:
+def macros(task: Task[Conv]) -> args.Macros:
     return {
         "T": task.dtype.name,
-        "STEM_ROWS": task.conv.rows.size,
-        "STEM_COLUMNS": task.conv.columns.size,
+        "STEM_ROWS": task.op.rows.size,
+        "STEM_COLUMNS": task.op.columns.size,
         "STEM_BIAS": task.epilogue.bias,
     }
 
 
-def fields(task: ConvTask, tensors: TensorArgs) -> Stem:
-    by_role, y = tensors[0], task.conv.output_shape(task.shape)
-    rows, columns = args.windows(task.conv, task.shape)
+def fields(task: Task[Conv], tensors: TensorArgs) -> Stem:
+    by_role, y = tensors[0], task.y.shape
+    rows, columns = args.windows(task.op, task.shape)
     return Stem(
         x=args.pointer(by_role, "x"),
         weight=args.pointer(by_role, "weight"),
@@ -75,22 +77,23 @@ def fields(task: ConvTask, tensors: TensorArgs) -> Stem:
 
 
 class Reading(NamedTuple):
-    stem: ConvTask
-    halo: GapTask | None
-    reader: ConvTask
+    stem: Task[Conv]
+    halo: Task[FillHalo] | None
+    reader: Task[Conv]
 
     def macros(self) -> args.Macros:
         return macros(self.stem) | {
             "HALO": self.halo is not None,
             "STEM_ACTIVATION": args.activation(self.stem.epilogue, for_halves=True),
             "STEM_RELU": self.stem.epilogue.activation == "relu",
-            "KERNEL_ROWS": self.reader.conv.rows.size,
-            "KERNEL_COLUMNS": self.reader.conv.columns.size,
+            "KERNEL_ROWS": self.reader.op.rows.size,
+            "KERNEL_COLUMNS": self.reader.op.columns.size,
         }
 
     def fields(self, tensors: TensorArgs) -> StemReader:
-        conv, halo = self.reader.conv, self.halo
-        rule, alignment = (halo.rule, halo.unit) if halo else (LengthRule(), conv.rows.stride)
+        conv, halo = self.reader.op, self.halo
+        rule = (halo and halo.rule) or LengthRule()
+        alignment = halo.alignment if halo else conv.rows.stride
         rows, columns = args.windows(conv, self.reader.shape)
         return StemReader(
             stem=fields(self.stem, tensors),
@@ -107,11 +110,17 @@ class Reading(NamedTuple):
 
 def reading(problem: Problem) -> Reading | None:
     match problem:
-        case (ConvTask() as stem, ConvTask() as reader):
+        case (Task(op=Conv()) as stem, Task(op=Conv()) as reader):
             halo = None
-        case (ConvTask() as stem, GapTask(value=0) as halo, ConvTask() as reader):
+        case (
+            Task(op=Conv()) as stem,
+            Task(op=FillHalo(value=0)) as halo,
+            Task(op=Conv()) as reader,
+        ):
             pass
         case _:
             return None
-    is_fit = is_stem(stem) and stem.epilogue.activation in _KEEP_ZERO
+    name = stem.epilogue.activation
+    keeps_zero = name is None or (isinstance(name, str) and ACTIVATIONS[name].keeps_zero)
+    is_fit = is_stem(stem) and keeps_zero
     return Reading(stem, halo, reader) if is_fit and output.has_32_bit_positions(reader) else None

@@ -40,7 +40,7 @@ class _Args(NamedTuple):
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     if not (found := stem.reading(problem)):
         return
-    conv, out = found.reader.conv, Output.of(found.reader)
+    conv, out = found.reader.op, Output.of(found.reader)
     vectors = [each for each in _TABLE["vector"].values if _suits(found, each)]
     for vector in vectors[-2:]:
         needed = args.ceil_div(conv.out_channels, 4 * vector)
@@ -50,7 +50,7 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
 
 
 def _suits(found: stem.Reading, vector: int) -> bool:
-    conv = found.reader.conv
+    conv = found.reader.op
     is_depthwise = conv.groups == conv.in_channels == conv.out_channels
     return is_depthwise and not conv.groups % vector and vector * conv.fan_in <= _MOST_WEIGHTS
 
@@ -59,7 +59,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     found = stem.reading(problem)
     if not found or not _suits(found, knobs.vector):
         return None
-    shared_bytes = found.reader.conv.fan_in * knobs.pixels * stem.PATCH_BYTES
+    shared_bytes = found.reader.op.fan_in * knobs.pixels * stem.PATCH_BYTES
     if shared_bytes > gpu.shared_bytes:
         return None
     macros = Output.of(found.reader).macros() | found.macros()

@@ -40,14 +40,14 @@ class _Args(NamedTuple):
 
 def _reading(problem: Problem, gpu: DeviceFacts) -> stem.Reading | None:
     found = stem.reading(problem)
-    if not found or not pipeline.suits(found.reader, gpu) or found.reader.conv.groups > 1:
+    if not found or not pipeline.suits(found.reader, gpu) or found.reader.op.groups > 1:
         return None
-    channels = found.reader.conv.in_channels
+    channels = found.reader.op.in_channels
     return None if channels % (2 * pipeline.BLOCK_K) or channels > _MOST_STEM_CHANNELS else found
 
 
 def _pipeline(found: stem.Reading, knobs: _Knobs) -> Pipeline:
-    matrices = args.ceil_div(found.reader.conv.in_channels, _CHANNELS_PER_MATRIX)
+    matrices = args.ceil_div(found.reader.op.in_channels, _CHANNELS_PER_MATRIX)
     spare = matrices * pipeline.BLOCK_K * pipeline.ROW_BYTES
     tile = 64 * knobs.warpgroups, knobs.block_n
     return Pipeline(*tile, knobs.warpgroups, knobs.stages, spare_bytes=spare)
@@ -70,7 +70,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     if not found or not (pipe := _pipeline(found, knobs)).fits(gpu):
         return None
     macros = Output.of(found.reader).macros() | found.macros() | pipe.macros(found.stem.dtype)
-    macros["STEM_CHANNELS"] = found.reader.conv.in_channels
+    macros["STEM_CHANNELS"] = found.reader.op.in_channels
     kernel = args.kernel(_SOURCE, "stem_gemm", _Args, macros, is_specific=True)
     return [Pass(kernel, partial(_bind, found, pipe, gpu))], 0
 

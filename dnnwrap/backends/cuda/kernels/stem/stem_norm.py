@@ -11,9 +11,10 @@ from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import SPAN, Output, OutputArgs
 from dnnwrap.backends.cuda.kernels.stem import stem
-from dnnwrap.ir.ops import LayerNorm
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, GroupNormTask, OpTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.norms import GroupNorm, LayerNorm
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _STATISTICS = Path(__file__).with_name("stem_statistics.cu")
@@ -54,40 +55,40 @@ class _StatisticsArgs(NamedTuple):
 
 
 class _Fused(NamedTuple):
-    conv: ConvTask
-    norm: GroupNormTask | OpTask
+    conv: Task[Conv]
+    norm: Task[Any]
     eps: float
+
+    @property
+    def is_layer_norm(self) -> bool:
+        return isinstance(self.norm.op, LayerNorm)
 
     @property
     def output(self) -> Output:
         # A group norm's chunks already end with their items.
-        alignment = self.conv.unit if isinstance(self.norm, OpTask) else 0
+        alignment = self.conv.y_alignment if self.is_layer_norm else 0
         return Output(self.norm.shape, self.norm.dtype, self.norm.epilogue, alignment)
 
     def chunks(self, pixels: int) -> int:
-        items = self.norm.most_items if isinstance(self.norm, GroupNormTask) else None
-        return math.prod(self.norm.shape[:3]) // pixels + (items or self.norm.shape.batch)
+        return math.prod(self.norm.shape[:3]) // pixels + self.norm.most_items
 
     def macros(self, pixels: int) -> args.Macros:
-        is_packed = isinstance(self.norm, GroupNormTask) and self.norm.rule
         return stem.macros(self.conv) | {
-            "ITEMS": "RAGGED" if is_packed else "BATCH",
+            "ITEMS": "RAGGED" if self.norm.rule else "BATCH",
             "CHUNK": pixels,
         }
 
     def items(self, tensors: TensorArgs) -> args.Items:
-        norm = self.norm
-        spacing = (norm.rule, norm.unit) if isinstance(norm, GroupNormTask) else (None, 0)
-        return args.items(tensors[1], norm.shape, *spacing)
+        return args.items(tensors[1], self.norm.shape, self.norm.rule, self.norm.alignment)
 
 
 def _fused(problem: Problem) -> _Fused | None:
     match problem:
-        case (ConvTask() as task, GroupNormTask() as norm):
-            if task.conv.fan_in > _MOST_TAPS_FOR_STATISTICS:
+        case (Task(op=Conv()) as task, Task(op=GroupNorm()) as norm):
+            if task.op.fan_in > _MOST_TAPS_FOR_STATISTICS:
                 return None
             found = _Fused(task, norm, norm.op.eps)
-        case (ConvTask() as task, OpTask(op=LayerNorm(eps=eps)) as layer_norm):
+        case (Task(op=Conv()) as task, Task(op=LayerNorm(eps=eps)) as layer_norm):
             found = _Fused(task, layer_norm, eps)
         case _:
             return None
@@ -106,18 +107,18 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     norm = found.norm
     warps, rest = divmod(norm.shape.channels, knobs.spans * SPAN)
-    pairs = 1 + (warps if isinstance(norm, OpTask) else 1)  # of floats, for each pixel
+    pairs = 1 + (warps if found.is_layer_norm else 1)  # of floats, for each pixel
     shared_bytes = knobs.pixels * (stem.PATCH_BYTES + 8 * pairs)
     if rest or warps > _MOST_WARPS or shared_bytes > _STATIC_SHARED_BYTES:
         return None
     macros = found.output.macros() | found.macros(knobs.pixels)
-    macros |= {"LAYER_NORM": isinstance(norm, OpTask), "WARPS": warps, "SPANS": knobs.spans}
+    macros |= {"LAYER_NORM": found.is_layer_norm, "WARPS": warps, "SPANS": knobs.spans}
     kernel = args.kernel(_SOURCE, "stem_norm", _Args, macros)
     main = Pass(kernel, partial(_bind, found, knobs, warps))
-    if isinstance(norm, OpTask):
+    if found.is_layer_norm:
         return [main], 0
 
-    chunks, size = found.chunks(_STATISTICS_CHUNK), found.conv.conv.fan_in + 1
+    chunks, size = found.chunks(_STATISTICS_CHUNK), found.conv.op.fan_in + 1
     grids = {"patch_moments": chunks, "stem_statistics": min(norm.most_items, _STATISTICS_BLOCKS)}
     passes = [
         Pass(
@@ -131,7 +132,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, tensors: TensorArgs) -> Launch:
-    scale = "scale" if isinstance(found.norm, OpTask) else "workspace"
+    scale = "scale" if found.is_layer_norm else "workspace"
     # Only the convolution has the micro-batch's table where the norm is of single pixels.
     out = found.output.fields([{**tensors[0], **tensors[1]}])
     fields = _Args(
@@ -146,7 +147,7 @@ def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, tensors: Tens
 
 
 def _bind_statistics(
-    found: _Fused, norm: GroupNormTask, blocks: int, function: Any, tensors: TensorArgs
+    found: _Fused, norm: Task[GroupNorm], blocks: int, function: Any, tensors: TensorArgs
 ) -> Launch:
     fields = _StatisticsArgs(
         stem=stem.fields(found.conv, tensors),

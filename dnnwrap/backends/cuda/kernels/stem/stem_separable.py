@@ -15,7 +15,8 @@ from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
 from dnnwrap.backends.cuda.kernels.stem import stem
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import ConvTask, Problem
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MOST_TAPS = 9  # whose patches a thread can keep in registers beside its accumulators
@@ -31,11 +32,11 @@ class _Args(NamedTuple):
 
 class _Separable(NamedTuple):
     depthwise: stem.Reading
-    pointwise: ConvTask
+    pointwise: Task[Conv]
 
     def pipeline(self, knobs: Knobs) -> Pipeline:
         """With room for the struct `Shared`."""
-        conv, pixels = self.depthwise.reader.conv, 64 * knobs.warpgroups
+        conv, pixels = self.depthwise.reader.op, 64 * knobs.warpgroups
         diagonals = conv.groups // 16 * 9 * (conv.fan_in // 2 + 1) * 16
         weights = conv.groups * stem.PATCH_BYTES + diagonals
         spare = weights + conv.fan_in * pixels * stem.PATCH_BYTES + _BARRIER_BYTES
@@ -44,13 +45,13 @@ class _Separable(NamedTuple):
 
 def _separable(problem: Problem, gpu: DeviceFacts) -> _Separable | None:
     found, last = stem.reading(problem[:-1]), problem[-1]
-    if not found or not isinstance(last, ConvTask):
+    if not found or not isinstance(last.op, Conv):
         return None
     is_fit = (
         separable.is_pair(found.reader, last, gpu)
-        and found.reader.conv.fan_in <= _MOST_TAPS
+        and found.reader.op.fan_in <= _MOST_TAPS
         # The arena was sized for the steps apart, where this lies beside the result and x does not.
-        and found.stem.operands()["x"].nbytes <= last.operands()["x"].nbytes
+        and found.stem.operands["x"].nbytes <= last.operands["x"].nbytes
     )
     return _Separable(found, last) if is_fit else None
 

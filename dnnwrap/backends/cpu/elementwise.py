@@ -10,7 +10,7 @@ from dnnwrap.base import arrays, dtypes, promotion
 from dnnwrap.base.dtypes import DType
 from dnnwrap.ir import function as functions
 from dnnwrap.lowering.protocols import Executable, Launch, TensorArgs
-from dnnwrap.lowering.tasks import MapTask
+from dnnwrap.ops.elementwise import StridedLoop
 
 _CHUNK = 1 << 15
 _UFUNCS: dict[str, Callable[..., object]] = {
@@ -20,8 +20,8 @@ _UFUNCS: dict[str, Callable[..., object]] = {
 }
 
 
-def operation(task: MapTask, compiler: Compiler) -> Executable:
-    function, computed = task.function, promotion.computed_in(task.dtype)
+def executable(op: StridedLoop, compiler: Compiler) -> Executable:
+    function, computed = op.function, promotion.computed_in(op.dtype)
     compute: Callable[[Sequence[Array], Sequence[int]], None]
     if ufunc := _UFUNCS.get(function.source):
 
@@ -33,15 +33,15 @@ def operation(task: MapTask, compiler: Compiler) -> Executable:
 
     def bind(places: TensorArgs, workspace_slot: int) -> Launch:
         [by_role] = places
-        slots = [by_role[role].slot for role in task.roles]
+        slots = [by_role[role].slot for role in op.roles]
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             tensors = [
-                arrays.at_address(addresses[slot], task.dims, each.strides, each.dtype)
-                for slot, each in zip(slots, task.tensors, strict=True)
+                arrays.at_address(addresses[slot], op.dims, each.strides, each.dtype)
+                for slot, each in zip(slots, op.walks, strict=True)
             ]
             given = by_role.get("scalars")
-            _run(task, compute, tensors, addresses[given.slot :] if given else function.words)
+            _run(op, compute, tensors, addresses[given.slot :] if given else function.words)
 
         return launch
 
@@ -49,17 +49,17 @@ def operation(task: MapTask, compiler: Compiler) -> Executable:
 
 
 def _run(
-    task: MapTask,
+    op: StridedLoop,
     compute: Callable[[Sequence[Array], Sequence[int]], None],
     tensors: list[Array],
     words: Sequence[int],
 ) -> None:
-    inputs, computed = task.function.inputs, promotion.computed_in(task.dtype)
-    modes: list = [["readonly"]] * inputs + [["writeonly"]] * task.function.outputs  # type: ignore[type-arg]
+    inputs, computed = op.function.inputs, promotion.computed_in(op.dtype)
+    modes: list = [["readonly"]] * inputs + [["writeonly"]] * op.function.outputs  # type: ignore[type-arg]
     chunks = np.nditer(tensors, ["external_loop", "buffered"], modes, order="C", buffersize=_CHUNK)
     with chunks, np.errstate(all="ignore"):
         for chunk in chunks:
-            rows = [_converted(each, task.dtype, computed) for each in chunk[:inputs]]
+            rows = [_converted(each, op.dtype, computed) for each in chunk[:inputs]]
             rows += [np.empty(len(each), computed) for each in chunk[inputs:]]
             compute(rows, words)
             for target, values in zip(chunk[inputs:], rows[inputs:], strict=True):

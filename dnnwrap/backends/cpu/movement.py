@@ -1,0 +1,79 @@
+"""Copying, packing, unpacking and filling halos."""
+
+import numpy as np
+
+from dnnwrap.backends.cpu import epilogue
+from dnnwrap.backends.cpu.epilogue import Array, Tensors
+from dnnwrap.base import arrays, dtypes
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
+
+
+def copy(task: Task[Copy], tensors: Tensors) -> None:
+    x, y = tensors["x"], tensors["y"]
+    for tile in epilogue.tiles(len(y), y.shape[1], epilogue.rows_a_tile(y)):
+        values = _normalized(x[tile], tensors)
+        epilogue.apply(task.epilogue, values, tensors, tile)
+        y[tile] = values
+
+
+def pack(task: Task[Pack], tensors: Tensors) -> None:
+    address, y = tensors["x"].ctypes.data, tensors["y"][0]
+    header, segments = segment_table.read(address)
+    if "table" in tensors:
+        words = (segment_table.table_words(header.segments),)
+        tensors["table"].ravel()[: words[0]] = arrays.at_address(address, words, (1,), dtypes.INT64)
+    y[...] = 0  # what the arena held could be denormal, which is slow
+    inner = y[0].size
+    for segment, start, item in segment_table.items(header, segments):
+        rows, kept = y[start * (task.alignment or len(y)) :][: segment.length], segment.saved_rows
+        dtype = segment_table.SOURCE_TYPES[segment.type]
+        source = segment.source + item * header.strides.source_item + kept * segment.row_stride
+        strides = (segment.row_stride // dtype.itemsize, segment.inner_stride // dtype.itemsize)
+        saved = arrays.at_address(segment.saved, (kept, inner), (inner, 1), dtypes.FLOAT32)
+        given = arrays.at_address(source, (segment.length - kept, inner), strides, dtype)
+        for target, values in ((rows[:kept], saved), (rows[kept:], given)):
+            target[...] = _normalized(values.reshape(target.shape), tensors)
+
+
+def unpack(task: Task[Unpack], tensors: Tensors) -> None:
+    x = tensors["x"]
+    # A GPU reads a table of several segments from the arena, where it has to have survived.
+    header, segments = segment_table.read(tensors["y"].ctypes.data)
+    if header.segments > 1:
+        _, segments = segment_table.read(tensors["table"].ctypes.data)
+    strides = tuple(stride // task.dtype.itemsize for stride in header.strides[2:5])
+    for segment, start, item in segment_table.items(header, segments):
+        target = segment.target + item * header.strides.target_item
+        y = arrays.at_address(target, (segment.written, *x.shape[2:]), strides, task.dtype)
+        y[segment.valid :] = 0
+        for row in range(0, segment.valid, epilogue.rows_a_tile(x)):
+            count, first = (
+                min(epilogue.rows_a_tile(x), segment.valid - row),
+                start + segment.skip + row,
+            )
+            tile = (slice(0, 1), slice(first, first + count))
+            values = x[tile].astype(np.float32)
+            epilogue.apply(task.epilogue, values, tensors, tile)
+            if task.op.positions:
+                values += tensors["positions"][:, segment.position + row :][:, :count]
+            y[row : row + count] = values[0]
+
+
+def fill_halo(task: Task[FillHalo], tensors: Tensors) -> None:
+    assert task.rule is not None
+    header, segments = segment_table.read(tensors["table"].ctypes.data)
+    for segment, start, padded_length, _ in segments:
+        rows = task.rule(segment.length) if segment.length else 0
+        for item in range(header.items // header.segments):
+            first = (start + item * padded_length) * task.alignment
+            tensors["y"][0, first + rows : first + padded_length * task.alignment] = task.op.value
+
+
+def _normalized(x: Array, tensors: Tensors) -> Array:
+    values = x.astype(epilogue.number_type(x.dtype))
+    if "mean" in tensors:
+        values -= tensors["mean"][0, 0]
+        values *= tensors["scale"][0, 0]
+    return values

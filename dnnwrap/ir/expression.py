@@ -1,0 +1,88 @@
+"""Pointwise work as a small expression, which evaluates in NumPy and prints as CUDA."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def _normal_cdf(x: Array) -> Array:
+    from scipy.special import ndtr
+
+    return ndtr(x)
+
+
+def _if_positive(x: Array, yes: Array, no: Array) -> Array:
+    return np.where(x > 0, yes, no)
+
+
+class _Primitive(NamedTuple):
+    numpy: Callable[..., Array]
+    cuda: str
+
+
+# Each gives NaN for NaN.
+_PRIMITIVES = {
+    "add": _Primitive(np.add, "({} + {})"),
+    "mul": _Primitive(np.multiply, "({} * {})"),
+    "div": _Primitive(np.divide, "({} / {})"),
+    "neg": _Primitive(np.negative, "(-{})"),
+    "maximum": _Primitive(np.maximum, "larger({}, {})"),
+    "minimum": _Primitive(np.minimum, "(-larger(-({}), -({})))"),
+    "exp": _Primitive(np.exp, "expf({})"),
+    "expm1": _Primitive(np.expm1, "expm1f({})"),
+    "log1p": _Primitive(np.log1p, "log1pf({})"),
+    "tanh": _Primitive(np.tanh, "tanhf({})"),
+    "normal_cdf": _Primitive(_normal_cdf, "(0.5f * (1.0f + erff({} * 0.70710678f)))"),
+    "if_positive": _Primitive(_if_positive, "({} > 0 ? {} : {})"),
+}
+
+
+@dataclass(frozen=True)
+class Expr:
+    """A primitive of its arguments or, with none, the operand of that name."""
+
+    name: str
+    arguments: tuple["Expr | float", ...] = ()
+
+    def evaluate(self, operands: Mapping[str, Array]) -> Array:
+        """In the operands' dtype. They broadcast."""
+        if not self.arguments:
+            return operands[self.name]
+        values = (a.evaluate(operands) if isinstance(a, Expr) else a for a in self.arguments)
+        return _PRIMITIVES[self.name].numpy(*values)
+
+    @property
+    def cuda(self) -> str:
+        """On floats that are named as the operands are."""
+        if not self.arguments:
+            return self.name
+        texts = (a.cuda if isinstance(a, Expr) else f"({float(a)!r}f)" for a in self.arguments)
+        return _PRIMITIVES[self.name].cuda.format(*texts)
+
+    def __add__(self, other: "Expr | float") -> "Expr":
+        return Expr("add", (self, other))
+
+    def __mul__(self, other: "Expr | float") -> "Expr":
+        return Expr("mul", (self, other))
+
+    def __rtruediv__(self, other: float) -> "Expr":
+        return Expr("div", (other, self))
+
+    def __neg__(self) -> "Expr":
+        return Expr("neg", (self,))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def _primitive(name: str) -> Callable[..., Expr]:
+    return lambda *arguments: Expr(name, arguments)
+
+
+maximum, minimum, if_positive = map(_primitive, ("maximum", "minimum", "if_positive"))
+exp, expm1, log1p = map(_primitive, ("exp", "expm1", "log1p"))
+tanh, normal_cdf = map(_primitive, ("tanh", "normal_cdf"))

@@ -1,0 +1,73 @@
+"""A program's inputs and outputs, as its callers' arrays have them."""
+
+from dataclasses import dataclass
+
+from dnnwrap.base import dtypes
+from dnnwrap.base.arrays import ArrayMeta, Dims, dense_strides
+from dnnwrap.base.dtypes import DType
+from dnnwrap.base.errors import InputError
+from dnnwrap.ir.types import Shape, TensorType
+from dnnwrap.ir.window import LengthRule
+
+
+@dataclass(frozen=True)
+class IOSpec:
+    """How a caller's array maps onto (batch, rows, columns, channels)."""
+
+    name: str
+    axes: str  # one of "NHWC" for each of the array's axes
+    axis_names: tuple[str, ...]
+    channels: int | None = None  # sizes that are fixed
+    columns: int | None = None
+    channels_last: bool = True  # of a result: else its strides follow `axes`
+    integers: DType | None = None  # what it is read as, where its function has checked its dtype
+
+    def type_in(self, dtype: DType) -> TensorType:
+        """Of a model's input, in which an axis that is not there has size one."""
+        columns = self.columns or (LengthRule() if "W" in self.axes else 1)
+        return TensorType(dtype, columns=columns, channels=self.channels or 1)
+
+    def shape_from(self, dims: Dims) -> Shape:
+        return Shape(*self._gather(dims, 1))
+
+    def strides_from(self, strides: Dims) -> Dims:
+        return self._gather(strides, 0)
+
+    def dims_of(self, shape: Shape) -> Dims:
+        return tuple(shape["NHWC".index(axis)] for axis in self.axes)
+
+    def result_strides(self, dims: Dims) -> Dims:
+        order = [self.axes.index(axis) for axis in "NHWC" if axis in self.axes]
+        return dense_strides(dims, order if self.channels_last else None)
+
+    def as_residual(self) -> "IOSpec":
+        return IOSpec("residual", self.axes, self.axis_names)
+
+    def without_batch(self, name: str) -> "IOSpec":
+        return IOSpec(name, self.axes[1:], self.axis_names[1:], self.channels, self.columns)
+
+    def check(self, layer: str, meta: ArrayMeta) -> None:
+        dims, _, dtype, _ = meta
+        expected = f"({', '.join(self.axis_names)})"
+        if len(dims) != len(self.axes):
+            raise InputError(
+                f"{layer}: the {self.name} has shape {tuple(dims)}, but it must have "
+                f"{len(self.axes)} axes: {expected}."
+            )
+        if self.integers is None and dtype not in dtypes.FLOATS:
+            raise InputError(
+                f"{layer}: the {self.name} has dtype {dtype}, but it must hold floats of 16, 32 or "
+                "64 bits. Convert it to float32."
+            )
+        for axis, size in (("C", self.channels), ("W", self.columns)):
+            index = self.axes.find(axis)
+            if size is not None and index >= 0 and dims[index] != size:
+                raise InputError(
+                    f"{layer}: the {self.name} has shape {tuple(dims)}, so its "
+                    f"{self.axis_names[index]} axis is {dims[index]}, but it must be {size}. "
+                    f"The axes are {expected}."
+                )
+
+    def _gather(self, values: Dims, default: int) -> Dims:
+        given = (*values, default)  # an axis that is not there is found at -1
+        return tuple([given[self.axes.find(axis)] for axis in "NHWC"])

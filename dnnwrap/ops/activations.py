@@ -1,0 +1,42 @@
+"""The built-in activations. Each is one row, from which both backends take it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dnnwrap.ir import expression as e
+from dnnwrap.ir.expression import Array, Expr
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    expression: Expr
+    cudnn: str | None = None  # its pointwise mode. Without one, cuDNN leaves it to a second launch.
+
+    def __call__(self, x: Array) -> Array:
+        return self.expression.evaluate({"x": x})
+
+    @cached_property
+    def keeps_zero(self) -> bool:
+        return not self(np.zeros(1, np.float32))[0]
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + e.exp(-x))
+
+
+x = Expr("x")
+
+ACTIVATIONS = {
+    "relu": BuiltIn(e.maximum(x, 0), "RELU_FWD"),
+    "gelu": BuiltIn(x * e.normal_cdf(x), "GELU_FWD"),
+    # 0.5 * (1 + tanh(u)) is sigmoid(2u), which does not cancel for negative u.
+    "gelu_tanh": BuiltIn(
+        x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)), "GELU_APPROX_TANH_FWD"
+    ),
+    "silu": BuiltIn(x * _sigmoid(x), "SWISH_FWD"),
+    "tanh": BuiltIn(e.tanh(x), "TANH_FWD"),
+    "sigmoid": BuiltIn(_sigmoid(x), "SIGMOID_FWD"),
+}

@@ -1,0 +1,119 @@
+"""A C++ function of each element, with broadcasting, between any strides and dtypes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dnnwrap.base import dtypes
+from dnnwrap.base.arrays import ArrayMeta, Dims
+from dnnwrap.base.dtypes import DType
+from dnnwrap.ir import broadcasting
+from dnnwrap.ir.function import COPY, Function
+from dnnwrap.ir.op import Op
+from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec, TensorType
+from dnnwrap.ops.movement import Copy
+
+_COPIED = (*dtypes.COMPUTED, dtypes.INT8, dtypes.INT32)  # what Copy can write
+
+
+def _numbered(role: str, count: int) -> list[str]:
+    return [role, *(f"{role}{number}" for number in range(1, count))]
+
+
+@dataclass(frozen=True)
+class _FunctionOp(Op):
+    name = "elementwise"
+    takes_epilogue = False
+    is_timed = False  # made-up values could make it trap
+
+    function: Function
+    dtype: DType  # of its results
+
+    @property
+    def label(self) -> str:
+        return self.function.name
+
+    @property
+    def inputs(self) -> list[str]:
+        return _numbered("x", self.function.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        return _numbered("y", self.function.outputs)
+
+
+@dataclass(frozen=True)
+class Elementwise(_FunctionOp):
+    dims: tuple[Dims, ...]  # of its inputs, as their callers have them
+    by_channel: bool = False  # the last one lies along the channels, and not along the last axis
+
+    @property
+    def result_dims(self) -> Dims:
+        return self.dims[0] if self.by_channel else broadcasting.broadcast(self.dims)
+
+    @property
+    def strided_dims(self) -> list[Dims]:
+        return [*self.dims, *[self.result_dims] * self.function.outputs]
+
+    def infer(self, x: TensorType, *others: TensorType) -> TensorType:
+        return TensorType.static(broadcasting.shape_of(self.result_dims), self.dtype)
+
+    def with_strides(self, tensors: Sequence[ArrayMeta]) -> Op:
+        metas, last = list(tensors), self.function.inputs - 1
+        if self.by_channel:
+            (channels,), (stride,), dtype, is_aligned = metas[last]
+            later = len(self.result_dims) - 2
+            metas[last] = (channels, *[1] * later), (stride, *[0] * later), dtype, is_aligned
+        return StridedLoop.over(self.function, metas)
+
+
+class Strided(NamedTuple):
+    dtype: DType
+    strides: Dims
+    is_aligned: bool
+
+
+@dataclass(frozen=True)
+class StridedLoop(_FunctionOp):
+    """Elementwise, once its tensors' strides are known."""
+
+    dims: Dims = ()  # that all its tensors are walked in
+    walks: tuple[Strided, ...] = ()  # of the inputs, then the results
+
+    @classmethod
+    def over(cls, function: Function, metas: Sequence[ArrayMeta]) -> "StridedLoop":
+        """For its inputs and then its results, with as few axes as their strides allow."""
+        dims, _, dtype, _ = metas[-1]
+        by_axis = zip(*(broadcasting.stretched(meta, dims) for meta in metas), strict=True)
+        axes = [(size, strides) for size, strides in zip(dims, by_axis, strict=True) if size > 1]
+        merged: list[tuple[int, Dims]] = []
+        for size, strides in sorted(axes, key=lambda axis: -abs(axis[1][function.inputs])):
+            if merged and merged[-1][1] == tuple([size * stride for stride in strides]):
+                size *= merged.pop()[0]
+            merged.append((size, strides))
+        sizes, steps = zip(*merged or [(1, (1,) * len(metas))], strict=True)
+        tensors = zip(metas, zip(*steps, strict=True), strict=True)
+        return cls(function, dtype, sizes, tuple(Strided(m[2], own, m[3]) for m, own in tensors))
+
+    @property
+    def roles(self) -> list[str]:
+        return self.inputs + self.outputs
+
+    def tensors(self, x: TensorSpec, items: int) -> dict[str, TensorSpec]:
+        shape, named = (
+            Shape(1, 1, 1, math.prod(self.dims)),
+            zip(self.roles, self.walks, strict=True),
+        )
+        return {role: TensorSpec(shape, each.dtype, MemoryFormat.STRIDED) for role, each in named}
+
+    def without_size(self) -> Op:
+        return StridedLoop(COPY, self.dtype)  # each has only one way to run
+
+
+def copy_between(x: TensorSpec, y: TensorSpec, dims: Dims | None) -> Op:
+    """A copy into any dtype. Only those that convolutions lack need the caller's `dims`."""
+    if y.dtype in _COPIED:
+        return Copy(y.dtype, x.format, y.format)
+    assert dims is not None
+    return Elementwise(COPY, y.dtype, (dims,))
