@@ -39,4 +39,8 @@ ACTIVATIONS = {
     "silu": BuiltIn(x * _sigmoid(x), "SWISH_FWD"),
     "tanh": BuiltIn(e.tanh(x), "TANH_FWD"),
     "sigmoid": BuiltIn(_sigmoid(x), "SIGMOID_FWD"),
+    "leaky_relu": BuiltIn(e.if_positive(x, x, 0.01 * x)),
+    "elu": BuiltIn(e.if_positive(x, x, e.expm1(x))),
+    "hardswish": BuiltIn(x * (e.minimum(e.maximum(x + 3, 0), 6) * (1 / 6))),
+    "mish": BuiltIn(x * e.tanh(e.log1p(e.exp(x)))),
 }
