@@ -13,7 +13,15 @@ from dnnwrap.nn.layers.containers import Residual, Sequential
 from dnnwrap.nn.layers.conv import Conv1d, Conv2d
 from dnnwrap.nn.layers.linear import Linear
 from dnnwrap.nn.layers.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
-from dnnwrap.nn.layers.pooling import GLU, MaxPool1d, MaxPool2d, ZeroPad1d, ZeroPad2d
+from dnnwrap.nn.layers.pooling import (
+    GLU,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+    ZeroPad1d,
+    ZeroPad2d,
+)
 from dnnwrap.nn.model import Model
 from dnnwrap.nn.stream import Stream
 from dnnwrap.runtime import Runtime
@@ -27,6 +35,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GLU",
+    "AvgPool1d",
+    "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
     "Conv1d",

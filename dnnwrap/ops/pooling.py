@@ -40,6 +40,29 @@ class MaxPool(Pool):
 
 
 @dataclass(frozen=True)
+class AvgPool(Pool):
+    """Each window's sum, over how many of its taps lie in the input or its counted padding."""
+
+    name = "avg_pool"
+    counted: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))  # before and after, along each axis
+    divisor: int = 0  # or else this, for every window
+
+    @property
+    def reads_lengths(self) -> bool:
+        return not self.divisor and self.counted[0] != (self.rows.before, self.rows.after)
+
+    def reference(self, x: Array, **parameters: Array) -> Array:
+        rows, columns = map(_counts, self.windows(), self.counted, x.shape[1:3])
+        return self._reduced(np.add, x) / (self.divisor or np.outer(rows, columns)[..., None])
+
+
+def _counts(window: Window, counted: tuple[int, int], length: int) -> Array:
+    starts = np.arange(window.output_length(length)) * window.stride - window.before
+    ends = np.minimum(starts + window.size, length + counted[1])
+    return (ends - np.maximum(starts, -counted[0])).astype(np.float32)
+
+
+@dataclass(frozen=True)
 class Pad(Pool):
     """Zeros around the input. Its windows have size one, so nothing is pooled."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from dnnwrap.base import checks
@@ -14,7 +15,15 @@ from dnnwrap.nn.layers import frames
 from dnnwrap.nn.layers.conv import Conv1d, Conv2d
 from dnnwrap.nn.layers.linear import Linear
 from dnnwrap.nn.layers.norms import BatchNorm2d, GroupNorm, LayerNorm
-from dnnwrap.nn.layers.pooling import GLU, MaxPool1d, MaxPool2d, ZeroPad1d, ZeroPad2d
+from dnnwrap.nn.layers.pooling import (
+    GLU,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+    ZeroPad1d,
+    ZeroPad2d,
+)
 
 _BY_AXIS = ("kernel_size", "stride", "padding", "dilation")
 
@@ -72,13 +81,13 @@ def _layer_norm(frame: Frame, **options: Any) -> Layer:
     return LayerNorm(frame.channels, dtype=frame.dtype, **options)
 
 
-def _max_pool2d(frame: Frame, **options: Any) -> Layer:
-    return MaxPool2d(dtype=frame.dtype, **_time_first(frame, "max_pool2d", options))
+def _pool2d(kind: str, layer: Callable[..., Layer], frame: Frame, **options: Any) -> Layer:
+    return layer(dtype=frame.dtype, **_time_first(frame, kind, options))
 
 
-def _max_pool1d(frame: Frame, **options: Any) -> Layer:
-    _require_flat(frame, "max_pool1d")
-    return MaxPool1d(dtype=frame.dtype, **options)
+def _pool1d(kind: str, layer: Callable[..., Layer], frame: Frame, **options: Any) -> Layer:
+    _require_flat(frame, kind)
+    return layer(dtype=frame.dtype, **options)
 
 
 def _pad(frame: Frame, **options: Any) -> Layer:
@@ -140,7 +149,10 @@ _CONV_KEYS = (
     ("stride", "padding", "dilation", "groups", "bias", "activation"),
 )
 _NORM_KEYS = ("eps", "affine", "bias", "activation")
-_POOL_KEYS = ("kernel_size",), ("name", "stride", "padding", "dilation", "ceil_mode", "activation")
+_POOL_KEYS = ("name", "stride", "padding", "ceil_mode", "activation")
+_MAX_KEYS = ("kernel_size",), (*_POOL_KEYS, "dilation")
+_AVG_KEYS = ("kernel_size",), (*_POOL_KEYS, "count_include_pad", "divisor_override")
+
 TYPES = {
     "conv2d": LayerType(_conv2d, *_CONV_KEYS),
     "conv1d": LayerType(_conv1d, *_CONV_KEYS),
@@ -156,8 +168,10 @@ TYPES = {
         ("activation",),
         ("name",),
     ),
-    "max_pool2d": LayerType(_max_pool2d, *_POOL_KEYS),
-    "max_pool1d": LayerType(_max_pool1d, *_POOL_KEYS),
+    "max_pool2d": LayerType(partial(_pool2d, "max_pool2d", MaxPool2d), *_MAX_KEYS),
+    "max_pool1d": LayerType(partial(_pool1d, "max_pool1d", MaxPool1d), *_MAX_KEYS),
+    "avg_pool2d": LayerType(partial(_pool2d, "avg_pool2d", AvgPool2d), *_AVG_KEYS),
+    "avg_pool1d": LayerType(partial(_pool1d, "avg_pool1d", AvgPool1d), *_AVG_KEYS),
     "pad": LayerType(_pad, ("padding",), ("name",)),
     "flatten": LayerType(_flatten, (), ("name",)),
     "normalize": LayerType(_normalize, ("name",), ("optional",)),

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
+from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.ops.norms import BatchNorm
 from dnnwrap.ops.pointwise import Glu
-from dnnwrap.ops.pooling import MaxPool, Pad, Pool
+from dnnwrap.ops.pooling import AvgPool, MaxPool, Pad, Pool
 
 _THREADS = 256
-_FUNCTIONS: dict[type, str] = {Glu: "glu", BatchNorm: "batch_norm", MaxPool: "pool", Pad: "pool"}
 
 
 class _PerVectorArgs(NamedTuple):
@@ -37,18 +37,44 @@ class _PoolArgs(NamedTuple):
     columns: args.Window
 
 
-_LAYOUTS = {"glu": _PerVectorArgs, "batch_norm": _BatchNormArgs, "pool": _PoolArgs}
+class _Counted(NamedTuple):
+    before: int
+    after: int
+
+
+class _AvgPoolArgs(NamedTuple):
+    pool: _PoolArgs
+    rows: _Counted
+    columns: _Counted
+    divisor: int
+    table: args.Pointer
+    offset: int
+    stride: int
+    alignment: args.Divisor
+
+
+class _Function(NamedTuple):
+    ops: tuple[type, ...]
+    source: str
+    layout: type
+
+
+_FUNCTIONS = {
+    "glu": _Function((Glu,), "glu.cu", _PerVectorArgs),
+    "batch_norm": _Function((BatchNorm,), "batch_norm.cu", _BatchNormArgs),
+    "pool": _Function((MaxPool, Pad), "pool.cu", _PoolArgs),
+    "avg_pool": _Function((AvgPool,), "pool.cu", _AvgPoolArgs),
+}
 
 
 def _build(function: str, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    task = problem[0]
-    if len(problem) > 1 or _FUNCTIONS.get(type(task.op)) != function:
+    task, (ops, source, layout) = problem[0], _FUNCTIONS[function]
+    if len(problem) > 1 or not isinstance(task.op, ops):
         return None
     vector = args.widest_vector(task.y.shape.channels, task.dtype)
-    macros = args.epilogue_macros(task.dtype, task.epilogue)
-    macros |= {"VECTOR": vector, "ZERO_PADDING": isinstance(task.op, Pad)}
-    source = Path(__file__).with_name(f"{function}.cu")
-    kernel = args.kernel(source, function, _LAYOUTS[function], macros)
+    macros = args.epilogue_macros(task.dtype, task.epilogue) | {"VECTOR": vector}
+    macros |= {"ZERO_PADDING": isinstance(task.op, Pad), "RAGGED": task.rule is not None}
+    kernel = args.kernel(Path(__file__).with_name(source), function, layout, macros)
     return [Pass(kernel, partial(_bind, task, vector))], 0
 
 
@@ -64,7 +90,19 @@ def _bind(task: Task[Any], vector: int, function: Any, tensors: TensorArgs) -> L
         epilogue=args.epilogue(by_role),
     )
     fields: args.Struct = out
-    if isinstance(op, Pool):
+    if isinstance(op, AvgPool):
+        rule = task.rule or LengthRule()
+        fields = _AvgPoolArgs(
+            pool=_PoolArgs(out, *args.windows(op, task.shape)),
+            rows=_Counted(*op.counted[0]),
+            columns=_Counted(*op.counted[1]),
+            divisor=op.divisor,
+            table=args.pointer(by_role, "table"),
+            offset=rule.offset,
+            stride=rule.stride,
+            alignment=args.divisor(task.y_alignment or 1),
+        )
+    elif isinstance(op, Pool):
         fields = _PoolArgs(out, *args.windows(op, task.shape))
     elif isinstance(op, BatchNorm):
         statistics, shift = args.pointer(by_role, "statistics"), args.pointer(by_role, "shift")
@@ -73,4 +111,4 @@ def _bind(task: Task[Any], vector: int, function: Any, tensors: TensorArgs) -> L
     return args.launcher(function, blocks, _THREADS, fields)
 
 
-FAMILIES = tuple(Family(function, partial(_build, function)) for function in _LAYOUTS)
+FAMILIES = tuple(Family(function, partial(_build, function)) for function in _FUNCTIONS)
