@@ -20,6 +20,10 @@ ACTIVATIONS = {
     "silu": lambda x: x / (1 + np.exp(-x)),
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "leaky_relu": lambda x: np.where(x < 0, x / 100, x),
+    "elu": lambda x: np.where(x < 0, np.exp(np.minimum(x, 0)) - 1, x),
+    "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
 }
 
 
@@ -110,6 +114,22 @@ def max_pool2d(x, kernel, stride, padding):
     y = np.empty((*x.shape[:2], len(rows), len(columns)))
     for i, j in np.ndindex(*y.shape[2:]):
         y[..., i, j] = x[..., rows[i] :, columns[j] :][..., : kernel[0], : kernel[1]].max((2, 3))
+    return y
+
+
+def avg_pool2d(x, kernel, stride, padding, ceil_mode=False, count_include_pad=True):
+    def spans(length, size, step, pads):
+        count = (math.ceil if ceil_mode else math.floor)((length + sum(pads) - size) / step) + 1
+        starts = (at for at in range(-pads[0], length, step)[: max(count, 0)])
+        return [(start, min(start + size, length + pads[1])) for start in starts]
+
+    rows, columns = map(spans, x.shape[2:], kernel, stride, padding)
+    y = np.empty((*x.shape[:2], len(rows), len(columns)))
+    for i, j in np.ndindex(*y.shape[2:]):
+        (top, bottom), (left, right) = rows[i], columns[j]
+        window = f64(x[..., max(top, 0) : bottom, max(left, 0) : right])
+        count = (bottom - top) * (right - left) if count_include_pad else window[0, 0].size
+        y[..., i, j] = window.sum((2, 3)) / count
     return y
 
 

@@ -75,6 +75,9 @@ class Stack:
             [*layer.get(key, [1]), 1][:2] for key in ("kernel_size", "stride", "dilation")
         )
         padding, eps = [*layer.get("padding", [[0, 0]]), [0, 0]][:2], layer.get("eps", 1e-5)
+        if kind.startswith("avg_pool"):
+            modes = {key: layer[key] for key in ("ceil_mode", "count_include_pad")}
+            return reference.avg_pool2d(x, kernel, stride, padding, **modes)
         if x.shape[2] + sum(padding[0]) <= dilation[0] * (kernel[0] - 1):
             return np.zeros(0)
         if kind.startswith("conv"):

@@ -35,6 +35,8 @@ LAYERS = {
     "GLU": (lambda **k: dw.GLU(1, **k), LINE),
     "MaxPool1d": (lambda **k: dw.MaxPool1d(2, ceil_mode=True, **k), LINE),
     "MaxPool2d": (lambda **k: dw.MaxPool2d(3, 2, 1, **k), IMAGE),
+    "AvgPool1d": (lambda **k: dw.AvgPool1d(2, 1, 1, count_include_pad=False, **k), LINE),
+    "AvgPool2d": (lambda **k: dw.AvgPool2d(3, 2, 1, True, divisor_override=2, **k), IMAGE),
     "ZeroPad1d": (lambda **k: dw.ZeroPad1d((1, 2), **k), LINE),
     "ZeroPad2d": (lambda **k: dw.ZeroPad2d([1, 0, 0, 2], **k), IMAGE),
     "Sequential": (
@@ -198,7 +200,7 @@ def test_a_stored_pickle_of_format_1_still_opens(host_compiler):
     """Never write this file again: a new format gets one of its own."""
     with (ROOT / "tests" / "stored" / "format-1.pickle").open("rb") as file:
         cases = PlainValuesOnly(file).load()
-    assert set(LAYERS) < set(cases)
+    assert set(LAYERS) - {"AvgPool1d", "AvgPool2d"} < set(cases)  # which came later
     for layer, x, y in cases.values():
         assert_close(layer(np.float32(x)), np.array(y), layer.dtype.name)
     fbank = dw.read_input(cases["frames"][0], ROOT / "examples" / "speech.wav")

@@ -30,7 +30,7 @@ from dnnwrap.ops.elementwise import StridedLoop
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
 from dnnwrap.ops.norms import BatchNorm, GroupNorm, LayerNorm, PartialStats
 from dnnwrap.ops.pointwise import Glu
-from dnnwrap.ops.pooling import MaxPool, Pad
+from dnnwrap.ops.pooling import AvgPool, MaxPool, Pad
 from dnnwrap.ops.reductions import Statistics
 from tests import sources
 
@@ -110,6 +110,7 @@ def all_problems():
             (Task(Copy(dtype, source=MemoryFormat.PLANAR, normalize=True), WIDE, dtype, FULL),)
         ]
         ops = (Glu(), BatchNorm(256), LayerNorm(256, 1e-5), MaxPool(Window(3)), Pad())
+        problems += [(Task(AvgPool(Window(3, 1, 1, 1, 1)), WIDE, dtype, FULL, 2, LengthRule()),)]
         problems += [(Task(op, WIDE, dtype, FULL),) for op in ops]
         problems += [
             (Task(Conv(256, 256, Window(3), groups=256), WIDE, dtype, FULL),),

@@ -92,7 +92,7 @@ def test_residuals_padding_dilation_and_groups_are_planned(h100, dtype, conv, ep
     assert_plans(h100, Task(conv, SHAPE._replace(batch=1), dtype, epilogue))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [name for name, each in ACTIVATIONS.items() if each.cudnn])
 def test_a_graph_with_any_activation_finalizes(activation):
     task = Task(CONV, SHAPE, FLOAT16, Epilogue(True, True, activation))
     with ExitStack() as owner:

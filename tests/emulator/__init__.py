@@ -43,7 +43,7 @@ class DeviceArray(np.ndarray):
     """`array.view(DeviceArray)` is on the emulated GPU."""
 
 
-class _DeviceKind(arrays.ArrayAdapter):
+class _DeviceAdapter(arrays.ArrayAdapter):
     def view(self, array):
         return self._strided(array, 0, array.ctypes.data)
 
@@ -148,5 +148,5 @@ def installed(folder):
         patch.setattr(devices, "driver_version", lambda: 13000)
         patch.setattr(CudaBackend, "trial_limit", 1 << 18)  # or `explain`'s ceilings take hours
         patch.setattr(compiler.Loader, "load", load)
-        patch.setitem(arrays._kinds, DeviceArray, _DeviceKind())
+        patch.setitem(arrays._adapters, DeviceArray, _DeviceAdapter())
         yield

@@ -22,7 +22,7 @@ class Capture:
 def capture(builds, monkeypatch):
     state = Capture()
     with emulator.installed(builds), monkeypatch.context() as patch:
-        patch.setattr(emulator._DeviceKind, "stream", lambda *_: 7)
+        patch.setattr(emulator._DeviceAdapter, "stream", lambda *_: 7)
         patch.setattr(driver, "is_capturing", lambda stream: state.is_open and stream == 7)
         patch.setattr(graphs, "capture_of", lambda stream: 1)
         patch.setattr(graphs, "watch", lambda stream: lambda: state.has_died)

@@ -37,7 +37,7 @@ def gpu(builds, monkeypatch):
         for name in ("page_size", "reserve_addresses", "map_memory"):
             patch.setattr(driver, name, None)
         patch.setattr(driver, "allocate", gpu.allocate)
-        patch.setattr(emulator._DeviceKind, "stream", lambda *_: 7)
+        patch.setattr(emulator._DeviceAdapter, "stream", lambda *_: 7)
         patch.setattr(driver, "is_capturing", lambda stream: gpu.is_capturing and stream == 7)
         patch.setattr(graphs, "capture_of", lambda stream: 1)
         patch.setattr(graphs, "watch", lambda stream: lambda: gpu.graph_has_died)

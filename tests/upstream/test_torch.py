@@ -29,6 +29,10 @@ def seeded_inference():
         ("GLU", (-2,), (2, 6, 5)),
         ("MaxPool1d", (3, 2, 1, 2), (2, 3, 12)),
         ("MaxPool2d", ((3, 2), None, 1, 1, False, True), (2, 3, 12, 9)),
+        ("AvgPool1d", (3, 2, 1, True, False), (2, 3, 12)),
+        ("AvgPool1d", (2, 2, 1, True), (2, 3, 5)),
+        ("AvgPool2d", ((3, 2), None, 1, True), (2, 3, 12, 9)),
+        ("AvgPool2d", (3, (2, 1), (0, 1), True, True, 5), (2, 8, 10, 9)),
         ("ZeroPad1d", ((2, 1),), (2, 3, 4)),
         ("ZeroPad2d", ((1, 2, 3, 0),), (2, 3, 4, 5)),
     ],
@@ -45,6 +49,14 @@ def test_the_same_arguments_and_state_dict_give_the_same_result(
     y = ours(x)
     assert y.dtype == getattr(torch, dtype)
     assert_close(y.double().numpy(), theirs.double()(x.double()).numpy(), dtype)
+
+
+@pytest.mark.parametrize("name", ["leaky_relu", "elu", "hardswish", "mish"])
+def test_an_activation_is_pytorchs(runtime, name):
+    x = torch.tensor([[[-1e4, -90, -20, -3, -1, -1e-4, 0, 1e-4, 2.5, 3, 30, 1e4, torch.nan]]])
+    y = dw.conv1d(x, torch.ones(1, 1, 1), activation=name, runtime=runtime)
+    expected = getattr(torch.nn.functional, name)(x.double()).float()
+    torch.testing.assert_close(y, expected, rtol=2e-6, atol=1e-30, equal_nan=True)
 
 
 def test_bfloat16_tensors_serve_as_input_weight_and_out(runtime):

@@ -1,4 +1,4 @@
-"""Searches on the toy engines."""
+"""Fixtures that run the toy engines."""
 
 import pytest
 

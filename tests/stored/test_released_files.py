@@ -96,3 +96,13 @@ def test_a_model_file_with_an_activation_of_its_own(host_compiler):
     model = dw.load(STORED / "zipformer.yaml", "random", **options)
     y = model(np.linspace(-3, 3, 9 * 80, dtype=np.float32).reshape(1, 9, 80))
     assert_close(y, f64(np.load(STORED / "zipformer.npy")))
+
+
+def test_a_files_own_activation_hides_a_newer_built_in_one(host_compiler, tmp_path):
+    (path := tmp_path / "model.yaml").write_text(
+        "format: 1\ninput: {axes: [time, channels], channels: 1}\n"
+        "activations: {Mish: {source: 'template <typename T> T f(T x) { return -x; }'}}\n"
+        "layers: [{type: activation, activation: mish}, {type: activation, activation: leaky_relu}]"
+    )
+    y = dw.load(path, "random", device="cpu", trust_source=True)(np.float32([[[-2], [300]]]))
+    assert_close(y, f64([[[2], [-3]]]))

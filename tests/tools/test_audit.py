@@ -256,3 +256,20 @@ def test_every_shape_of_an_image_model_leaves_its_workspaces_in_the_store():
             model(np.zeros((1, 3, side, side), np.float32))
         [lesson] = records.read_all(runtime.store).values()
         assert (runtime.stats().tunings, len(lesson.workspaces)) == (1, 2)
+
+
+def test_the_expected_arena_is_that_of_the_likely_winners(tmp_path):
+    """On an H100 the first convolution is computed inside the second, and never stored."""
+    given = {"dtype": "float16", "profile": "h100", "providers": ["kernels"]}
+    report = dw.audit("wenet-conv2d4", 32, 1000, **given)
+    first_result = 32 * 499 * 39 * 256 * 2
+    assert 3 * report.worst.expected_arena_bytes < first_result < report.worst.arena_bytes
+    top = max(block.offset + aligned(block.bytes) for block in report.expected_blocks)
+    assert top == report.worst.expected_arena_bytes
+    assert any(step.engine.startswith("stem_gemm") for step in report.expected_steps)
+    boxes = [box.get_height() * 2**20 for box in plot.draw(report).axes[1].patches]
+    assert boxes == [block.bytes for block in report.expected_blocks]
+
+    arena = run_on_cpu(tmp_path)
+    worst = wenet(1, 50, cache_dir=tmp_path).worst
+    assert (worst.exact, worst.expected_arena_bytes) == (True, arena)
