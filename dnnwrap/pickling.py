@@ -130,8 +130,8 @@ def _model_fields(model: Model) -> Fields:
     is_public = source == "random" or source.startswith("hf:")  # and so not a path
     return {
         "name": model.name,
-        "input": _port_fields(interface.source),
-        "result": _port_fields(interface.result),
+        "input": _spec_fields(interface.source),
+        "result": _spec_fields(interface.result),
         "features": interface.features and features.described(interface.features),
         "layers": dict(model._children),
         "order": _order_fields(model._order),
@@ -155,8 +155,8 @@ def _model(fields: Fields) -> Model:
     )
 
 
-def _port_fields(port: IOSpec) -> tuple[Any, ...]:
-    return port.axes, port.axis_names, port.channels, port.columns
+def _spec_fields(spec: IOSpec) -> tuple[Any, ...]:
+    return spec.axes, spec.axis_names, spec.channels, spec.columns
 
 
 def _order_fields(order: Topology) -> list[Any]:

@@ -60,10 +60,10 @@ class PlanSource(ABC, Generic[P]):
         return MemoryRequirement(program, signature).are_within(self.arena_limit)
 
     def check_fits(
-        self, pieces: Sequence[tuple[Program, Signature]], what: str = "the smallest window"
+        self, parts: Sequence[tuple[Program, Signature]], what: str = "the smallest window"
     ) -> None:
-        """Refuse work whose smallest pieces, which these are, are still too large."""
-        program, needs = pieces[0][0], [MemoryRequirement(*piece) for piece in pieces]
+        """Refuse work whose smallest parts, which these are, are still too large."""
+        program, needs = parts[0][0], [MemoryRequirement(*part) for part in parts]
         self.check_arena(program, max(each.nbytes for each in needs), what)
         if (values := max(each.values for each in needs)) > checks.LARGEST_INTEGER:
             raise LimitError(

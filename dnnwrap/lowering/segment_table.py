@@ -146,7 +146,7 @@ def tables(
 def windows(
     segment: Segment, field: ReceptiveField, longest: int, strides: Strides, row_size: int
 ) -> Iterator[Segment]:
-    """Pieces of at most `longest` rows that write what this one would."""
+    """Segments of at most `longest` rows that write what this one would."""
     step = (longest - field.longest_span(1)) // field.rule.stride + 1
     for done in range(0, segment.valid, step):
         valid = min(step, segment.valid - done)

@@ -50,7 +50,7 @@ class Elementwise:
         self._words = function.words
         self._positions = {each.name: 2 * index for index, each in enumerate(function.scalars)}
         self._calls: Memo[object, ElementwiseCall] = Memo(_CALLS_REMEMBERED)
-        self._repeats = DispatchCache()
+        self._dispatch_cache = DispatchCache()
         self._longer: dict[int, Elementwise] = {}  # by the number of inputs
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ class Elementwise:
         words = self._words_with(scalars) if scalars else self._words
         # A runtime that has died has closed its executors, so another may take its id.
         tag = id(runtime) if out is None and dtype is None else None
-        results = (tag and self._repeats.run(tag, inputs, words)) or self._run_with_checks(
+        results = (tag and self._dispatch_cache.run(tag, inputs, words)) or self._run_with_checks(
             tag, inputs, out, dtype, runtime, words
         )
         return results[0] if function.outputs == 1 else tuple(results)
@@ -147,7 +147,7 @@ class Elementwise:
         outs = [] if out is None else self._outs(executor, call.results[0], views, out)
         results = invoke(executor, call, views, outs, like, words=words)
         if tag:
-            self._repeats.remember(tag, inputs, views, executor, call)
+            self._dispatch_cache.remember(tag, inputs, views, executor, call)
         return results
 
     def _outs(

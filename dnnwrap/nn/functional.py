@@ -94,11 +94,11 @@ def _convolve(
         call = _call(name, dtype, inputs[1].meta[0], given, *options)
     except TypeError:  # a list cannot be a key
         call = _call(name, dtype, inputs[1].meta[0], given, *map(_hashable, options))
-    for port, view in zip(call.program.io, inputs, strict=False):
-        if view.meta[2] != dtype and not (port.integers and view.meta[2] == port.integers):
-            cure = f"Convert it to {port.integers}." if port.integers else "Convert one of them."
+    for spec, view in zip(call.program.io, inputs, strict=False):
+        if view.meta[2] != dtype and not (spec.integers and view.meta[2] == spec.integers):
+            cure = f"Convert it to {spec.integers}." if spec.integers else "Convert one of them."
             raise InputError(
-                f"{name}: the {port.name} has dtype {view.meta[2]}, but the input has {dtype}. "
+                f"{name}: the {spec.name} has dtype {view.meta[2]}, but the input has {dtype}. "
                 f"{cure}"
             )
     return runtimes.choose(runtime).execute(call, inputs, out)[0]
@@ -123,19 +123,19 @@ def _call(
                 "Convert it, and the weight too."
             )
         axes = space.weight_axes(weight_layout)
-        weight_port = IOSpec("weight", axes, tuple(_WEIGHT_AXIS_NAMES[axis] for axis in axes))
+        weight_spec = IOSpec("weight", axes, tuple(_WEIGHT_AXIS_NAMES[axis] for axis in axes))
         if len(weight_dims) != len(axes) or 0 in weight_dims:
             raise InputError(
                 f"the weight has shape {tuple(weight_dims)}, but it must have {len(axes)} axes, "
-                f"none of them empty: ({', '.join(weight_port.axis_names)})."
+                f"none of them empty: ({', '.join(weight_spec.axis_names)})."
             )
-        outputs, *kernel, depth = weight_port.shape_from(weight_dims)
+        outputs, *kernel, depth = weight_spec.shape_from(weight_dims)
         inputs = depth * checks.integer("groups", groups)
         conv = geometry.parse_conv(
             space.rank, inputs, outputs, kernel[: space.rank], stride, padding, dilation, groups
         )
         conv = geometry.accumulating(conv, accumulate, dtype)
-        source, result = space.ports(layout, out_layout, inputs)
+        source, result = space.io_specs(layout, out_layout, inputs)
         activation = geometry.parse_activation(activation)
         if dtype == dtypes.INT8:
             geometry.check_is_exact(conv, activation)
@@ -143,7 +143,7 @@ def _call(
     graph, sums = Graph(), dtypes.of_sums(dtype)
     x = graph.input(TensorType(dtype, channels=inputs))
     weight, bias, residual = graph.input(TensorType.static(conv.weight_shape, dtype)), None, None
-    io = [source, weight_port]
+    io = [source, weight_spec]
     if given[0]:
         bias = graph.input(TensorType.static((1, 1, 1, outputs), sums))
         io.append(IOSpec("bias", "C", ("out_channels",), outputs))

@@ -32,7 +32,7 @@ class Space:
     weight_layouts: Mapping[str, str]
     axis_names: Mapping[str, str]
 
-    def ports(
+    def io_specs(
         self, layout: object, out_layout: object, channels: int | None
     ) -> tuple[IOSpec, IOSpec]:
         source = self._axes("layout", layout, self.layouts)
@@ -79,7 +79,7 @@ def is_channels_last(layout: object) -> bool:
     return LINE.layouts[checks.choice("layout", layout, LINE.layouts)].endswith("C")
 
 
-def ports_of_any_rank(
+def io_specs_of_any_rank(
     layer: str, rank: int, channels_last: bool, channels: int | None
 ) -> tuple[IOSpec, IOSpec]:
     by_rank = _CHANNELS_LAST if channels_last else _CHANNELS_FIRST

@@ -77,7 +77,7 @@ class GraphPlan:
         graph.outputs = [each.value for each in self._results.values()]
         program = Program("the graph", graph, [IOSpec(each.name, "", ()) for each in ends])
         declared = program.static_call([_meta(each) for each in ends])
-        self._call, self._repeats = GraphCall(program, declared.results), DispatchCache()
+        self._call, self._dispatch_cache = GraphCall(program, declared.results), DispatchCache()
         self._order = [distinct.index(each) for each in outputs]
         with runtime.executor(device).planning() as plans:
             plans.check_fits([(program, declared.signature)], "the graph")
@@ -99,7 +99,7 @@ class GraphPlan:
         is_plain = workspace is None and stream is None and type(arrays) is dict
         is_plain = is_plain and len(arrays) == len(self.inputs)
         given = [*map(arrays.get, self.inputs)] if is_plain else []
-        if given and (found := self._repeats.run(None, given)):
+        if given and (found := self._dispatch_cache.run(None, given)):
             return tuple([found[index] for index in self._order])
         views = self._views(arrays)
         known = [view for view in views.values() if view.adapter is not _POINTER]
@@ -126,7 +126,7 @@ class GraphPlan:
         call = self._call.in_workspace(partial(_start_of, scratch)) if scratch else self._call
         found = invoke(executor, call, inputs, [*map(mapped.get, self._results)], like, stream)
         if given and len(known) == len(inputs):
-            self._repeats.remember(None, given, inputs, executor, call)
+            self._dispatch_cache.remember(None, given, inputs, executor, call)
         return tuple([found[index] for index in self._order])
 
     def _views(self, given: Mapping[Tensor, Any]) -> dict[Tensor, ArrayView]:

@@ -26,7 +26,7 @@ class Module(Layer):
         self._calls: Memo[tuple[int, ...], StaticShapeCall] = Memo()
 
     @abstractmethod
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
         """The input and the result, for an input of this rank if the layer takes it. Not public."""
 
     def __call__(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
@@ -40,7 +40,7 @@ class Module(Layer):
 
     def _call_for(self, x: ArrayMeta, has_residual: bool) -> StaticShapeCall:
         name, known = type(self).__name__, self._calls
-        source, output = self.ports(len(x[0]))
+        source, output = self.io_specs(len(x[0]))
         key: tuple[int, ...] = (len(x[0]), has_residual)
         if (channels := source.channels) is None:  # it takes any number, each in its own program
             source.check(name, x)

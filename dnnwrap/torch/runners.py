@@ -120,8 +120,8 @@ class Runner(ABC):
 
 
 class ContiguousSequential(Sequential):
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
-        source, result = super().ports(rank)
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        source, result = super().io_specs(rank)
         return source, replace(result, channels_last=False)
 
 

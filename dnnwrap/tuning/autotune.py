@@ -66,15 +66,15 @@ def autotune(
         for offer in offers if tried != problem else ():
             if found := providers[offer.provider].lookup(owner, tried, offer.engine, workspace):
                 stand_ins[offer] = found
-        trial = BenchmarkInputs(backend, owner, tried, workspace)
+        inputs = BenchmarkInputs(backend, owner, tried, workspace)
         held = owner.enter_context(ExitStack())
-        running = _running(backend, held, trial, stand_ins, rejections, ahead=is_timed)
+        running = _running(backend, held, inputs, stand_ins, rejections, ahead=is_timed)
         owner.callback(backend.synchronize)
 
         def passes(contender: _Contender) -> bool:
             with _counting(rejections):
                 if verify := contender.executable.verify:
-                    verify(trial.tensors, trial.workspace_slot, trial.addresses)
+                    verify(inputs.tensors, inputs.workspace_slot, inputs.addresses)
                 return True
             return False
 
@@ -82,10 +82,10 @@ def autotune(
             first = (each.offer for each in islice(filter(passes, running), 1))
             ranked = [Timed(TacticId.of(each), UNTIMED_COSTS[each.priority]) for each in first]
             return Ranking(ranked, rejections)
-        field = list(running)
-        launches = [contender.launch for contender in field]
-        seconds = benchmark(backend, launches, trial.addresses, replayed) if field else []
-        order = sorted(zip(field, seconds, strict=True), key=itemgetter(1))
+        contenders = list(running)
+        launches = [contender.launch for contender in contenders]
+        seconds = benchmark(backend, launches, inputs.addresses, replayed) if contenders else []
+        order = sorted(zip(contenders, seconds, strict=True), key=itemgetter(1))
         while order and not passes(order[0][0]):
             del order[0]
     scale = activation_bytes(problem) / activation_bytes(tried)
@@ -98,7 +98,7 @@ def autotune(
 def _running(
     backend: Backend,
     owner: ExitStack,
-    trial: BenchmarkInputs,
+    inputs: BenchmarkInputs,
     stand_ins: dict[Candidate, Candidate],
     rejections: Counter[str],
     ahead: bool,
@@ -116,8 +116,8 @@ def _running(
         with _counting(rejections):
             built = started[offer].result() if offer in started else stand_in.build(owners[offer])
             built.validate(backend.stream)
-            launch = built.bind(trial.tensors, trial.workspace_slot)
-            launch(trial.addresses, backend.stream)
+            launch = built.bind(inputs.tensors, inputs.workspace_slot)
+            launch(inputs.addresses, backend.stream)
             yield _Contender(offer, built, launch)
 
 

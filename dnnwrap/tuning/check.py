@@ -36,17 +36,17 @@ class Check:
     """It takes over a trial's inputs. The links need memory only while it is being made."""
 
     def __init__(
-        self, backend: Backend, trial: BenchmarkInputs, workspace: int, allow_tf32: bool
+        self, backend: Backend, inputs: BenchmarkInputs, workspace: int, allow_tf32: bool
     ) -> None:
         self._backend = backend
-        self._trial = trial
-        problem = trial.problem
+        self._inputs = inputs
+        problem = inputs.problem
         self._x, self._y = problem[0].operands["x"], problem[-1].y
         self._tolerance = max(
             tolerance(problem, allow_tf32), *(t.op.rounding_error for t in problem)
         )
 
-        rows, (_, row_stride, *_) = specified_rows(problem), trial.tensors[-1]["y"].strides
+        rows, (_, row_stride, *_) = specified_rows(problem), inputs.tensors[-1]["y"].strides
         size = math.prod(self._y.shape)
         is_prefix = row_stride * self._y.shape.rows == size
         self._chunks = _spread(rows * row_stride if is_prefix else size)
@@ -56,7 +56,7 @@ class Check:
 
         self._fill_inputs()
         with ExitStack() as owner:
-            reference = _reference(backend, owner, trial, workspace)
+            reference = _reference(backend, owner, inputs, workspace)
             owner.callback(backend.synchronize)
             self._expected = self._sample(reference, workspace=0)
             with self._nans_in_x():
@@ -64,7 +64,7 @@ class Check:
 
     def vet(self, executable: Executable, launch: Launch, workspace: int) -> None:
         """Raise Wrong unless `launch` computes the problem."""
-        trial = self._trial
+        inputs = self._inputs
         if not self._expected.size:
             raise Rejected("the trial is too small to hold an output that could be checked")
         try:
@@ -78,7 +78,7 @@ class Check:
                 self._compare(found, self._expected_with_nans, "it loses or spreads NaN")
             if executable.verify:
                 try:
-                    executable.verify(trial.tensors, trial.workspace_slot, trial.addresses)
+                    executable.verify(inputs.tensors, inputs.workspace_slot, inputs.addresses)
                 except Rejected as rejection:
                     raise Wrong(str(rejection)) from None
                 self._fill_inputs()  # which are the verifier's to overwrite
@@ -107,36 +107,36 @@ class Check:
 
     def _sample(self, launch: Launch, workspace: int, poison: int = 0xFF) -> Array:
         """Run on memory that holds nothing of use. All ones are NaN in every float type."""
-        backend, trial, size = self._backend, self._trial, self._y.dtype.itemsize
-        scratch = [(trial.addresses[trial.workspace_slot], workspace)]
+        backend, inputs, size = self._backend, self._inputs, self._y.dtype.itemsize
+        scratch = [(inputs.addresses[inputs.workspace_slot], workspace)]
         scratch += [
             (address, task.operands[role].nbytes)
             for task, role, address in self._operands(
-                *{each for task in trial.problem for each in task.op.scratch}
+                *{each for task in inputs.problem for each in task.op.scratch}
             )
         ]
         for address, nbytes in scratch:
             if count := nbytes // dtypes.FLOAT32.itemsize:
                 backend.fill_random(address, count, dtypes.FLOAT32, 1.0)
         parts = {
-            trial.y_address + chunk.start * size: np.full(len(chunk) * size, poison, np.uint8)
+            inputs.y_address + chunk.start * size: np.full(len(chunk) * size, poison, np.uint8)
             for chunk in self._chunks
             if chunk
         }
         for address, part in parts.items():
             backend.write(address, part)
-        launch(trial.addresses, backend.stream)
+        launch(inputs.addresses, backend.stream)
         for address, part in parts.items():
             backend.read(address, part, backend.stream)
         sample = np.concatenate([np.empty(0, np.uint8), *parts.values()])
         return sample.view(self._y.dtype)[self._is_specified]
 
     def _operands(self, *roles: str) -> Iterator[tuple[Task[Any], str, int]]:
-        trial = self._trial
-        for task, tensors in zip(trial.problem, trial.tensors, strict=True):
+        inputs = self._inputs
+        for task, tensors in zip(inputs.problem, inputs.tensors, strict=True):
             for role in roles:
                 if role in tensors:
-                    yield task, role, trial.addresses[tensors[role].slot]
+                    yield task, role, inputs.addresses[tensors[role].slot]
 
     def _fill_inputs(self) -> None:
         """A trial's operands of one size are equal, which would hide taking one for another."""
@@ -154,26 +154,26 @@ class Check:
             shape, dtype, _ = task.operands[role]
             self._backend.fill_random(address, math.prod(shape), dtype, 1 / number)
         x = self._x
-        self._backend.fill_random(self._trial.x_address, math.prod(x.shape), x.dtype, 1.0)
+        self._backend.fill_random(self._inputs.x_address, math.prod(x.shape), x.dtype, 1.0)
 
     def _sources_of(self, outputs: Array) -> list[int]:
         """The addresses of a few values of x that these outputs read, so that a NaN there shows."""
-        trial, x, y = self._trial, self._x, self._y
+        inputs, x, y = self._inputs, self._x, self._y
         if x.dtype.kind == "i" or not outputs.size:
             return []
         addresses = set()
         for number, at in enumerate(np.linspace(0, outputs.size - 1, _NANS, dtype=int)):
-            axes = zip(trial.tensors[-1]["y"].strides, y.shape, strict=True)
+            axes = zip(inputs.tensors[-1]["y"].strides, y.shape, strict=True)
             index = [int(outputs[at]) // stride % size for stride, size in axes]
-            for task in reversed(trial.problem):
+            for task in reversed(inputs.problem):
                 for axis, window in enumerate(task.op.windows(), start=1):
                     first = index[axis] * window.stride - window.before
                     taps = range(first, first + window.extent, window.dilation)
                     inside = [tap for tap in taps if 0 <= tap < task.shape[axis]] or [0]
                     index[axis] = inside[number % len(inside)]
             index[3] = index[3] * x.shape.channels // y.shape.channels  # in the same group
-            offset = int(np.dot(index, trial.tensors[0]["x"].strides))
-            addresses.add(trial.x_address + offset * x.dtype.itemsize)
+            offset = int(np.dot(index, inputs.tensors[0]["x"].strides))
+            addresses.add(inputs.x_address + offset * x.dtype.itemsize)
         return sorted(addresses)
 
     @contextmanager
@@ -215,20 +215,20 @@ def tolerance(problem: Problem, allow_tf32: bool) -> float:
 
 
 def _reference(
-    backend: Backend, owner: ExitStack, trial: BenchmarkInputs, workspace: int
+    backend: Backend, owner: ExitStack, inputs: BenchmarkInputs, workspace: int
 ) -> Launch:
     """The trial's tasks one at a time, with memory for the links between them."""
     links: list[int] = []
     launches = []
-    for task, by_role in zip(trial.problem, trial.tensors, strict=True):
+    for task, by_role in zip(inputs.problem, inputs.tensors, strict=True):
         tensors = dict(by_role)
         for role in ("x", "y"):
             if role in tensors and tensors[role].slot == NO_SLOT:
                 if role == "y" and "x" in tensors:  # a task without an x works in place
                     links.append(backend.allocate(owner, task.y.nbytes))
-                tensors[role] = tensors[role]._replace(slot=len(trial.addresses) + len(links) - 1)
+                tensors[role] = tensors[role]._replace(slot=len(inputs.addresses) + len(links) - 1)
         executable = _trusted(backend, owner, task, workspace).build(owner)
-        launches.append(executable.bind([tensors], trial.workspace_slot))
+        launches.append(executable.bind([tensors], inputs.workspace_slot))
 
     def launch_all(addresses: Sequence[int], stream: int) -> None:
         for launch in launches:

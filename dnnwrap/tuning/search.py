@@ -35,13 +35,13 @@ _ATTEMPTS = 512  # at breeding one generation, since most of cuDNN's settings ar
 _Name = tuple[str, str]  # a provider, and its engine
 
 
-class _Entrant(NamedTuple):
+class _Proposal(NamedTuple):
     tactic: TacticId
     stand_in: Candidate  # for the size that is tried
     owner: ExitStack
 
 
-class _Runner(NamedTuple):
+class _Checked(NamedTuple):
     """A candidate that this process has built and checked."""
 
     tactic: TacticId
@@ -95,13 +95,13 @@ class _Search:
         room = min(settings.arena_limit - workspace_limit, backend.trial_limit)
         tried = shrunk_to_fit(problem, room, bytes_with_links)
         self._scale = activation_bytes(problem) / activation_bytes(tried)
-        self._trial = BenchmarkInputs(backend, owner, tried, workspace_limit)
-        self._check = Check(backend, self._trial, workspace_limit, settings.allow_tf32)
+        self._inputs = BenchmarkInputs(backend, owner, tried, workspace_limit)
+        self._check = Check(backend, self._inputs, workspace_limit, settings.allow_tf32)
         self._held = owner.enter_context(ExitStack())
 
         self._results: dict[_Name, Result] = {}
         self._members: dict[_Name, Member | None] = {}  # None for an engine without knobs
-        self._runners: dict[_Name, _Runner] = {}
+        self._checked: dict[_Name, _Checked] = {}
         self._founders = list(filter(None, map(self._member, self._offers)))
         for result in log.results(self._digest):
             if self._is_eligible(name := (result.provider, result.engine)):
@@ -109,7 +109,7 @@ class _Search:
 
     def try_offers(self) -> None:
         untried = (name for name in self._offers if name not in self._results)
-        self._run(list(filter(None, map(self._entrant, untried))))
+        self._run(list(filter(None, map(self._proposal, untried))))
 
     def evolve(self, trials: int) -> None:
         # An offer may leave its knobs out of its name.
@@ -121,11 +121,11 @@ class _Search:
                 for name, result in self._results.items()
                 if (member := self._member(name))
             ]
-            generation: list[_Entrant] = []
+            generation: list[_Proposal] = []
             for name in offspring(members, rng, _ATTEMPTS):
                 if name not in seen and name not in self._results and name not in self._offers:
                     seen.add(name)
-                    generation += filter(None, [self._entrant(name)])
+                    generation += filter(None, [self._proposal(name)])
                     if len(generation) == min(left, _GENERATION):
                         break
             if not generation:
@@ -133,22 +133,22 @@ class _Search:
             self._run(generation)
 
     def final(self) -> Ranking:
-        """Race the fastest again, since their times were taken apart, and maybe not here."""
-        finalists: list[_Runner] = []
+        """Time the fastest again, since their times were taken apart, and maybe not here."""
+        finalists: list[_Checked] = []
         for name in self._fastest():
             is_full = len(finalists) >= _FINALISTS
             # A new shape needs one that does not compile, however far behind that is.
             if is_full and not all(each.tactic.compiles_each_shape for each in finalists):
                 break
-            runner = self._runners.get(name)
-            entrant = None if runner else self._entrant(name)
-            found = runner or entrant
+            checked = self._checked.get(name)
+            proposal = None if checked else self._proposal(name)
+            found = checked or proposal
             if not found or (is_full and found.tactic.compiles_each_shape):
                 continue
-            if entrant:
-                self._attempt(entrant, partial(entrant.stand_in.build, entrant.owner), False)
-            finalists += filter(None, [self._runners.get(name)])
-        seconds = self._race([each.launch for each in finalists]) if finalists else []
+            if proposal:
+                self._attempt(proposal, partial(proposal.stand_in.build, proposal.owner), False)
+            finalists += filter(None, [self._checked.get(name)])
+        seconds = self._benchmark([each.launch for each in finalists]) if finalists else []
         ranked = map(Timed, (each.tactic for each in finalists), seconds)
         rejections = Counter(each.reason for each in self._results.values() if each.reason)
         return Ranking(sorted(ranked, key=attrgetter("seconds")), rejections)
@@ -156,7 +156,7 @@ class _Search:
     def _member(self, name: _Name) -> Member | None:
         if name not in self._members:
             provider = self._providers.get(name[0])
-            space = provider.space(self._trial.problem, name[1]) if provider else None
+            space = provider.space(self._inputs.problem, name[1]) if provider else None
             self._members[name] = Member(name[0], space) if space else None
         return self._members[name]
 
@@ -168,9 +168,9 @@ class _Search:
         member = self._member(name) if founders else None
         return member is not None and any(map(member.is_kin, founders))
 
-    def _entrant(self, name: _Name) -> _Entrant | None:
+    def _proposal(self, name: _Name) -> _Proposal | None:
         """None unless it is valid both at the real size and at the size that is tried."""
-        lookup, tried = self._providers[name[0]].lookup, self._trial.problem
+        lookup, tried = self._providers[name[0]].lookup, self._inputs.problem
         with ExitStack() as owner:
             real = self._offers.get(name) or lookup(owner, self._problem, name[1], self._limit)
             stand_in = real
@@ -179,34 +179,34 @@ class _Search:
             if not (real and stand_in):
                 return None
             tactic = TacticId(*name, bool(real.restore))
-            return _Entrant(tactic, stand_in, self._held.enter_context(owner.pop_all()))
+            return _Proposal(tactic, stand_in, self._held.enter_context(owner.pop_all()))
 
-    def _run(self, generation: Sequence[_Entrant]) -> None:
+    def _run(self, generation: Sequence[_Proposal]) -> None:
         builds = [partial(each.stand_in.build, each.owner) for each in generation]
         # Every build ends before anything is timed, which a busy host would disturb.
         pool = ThreadPoolExecutor(os.cpu_count(), initializer=self._backend.adopt_thread)
         try:
             ready: list[Callable[[], Executable]] = [
-                pool.submit(build).result if entrant.stand_in.compiles else build
-                for entrant, build in zip(generation, builds, strict=True)
+                pool.submit(build).result if proposal.stand_in.compiles else build
+                for proposal, build in zip(generation, builds, strict=True)
             ]
             pool.shutdown()
         finally:
             pool.shutdown(cancel_futures=True)  # if that wait was interrupted
-        for entrant, build in zip(generation, ready, strict=True):
-            self._attempt(entrant, build, True)
-        for name in self._runners.keys() - self._fastest()[:_FINALISTS]:
-            self._runners.pop(name).owner.close()
+        for proposal, build in zip(generation, ready, strict=True):
+            self._attempt(proposal, build, True)
+        for name in self._checked.keys() - self._fastest()[:_FINALISTS]:
+            self._checked.pop(name).owner.close()
 
-    def _attempt(self, entrant: _Entrant, build: Callable[[], Executable], is_new: bool) -> None:
+    def _attempt(self, proposal: _Proposal, build: Callable[[], Executable], is_new: bool) -> None:
         """Check a candidate, and time it if it has no time yet."""
-        trial, name = self._trial, entrant.tactic[:2]
+        inputs, name = self._inputs, proposal.tactic[:2]
         try:
             executable = build()
             executable.validate(self._backend.stream)
-            launch = executable.bind(trial.tensors, trial.workspace_slot)
-            self._check.vet(executable, launch, entrant.stand_in.workspace)
-            seconds = self._race([launch])[0] if is_new else None
+            launch = executable.bind(inputs.tensors, inputs.workspace_slot)
+            self._check.vet(executable, launch, proposal.stand_in.workspace)
+            seconds = self._benchmark([launch])[0] if is_new else None
         except OutOfMemory:
             raise
         # A new setting may also fail to compile or to load, which is not a rejection elsewhere.
@@ -214,9 +214,9 @@ class _Search:
             status = WRONG if isinstance(error, Wrong) else FAILED
             self._record(Result(*name, status, reason=str(error) or status))
             self._require_a_device(name)
-            entrant.owner.close()
+            proposal.owner.close()
             return
-        self._runners[name] = _Runner(entrant.tactic, launch, entrant.owner)
+        self._checked[name] = _Checked(proposal.tactic, launch, proposal.owner)
         if is_new:
             self._record(Result(*name, OK, seconds))
 
@@ -241,8 +241,8 @@ class _Search:
         timed = {name: each.seconds for name, each in self._results.items() if each.seconds}
         return sorted(timed, key=timed.__getitem__)
 
-    def _race(self, launches: Sequence[Launch]) -> list[float]:
-        seconds = benchmark(self._backend, launches, self._trial.addresses, self._replayed)
+    def _benchmark(self, launches: Sequence[Launch]) -> list[float]:
+        seconds = benchmark(self._backend, launches, self._inputs.addresses, self._replayed)
         return [each * self._scale for each in seconds]
 
 

@@ -1,12 +1,10 @@
-"""Convolution in tiles of output rows, accumulated in float32, or exactly for integers."""
+"""Convolution as a GEMM on tiles of output rows, summed in float32, or exactly for integers."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors, Tile
-from dnnwrap.base import dtypes
-from dnnwrap.base.dtypes import DType
 from dnnwrap.lowering.tasks import Task
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.windows import padded
@@ -28,12 +26,12 @@ def gemm_tile(task: Task[Conv], workspace_limit: int) -> int | None:
 def gemm_workspace(task: Task[Conv], rows: int) -> int:
     conv, y = task.op, task.y.shape
     values = rows * y.columns * (conv.fan_in * conv.groups + conv.out_channels)
-    return values * _sum_type(task).itemsize
+    return values * epilogue.sum_type(task.dtype).itemsize
 
 
 def gemm(task: Task[Conv], rows_a_tile: int, tensors: Tensors) -> None:
     """Copy each tile's windows into the workspace, and multiply them by the weights."""
-    conv, y, sums = task.op, tensors["y"], _sum_type(task)
+    conv, y, sums = task.op, tensors["y"], epilogue.sum_type(task.dtype)
     workspace = tensors["workspace"].view(sums)
     weight = tensors["weight"].astype(sums, copy=False)
     weight = weight.reshape(conv.groups, -1, conv.fan_in).transpose(0, 2, 1)
@@ -50,29 +48,6 @@ def gemm(task: Task[Conv], rows_a_tile: int, tensors: Tensors) -> None:
         epilogue.apply(task.epilogue, values, tensors, tile)
         if values is not target:
             target[...] = values
-
-
-def direct(task: Task[Conv], tensors: Tensors) -> None:
-    """One tap at a time, with no workspace."""
-    conv, y, sums = task.op, tensors["y"], _sum_type(task)
-    weight = tensors["weight"].astype(sums, copy=False)
-    weight = weight.reshape(conv.groups, -1, *weight.shape[1:])
-    rows_a_tile = max(1, _TILE_BYTES // (y[0, 0].size * sums.itemsize))
-    for tile in epilogue.tiles(len(y), y.shape[1], rows_a_tile):
-        windows = _windows(conv, tensors["x"], tile)
-        values = np.zeros(y[tile].shape, sums)
-        by_group = values.reshape(*values.shape[:3], conv.groups, -1)
-        for row, column in np.ndindex(conv.rows.size, conv.columns.size):
-            x = windows[..., row, column, :].astype(sums, copy=False)
-            by_group += np.einsum("gnhwc,gkc->nhwgk", x, weight[:, :, row, column])
-        values = values.astype(epilogue.number_type(y.dtype), copy=False)
-        epilogue.apply(task.epilogue, values, tensors, tile)
-        y[tile] = values
-
-
-def _sum_type(task: Task[Conv]) -> DType:
-    # BLAS has no integers, and float64 holds every sum of int8 products exactly.
-    return dtypes.FLOAT64 if task.dtype == dtypes.INT8 else dtypes.FLOAT32
 
 
 def _windows(conv: Conv, x: Array, tile: Tile) -> Array:

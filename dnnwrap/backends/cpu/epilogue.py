@@ -29,8 +29,13 @@ def number_type(dtype: DType) -> DType:
     return dtypes.INT32 if dtype.kind == "i" else dtypes.FLOAT32
 
 
-def rows_a_tile(tensor: Array) -> int:
-    return max(1, _VALUES_A_TILE // tensor[0, 0].size)
+def sum_type(dtype: DType) -> DType:
+    # BLAS has no integers, and float64 holds every sum of int8 products exactly.
+    return dtypes.FLOAT64 if dtype == dtypes.INT8 else dtypes.FLOAT32
+
+
+def rows_a_tile(*tensors: Array) -> int:
+    return max(1, _VALUES_A_TILE // max(each[0, 0].size for each in tensors))
 
 
 def tiles(batch: int, rows: int, rows_a_tile: int) -> Iterator[Tile]:

@@ -34,16 +34,18 @@ def items_of(task: Task[Any], tensors: Tensors) -> Iterator[Items]:
 def in_tiles(task: Task[Any], tensors: Tensors) -> None:
     op, x, y = task.op, tensors["x"], tensors["y"]
     field = ReceptiveField.of(op.windows()[0])
-    stride, parameters = field.rule.stride, {role: tensors[role] for role in op.inputs[1:]}
+    stride, sums = field.rule.stride, epilogue.sum_type(task.dtype)
+    parameters = {role: tensors[role].astype(sums, copy=False) for role in op.inputs[1:]}
     for batch, origin, length in items_of(task, tensors):
         for items, rows in epilogue.tiles(
-            batch.stop, field.outputs(length), epilogue.rows_a_tile(x)
+            batch.stop, field.outputs(length), epilogue.rows_a_tile(x, y)
         ):
             start, stop = field.span(rows.start, rows.stop, length)
-            part = x[items, origin + start : origin + stop].astype(np.float32, copy=False)
+            part = x[items, origin + start : origin + stop].astype(sums, copy=False)
             first = start // stride
             values = op.reference(part, **parameters)[:, rows.start - first : rows.stop - first]
             tile = items, slice(origin // stride + rows.start, origin // stride + rows.stop)
+            values = values.astype(epilogue.number_type(y.dtype), copy=False)
             epilogue.apply(task.epilogue, values, tensors, tile)
             y[tile] = values
 

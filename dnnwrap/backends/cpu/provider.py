@@ -81,7 +81,7 @@ class NumPyProvider:
         return Space({"rows": values}, {"rows": rows}, "gemm(rows={rows})".format_map)
 
     def _direct(self, task: Task[Conv]) -> Candidate:
-        return self._candidate("direct", task, partial(conv.direct, task))
+        return self._candidate("direct", task, partial(ops.in_tiles, task))
 
     def _gemm(self, engine: str, task: Task[Conv], tile: int) -> Candidate:
         gemm = partial(conv.gemm, task, tile)

@@ -9,7 +9,7 @@ from dnnwrap.tuning.records import TuningRecord
 
 
 def describe(records: Mapping[str, TuningRecord]) -> Profile:
-    """With those of the lessons that hold for it."""
+    """With those of the tuning records that hold for it."""
     identity = CpuBackend().identity
     own = {digest: each for digest, each in records.items() if each.identity == identity}
     return Profile(identity[0], None, identity[1:], own)

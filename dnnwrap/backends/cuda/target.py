@@ -20,7 +20,7 @@ from dnnwrap.tuning.store import Store
 
 
 def describe(device: int, records: Mapping[str, TuningRecord]) -> Profile:
-    """With those of the lessons that hold for it. This makes no context on the device."""
+    """With those of the tuning records that hold for it. This makes no context on the device."""
     from dnnwrap.backends.cuda.cudnn import engines, library
 
     facts = driver.checked_facts(device)

@@ -34,19 +34,19 @@ class Source(NamedTuple):
 
 
 class Reader:
-    """Checks the forms of a port's arrays. It runs on every call, so it works little out."""
+    """Checks an input's arrays. It runs on every call, so it works little out."""
 
-    def __init__(self, layer: str, port: IOSpec) -> None:
-        self._layer, self._port = layer, port
-        self._rank, self._time = len(port.axes), port.axes.index("H")
-        self._inner = max(port.axes.find("W"), port.axes.find("C"))
-        self._size = port.columns or port.channels
+    def __init__(self, layer: str, spec: IOSpec) -> None:
+        self._layer, self._spec = layer, spec
+        self._rank, self._time = len(spec.axes), spec.axes.index("H")
+        self._inner = max(spec.axes.find("W"), spec.axes.find("C"))
+        self._size = spec.columns or spec.channels
 
     def __call__(self, meta: ArrayMeta, name: str = "") -> Source:
         dims, strides, dtype, _ = meta
         inner, found = self._inner, _TYPES.get(dtype)
         if found is None or len(dims) != self._rank or (inner >= 0 and dims[inner] != self._size):
-            replace(self._port, name=name or self._port.name).check(self._layer, meta)
+            replace(self._spec, name=name or self._spec.name).check(self._layer, meta)
         assert found is not None
         type, size = found
         time = self._time

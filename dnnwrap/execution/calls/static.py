@@ -18,7 +18,7 @@ from dnnwrap.passes.reductions import global_reduction
 
 _META = attrgetter("meta")
 _BATCH, _ROWS = 0, 1
-_Piece = tuple[Call, list[int]]  # of work that was split, with where its tensors start
+_Part = tuple[Call, list[int]]  # of work that was split, with where its tensors start
 
 
 class _Tensor(NamedTuple):
@@ -47,7 +47,7 @@ class StaticShapeCall(Invocation):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self._calls: Memo[object, Call] = Memo()
-        self._pieces: Memo[object, list[_Piece]] = Memo(capacity=8)
+        self._splits: Memo[object, list[_Part]] = Memo(capacity=8)
 
     def check(self, inputs: list[ArrayView], outs: Outs) -> Call:
         metas, out = tuple(map(_META, inputs)), outs[0] if outs else None
@@ -55,22 +55,22 @@ class StaticShapeCall(Invocation):
         return self._calls.get(key) or self._calls.remember(key, self._checked(*key))
 
     def _checked(self, metas: Sequence[ArrayMeta], out: ArrayMeta | None, aliased: bool) -> Call:
-        program, (*ports, output) = self.program, self.program.io
-        for port, meta in zip(ports, metas, strict=True):
-            port.check(program.name, meta)
-        x = ports[0].shape_from(metas[0][0])
+        program, (*io_specs, output) = self.program, self.program.io
+        for spec, meta in zip(io_specs, metas, strict=True):
+            spec.check(program.name, meta)
+        x = io_specs[0].shape_from(metas[0][0])
         program.check_size(x, ("rows", "columns"))
         dims = output.dims_of(program.graph.outputs[0].type.at(x))
-        for port, meta in zip(ports, metas, strict=True):
-            if port.name == "residual":
-                program.check_like_result(port.name, meta, dims)
+        for spec, meta in zip(io_specs, metas, strict=True):
+            if spec.name == "residual":
+                program.check_like_result(spec.name, meta, dims)
         if out is None:
             out = (dims, output.result_strides(dims), program.dtype, True)
         else:
             program.check_out(out, dims)
         tensors = [
-            _Tensor(port.shape_from(sizes), port.strides_from(strides), dtype, int(not aligned))
-            for port, (sizes, strides, dtype, aligned) in zip(
+            _Tensor(spec.shape_from(sizes), spec.strides_from(strides), dtype, int(not aligned))
+            for spec, (sizes, strides, dtype, aligned) in zip(
                 program.io, (*metas, out), strict=True
             )
         ]
@@ -95,22 +95,22 @@ class StaticShapeCall(Invocation):
         # How the work is cut depends on no more of an address than its alignment.
         rests = tuple([address % arrays.ALIGNMENT for address in addresses])
         key = (call, rests, plans.arena_limit)
-        pieces = self._pieces.get(key)
-        if pieces is None:
+        parts = self._splits.get(key)
+        if parts is None:
             whole = [each._replace(address=rest) for each, rest in zip(tensors, rests, strict=True)]
-            pieces = self._pieces.remember(key, self._cut(plans, whole, call))
-        for piece, offsets in pieces:
-            plan = plans.get(self.program, piece.signature)
+            parts = self._splits.remember(key, self._cut(plans, whole, call))
+        for part, offsets in parts:
+            plan = plans.get(self.program, part.signature)
             assert plan is not None
             moved = zip(addresses, rests, offsets, strict=True)
-            yield plan, piece, [address - rest + offset for address, rest, offset in moved]
+            yield plan, part, [address - rest + offset for address, rest, offset in moved]
 
-    def _cut(self, plans: PlanSource[P], whole: list[_Tensor], call: Call) -> list[_Piece]:
+    def _cut(self, plans: PlanSource[P], whole: list[_Tensor], call: Call) -> list[_Part]:
         aliased, rows = call.signature.output_aliases_input, range(whole[-1].shape.rows)
         equal: dict[object, Call] = {}  # as one object, so that a plan binds them once
         return [
-            (equal.setdefault((piece.signature, piece.operands), piece), offsets)
-            for piece, offsets in self._split(plans, whole, aliased, rows)
+            (equal.setdefault((part.signature, part.operands), part), offsets)
+            for part, offsets in self._split(plans, whole, aliased, rows)
         ]
 
     def _call(
@@ -126,7 +126,7 @@ class StaticShapeCall(Invocation):
 
     def _split(
         self, plans: PlanSource[P], whole: list[_Tensor], aliased: bool, rows: range
-    ) -> Iterator[_Piece]:
+    ) -> Iterator[_Part]:
         """These rows of the result. Work that is too large is halved: its batch, then its rows."""
         tensors, kept_rows = self._window(whole, rows)
         call, batch = self._call(tensors, aliased, kept_rows), whole[0].shape.batch
@@ -159,8 +159,8 @@ class StaticShapeCall(Invocation):
         """`bounds` are those of the input, the residual and the result. Weights stay whole."""
         by_name = dict(zip(("input", "residual", "output"), bounds, strict=True))
         return [
-            tensor.part(axis, *by_name[port.name]) if port.name in by_name else tensor
-            for port, tensor in zip(self.program.io, whole, strict=True)
+            tensor.part(axis, *by_name[spec.name]) if spec.name in by_name else tensor
+            for spec, tensor in zip(self.program.io, whole, strict=True)
         ]
 
     def _check_a_row_fits(self, plans: PlanSource[P], whole: list[_Tensor], aliased: bool) -> None:
@@ -179,9 +179,9 @@ class StaticShapeCall(Invocation):
 
     def _check_splits_safely(self, tensors: list[_Tensor]) -> None:
         *inputs, out = tensors
-        for port, tensor in zip(self.program.io, inputs, strict=False):
-            if out.view().overlaps(tensor.view()) and (port.name != "residual" or tensor != out):
+        for spec, tensor in zip(self.program.io, inputs, strict=False):
+            if out.view().overlaps(tensor.view()) and (spec.name != "residual" or tensor != out):
                 raise LimitError(
-                    f"{self.program.name}: out overlaps the {port.name}, and the work is too large "
+                    f"{self.program.name}: out overlaps the {spec.name}, and the work is too large "
                     "for arena_limit to run in one piece. Pass another out, or raise the limit."
                 )

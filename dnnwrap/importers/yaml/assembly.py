@@ -101,8 +101,8 @@ class _Assembler:
             kind = self._kind(described.section)
             name = described.name or f"{kind} {len(self.layers)}"
             if kind == "residual":
-                fork, frame = self._fork(described, name, frame)
-                topology.append(fork)
+                residual, frame = self._residual(described, name, frame)
+                topology.append(residual)
             else:
                 frame = self._add(described, kind, name, frame)
                 topology.append(name)
@@ -142,7 +142,7 @@ class _Assembler:
             _check_sizes(graph.nodes[0].op, frame, result)
         return result
 
-    def _fork(self, described: Described, name: str, x: Frame) -> tuple[ResidualNode, Frame]:
+    def _residual(self, described: Described, name: str, x: Frame) -> tuple[ResidualNode, Frame]:
         section, _, branches = described
         if "shortcut" in branches and "projection" in branches:
             raise section.error("give shortcut or projection, not both.", "projection")

@@ -33,7 +33,7 @@ class _Container(Module):
 
     def _check_fit(self) -> None:
         """Where the layers take any rank, their layouts are checked by the first call."""
-        self._graph(self.ports(self._rank)[0].channels if self._rank else None)
+        self._graph(self.io_specs(self._rank)[0].channels if self._rank else None)
 
 
 class Sequential(_Container):
@@ -47,11 +47,13 @@ class Sequential(_Container):
         self._layers = layers
         self._check_fit()
 
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
-        ports = [layer.ports(self._rank or rank) for layer in self._layers]
-        for layer, ((_, result), (source, _)) in zip(self._layers, pairwise(ports), strict=False):
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        io_specs = [layer.io_specs(self._rank or rank) for layer in self._layers]
+        for layer, ((_, result), (source, _)) in zip(
+            self._layers, pairwise(io_specs), strict=False
+        ):
             _check_layouts(f"Sequential: {layer!r} gives", result, "the next takes", source)
-        return ports[0][0], ports[-1][1]
+        return io_specs[0][0], io_specs[-1][1]
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         for index, layer in enumerate(self._layers):
@@ -91,9 +93,9 @@ class Residual(_Container):
         self.body, self.shortcut = body, shortcut
         self._check_fit()
 
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
-        source, result = self.body.ports(self._rank or rank)
-        others = self.shortcut.ports(self._rank or rank) if self.shortcut else (source, source)
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        source, result = self.body.io_specs(self._rank or rank)
+        others = self.shortcut.io_specs(self._rank or rank) if self.shortcut else (source, source)
         _check_layouts("Residual: the body takes", source, "the shortcut takes", others[0])
         _check_layouts("Residual: the body gives", result, "the shortcut gives", others[1])
         return source, result
@@ -116,9 +118,9 @@ def _common_runtime(layers: list[Module], runtime: Runtime | None) -> Runtime:
     return runtimes.choose(runtime or next(iter(chosen), None))
 
 
-def _check_layouts(one: str, port: IOSpec, other: str, other_port: IOSpec) -> None:
-    if port.axes != other_port.axes:
+def _check_layouts(one: str, spec: IOSpec, other: str, other_spec: IOSpec) -> None:
+    if spec.axes != other_spec.axes:
         raise InputError(
-            f"{one} ({', '.join(port.axis_names)}), but {other} "
-            f"({', '.join(other_port.axis_names)}). Set layout or out_layout so that they agree."
+            f"{one} ({', '.join(spec.axis_names)}), but {other} "
+            f"({', '.join(other_spec.axis_names)}). Set layout or out_layout so that they agree."
         )

@@ -91,7 +91,7 @@ class _ConvNd(ConvModule):
                 groups,
             )
             conv = geometry.accumulating(conv, accumulate, dtypes.parse(dtype))
-            self._ports = space.ports(layout, out_layout, conv.in_channels)
+            self._io_specs = space.io_specs(layout, out_layout, conv.in_channels)
             axes, chosen = space.weight_axes(weight_layout), runtimes.choose(runtime, device)
             super().__init__(conv, axes, bias, activation, dtype, chosen, space.rank + 2)
         windows = conv.windows()[: space.rank]
@@ -99,8 +99,8 @@ class _ConvNd(ConvModule):
         self.kernel_size, self.stride, self.padding, self.dilation = geometry.sizes(windows)
         self.groups = conv.groups
 
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
-        return self._ports
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        return self._io_specs
 
     def __repr__(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")

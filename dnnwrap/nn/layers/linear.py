@@ -29,8 +29,8 @@ class Linear(ConvModule):
             conv = Conv(self.in_features, self.out_features)
             super().__init__(conv, "NC", bias, activation, dtype, runtimes.choose(runtime, device))
 
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
-        return geometry.ports_of_any_rank("Linear", rank, True, self.in_features)
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        return geometry.io_specs_of_any_rank("Linear", rank, True, self.in_features)
 
     def __repr__(self) -> str:
         return self._repr_with()

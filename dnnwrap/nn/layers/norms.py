@@ -32,9 +32,9 @@ class _Norm(OpModule):
     def _by_channel(self, typical: float, is_variance: bool = False) -> Weight:
         return Weight("C", (self.op.channels,), dtypes.FLOAT32, typical, is_variance)
 
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
         name = type(self).__name__
-        return geometry.ports_of_any_rank(name, rank, self._is_channels_last, self.op.channels)
+        return geometry.io_specs_of_any_rank(name, rank, self._is_channels_last, self.op.channels)
 
     def _operands(self) -> Sequence[Value]:
         return Constant(self._table("weight", 1)), Constant(self._table("bias", 0))
@@ -79,8 +79,8 @@ class _BatchNorm(_Norm):
         self._weights["running_mean"] = self._by_channel(typical=0)
         self._weights["running_var"] = self._by_channel(typical=1, is_variance=True)
 
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
-        return super().ports(rank if rank in self._RANKS else self._RANKS[-1])
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        return super().io_specs(rank if rank in self._RANKS else self._RANKS[-1])
 
     def _operands(self) -> Sequence[Value]:
         variance = self._table("running_var").astype(np.float64)

@@ -33,14 +33,14 @@ class GLU(OpModule):
             self.dim = checks.integer("dim", dim, least=-4)
             super().__init__(Glu(), None, device, dtype, runtime)
 
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
         axis = self.dim + rank if self.dim < 0 else self.dim
         if axis not in (1, rank - 1) or not 0 <= axis < rank:
             raise InputError(
                 f"GLU: dim is {self.dim}, but in an input of {rank} axes it must be the channels: "
                 "the last axis, or the one after the batch."
             )
-        return geometry.ports_of_any_rank("GLU", rank, axis == rank - 1, None)
+        return geometry.io_specs_of_any_rank("GLU", rank, axis == rank - 1, None)
 
 
 class _Spatial(OpModule):
@@ -56,10 +56,10 @@ class _Spatial(OpModule):
         runtime: Runtime | None,
     ) -> None:
         super().__init__(op, activation, device, dtype, runtime, self._SPACE.rank + 2)
-        self._ports = self._SPACE.ports(layout, None, None)
+        self._io_specs = self._SPACE.io_specs(layout, None, None)
 
-    def ports(self, rank: int) -> tuple[IOSpec, IOSpec]:
-        return self._ports
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        return self._io_specs
 
 
 class _MaxPool(_Spatial):

@@ -117,15 +117,15 @@ class Caller:
         return min(capacity // packed.packer.units(length), packed.most_items)
 
     def _input(self, batch: int, length: int) -> ArrayView:
-        port = self.model.interface.source
-        columns = port.columns or (1 if self.packed else self.width or length)
-        dims = port.dims_of(Shape(batch, length, columns, port.channels or 1))
+        spec = self.model.interface.source
+        columns = spec.columns or (1 if self.packed else self.width or length)
+        dims = spec.dims_of(Shape(batch, length, columns, spec.channels or 1))
         if math.prod(dims) > _MOST_VALUES:
             raise LimitError(
                 f"{self.model.name}: an input of shape {dims} has over {_MOST_VALUES} values, the "
                 "limit for an audit."
             )
-        strides = port.result_strides(dims) if self.is_channels_last else arrays.dense_strides(dims)
+        strides = spec.result_strides(dims) if self.is_channels_last else arrays.dense_strides(dims)
         return ArrayView(
             arrays.ArrayAdapter(), None, arrays.HOST, 0, (dims, strides, self.source_dtype, True)
         )

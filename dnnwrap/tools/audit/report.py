@@ -66,7 +66,7 @@ class Fit:
     length: int
     batch: int  # 0 where not even one item fits
     total_bytes: int  # of that batch, or of one item
-    limited_by: str  # "budget"; or "split", where one more item would need another round
+    limited_by: str  # "budget"; or "split", where one more item would split the batch
     exact: bool
 
 

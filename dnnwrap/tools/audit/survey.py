@@ -54,7 +54,7 @@ class Survey:
 
     def _call(self, caller: Caller, span: Span) -> _Call:
         planned = caller.call(span.batch, span.length)
-        if planned.split and span.shortest < span.length:  # the last round takes every size
+        if planned.split and span.shortest < span.length:  # the last micro-batch takes every size
             return planned, caller.plans_up_to(span.batch, span.length)
         return planned, planned.abstract_plans
 
