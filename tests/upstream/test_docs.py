@@ -24,8 +24,9 @@ OUTCOMES = {  # what a page's text says of its examples, beyond their shapes
     "docs/elementwise.md": "z.tolist() == [[12, 22, 32], [14, 24, 34]] and rest.tolist() == [1, 2]",
     "docs/graphs.md": "total0[0, 0].item() == 4 * 46 * 46 * 64",
     "docs/layers.md": "y.item() == 40007",
-    "docs/lengths.md": "out_lengths == [24, 11] and list(map(len, ys)) == [16, 8, 0]",
+    "docs/lengths.md": "out_lengths == [24, 11] and list(map(len, ys)) == [24, 11]",
     "docs/pytorch.md": "dnnwrap.torch.report(model).replaced[''] == 'Conv1d + BatchNorm1d + ReLU'",
+    "docs/streaming.md": "list(map(len, ys)) == [16, 8, 0]",
 }
 
 
