@@ -15,13 +15,13 @@ import torch
 
 import dnnwrap as dw
 from benchmarks import drop_in, lengths, lower_level, providers, report, startup
-from benchmarks.contests import PEERS
+from benchmarks.contenders import PEERS
 from benchmarks.lengths import Figure
 from benchmarks.measuring import measure
 from benchmarks.workloads import FLOAT16, LAYERS, PRECISIONS, WORKLOADS, BareLayer, Workload
 from dnnwrap.cli import output
 
-CONTESTS: list[Workload | BareLayer] = [*WORKLOADS, *LAYERS]
+COMPARED: list[Workload | BareLayer] = [*WORKLOADS, *LAYERS]
 SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "lengths.wenet": partial(lengths.new_lengths, lengths.WENET),
     "lengths.whisper": partial(lengths.new_lengths, lengths.WHISPER),
@@ -62,10 +62,10 @@ def main() -> int:
     def is_chosen(name: str, precision: str) -> bool:
         return precision in options.precision and any(fnmatch(name, p) for p in options.workloads)
 
-    contests = [(w, p) for w in CONTESTS for p in w.precisions if is_chosen(w.name, p.name)]
+    compared = [(w, p) for w in COMPARED for p in w.precisions if is_chosen(w.name, p.name)]
     scenarios = [n for n in SCENARIOS if options.device == "cuda" and is_chosen(n, FLOAT16.name)]
-    if not contests and not scenarios:
-        names = [*(each.name for each in CONTESTS), *SCENARIOS]
+    if not compared and not scenarios:
+        names = [*(each.name for each in COMPARED), *SCENARIOS]
         parser.error(f"nothing matches. The workloads: {', '.join(names)}")
     try:
         where = dw.Runtime(options.device).device_description
@@ -74,7 +74,7 @@ def main() -> int:
 
     peers = set(options.peers) - set(options.skip)
     rows, figures = [], {}
-    for workload, precision in contests:
+    for workload, precision in compared:
         rows.append(measure(workload, precision, options.device, peers))
         times = {name: round(time) for name, time in rows[-1].microseconds.items()}
         output.note(f"{workload.name} {precision.name}: {times}")
@@ -85,7 +85,7 @@ def main() -> int:
         output.note(f"{name}: {[round(float(figure.dnnwrap or 0), 2) for figure in figures[name]]}")
 
     print(f"{where}, PyTorch {torch.__version__}")
-    report.contests(rows)
+    report.comparisons(rows)
     report.scenarios(figures)
     if options.json:
         saved = {"device": where, "contests": rows, "scenarios": figures}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import dnnwrap as dw
-from benchmarks.contests import Call
+from benchmarks.contenders import Call
 from benchmarks.measuring import medians
 from benchmarks.peers import eager, fused
 from benchmarks.peers.tensors import Forward, State, Tensor, channels_last, in_cuda_graph

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import dnnwrap as dw
-from benchmarks.contests import Call
+from benchmarks.contenders import Call
 from benchmarks.lengths import Figure, check, random
 from benchmarks.measuring import medians
 from benchmarks.peers.tensors import Tensor

@@ -1,4 +1,4 @@
-"""Checking and timing the contenders of one contest."""
+"""Checking and timing the contenders of one workload."""
 
 import statistics
 import time
@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 import dnnwrap as dw
-from benchmarks import contests
-from benchmarks.contests import OURS, Call
+from benchmarks.contenders import OURS, Call, of_layer, of_model
 from benchmarks.workloads import BareLayer, Precision, Workload
 
 _ROUNDS, _MOST_CALLS_A_ROUND, _SECONDS_A_ROUND = 9, 25, 0.01
@@ -38,9 +37,9 @@ def measure(
     with ExitStack() as owner, torch.no_grad():
         runtime = owner.enter_context(dw.Runtime(device, allow_tf32=precision.allow_tf32))
         if isinstance(workload, Workload):
-            contenders, expected = contests.of_model(owner, workload, precision, runtime)
+            contenders, expected = of_model(owner, workload, precision, runtime)
         else:
-            contenders, expected = contests.of_layer(workload, precision, runtime)
+            contenders, expected = of_layer(workload, precision, runtime)
         for name in (name for name in contenders if name == OURS or name in peers):
             try:
                 call = contenders[name]()

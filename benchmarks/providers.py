@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import dnnwrap as dw
-from benchmarks.contests import Call
+from benchmarks.contenders import Call
 from benchmarks.lengths import Figure, WrongResultError
 from benchmarks.peers.tensors import Tensor
 

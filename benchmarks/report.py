@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from benchmarks.contests import OURS, PEERS
+from benchmarks.contenders import OURS, PEERS
 from benchmarks.lengths import Figure
 from benchmarks.measuring import Row
 from dnnwrap.cli import output
 
 
-def contests(rows: Sequence[Row]) -> None:
+def comparisons(rows: Sequence[Row]) -> None:
     if not rows:
         return
     print("\nMicroseconds, and (times dnnwrap's)")

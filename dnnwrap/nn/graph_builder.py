@@ -12,8 +12,9 @@ from dnnwrap.base import arrays, checks, dtypes, promotion
 from dnnwrap.base.arrays import HOST, Dims
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir import broadcasting
+from dnnwrap.ir import graph as ir
 from dnnwrap.ir.function import ADD, MUL, Function, Scalar
-from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.ir.graph import Value
 from dnnwrap.ir.op import Op
 from dnnwrap.ir.types import TensorType
 from dnnwrap.nn import geometry
@@ -32,12 +33,12 @@ Strides = Sequence[int] | None
 _MOST_NODES = 4096
 
 
-class GraphBuilder:
+class Graph:
     """Ops on tensors of fixed shapes, for `Runtime.build`. See docs/graphs.md."""
 
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
-        self._graph = Graph()
+        self._graph = ir.Graph()
         self._producers: dict[Value, Op] = {}
         self._lines: list[str] = []
         self._device = HOST  # of the first example that was on a GPU
@@ -296,7 +297,7 @@ class GraphBuilder:
 
 
 for _name in ACTIVATIONS:  # graph.relu(x), and so on
-    setattr(GraphBuilder, _name, partialmethod(GraphBuilder._activate, _name))
+    setattr(Graph, _name, partialmethod(Graph._activate, _name))
 
 
 def _per_channel(x: Tensor) -> Dims:

@@ -1,7 +1,7 @@
 """Fusion of nodes that always run as one. Joins that only timing can decide are left to tuning."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,8 +29,12 @@ def fuse(graph: Graph) -> Graph:
     places = {node.y: index for index, node in enumerate(graph.nodes)}
     fused: dict[Value, Node] = {}  # by result, in running order
 
+    def rank(x: Value) -> tuple[bool, int]:
+        """A sum prefers a convolution, and then its later operand, since that moves nothing."""
+        return x in fused and fused[x].op.convolves, places.get(x, -1)
+
     def merges(node: Node) -> Iterator[tuple[Value, Node | None]]:
-        for each in _operand_orders(node, places):
+        for each in _operand_orders(node, rank):
             if each.x in fused and readers[each.x] == 1:
                 yield from ((each.x, pattern(fused[each.x], each)) for pattern in _PATTERNS)
 
@@ -80,13 +84,13 @@ def _side_outputs_early(nodes: Sequence[Node], places: Mapping[Value, int]) -> l
     return sorted(nodes, key=place)
 
 
-def _operand_orders(node: Node, places: Mapping[Value, int]) -> list[Node]:
-    """A sum joins either of its operands. The later comes first, since that moves nothing."""
+def _operand_orders(node: Node, rank: Callable[[Value], Any]) -> list[Node]:
+    """A sum joins either of its operands."""
     if not isinstance(node.op, Add):
         return [node]
     swapped = {**node.operands, "x": node.operands["residual"], "residual": node.x}
     both = [node, replace(node, operands=swapped)]
-    return sorted(both, key=lambda each: -places.get(each.x, -1))
+    return sorted(both, key=lambda each: rank(each.x), reverse=True)
 
 
 def _with_epilogue(first: Node, second: Node) -> Node | None:

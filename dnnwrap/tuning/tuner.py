@@ -111,11 +111,12 @@ class Tuner:
         tactics = {choice[:2]: choice.tactics for choice in kept}
         spans = map(options.by_name.__getitem__, tactics)
         covered = {index for each in spans for index in range(each.start, each.end)}
-        small = replace(self._settings, arena_limit=workspace_limit + _SUBSTITUTE_TRIAL_BYTES)
 
         def outcome(group: FusionGroup) -> _Outcome:
             question = _Question(group.problem, workspace_limit, group.is_replayed, True)
             contenders, last_resort = self._offers(question)
+            workspace = max((each.workspace for each in contenders), default=0)
+            small = replace(self._settings, arena_limit=workspace + _SUBSTITUTE_TRIAL_BYTES)
             ranked, rejections = self._first_working(question, contenders, small)
             return _Outcome(ranked or last_resort, rejections)
 

@@ -46,34 +46,34 @@ def wenet(batch, length, profile="h100", dtype="float16", **others):
     return dw.audit("wenet-conv2d4", batch, length, dtype, profile, **others)
 
 
-def draft_of(name, bucket):
+def abstract_plan(name, bucket):
     program = dw.load(name, "random", "float16", device="cpu").dense_call().program
     return AbstractPlan(program, program.packed_signature(bucket), Settings())
 
 
-def teach(folder, draft, picks, cudnn_version, workspaces=None):
+def teach(folder, abstract, picks, cudnn_version, workspaces=None):
     """Fill a store as a runtime on the card would, with these winners."""
     identity = Versions(cudnn_version, "13.0").identity(H100.name)
-    key = records.class_key(draft.items, draft.size_class, LIMIT)
+    key = records.class_key(abstract.items, abstract.size_class, LIMIT)
     solution = Partition(
         tuple(GroupChoice(index, "alone", (pick,)) for index, pick in enumerate(picks))
     )
     digest = records.class_digest(identity, Settings(), key)
-    lesson = records.TuningRecord(digest, "a test", identity, "measure", 0, [solution])
-    records.save(Store(folder), lesson)
+    record = records.TuningRecord(digest, "a test", identity, "measure", 0, [solution])
+    records.save(Store(folder), record)
     if workspaces:
         plan = records.plan_digest(
-            lesson, [each.task.shape for each in draft.items], LIMIT, solution
+            record, [each.task.shape for each in abstract.items], LIMIT, solution
         )
-        records.save_workspaces(Store(folder), lesson, plan, workspaces, trim=False)
+        records.save_workspaces(Store(folder), record, plan, workspaces, trim=False)
 
 
 def has_clusters(offer):
     return "_k27=" in offer.engine
 
 
-def hungriest_picks(cudnn, draft, prefer=lambda offer: True):
-    offers = [cudnn.candidates((entry.task,), LIMIT) for entry in draft.items[1:-1]]
+def hungriest_picks(cudnn, abstract, prefer=lambda offer: True):
+    offers = [cudnn.candidates((entry.task,), LIMIT) for entry in abstract.items[1:-1]]
     convs = [max(each, key=lambda offer: (prefer(offer), offer.workspace)) for each in offers]
     ends = TacticId("kernels", "pack", False), TacticId("kernels", "unpack(steps=1)", False)
     return [ends[0], *map(TacticId.of, convs), ends[1]], [0, *(each.workspace for each in convs), 0]
@@ -83,7 +83,7 @@ def test_a_smaller_workspace_limit_changes_the_engine(cudnn):
     problems = [
         (entry.task,)
         for size in (8, 256, 8192)
-        for entry in draft_of("wenet-conv2d4", size).items[1:-1]
+        for entry in abstract_plan("wenet-conv2d4", size).items[1:-1]
     ]
     problem = max(problems, key=lambda each: cudnn.candidates(each, LIMIT)[0].workspace)
     [first, *_] = roomy = cudnn.candidates(problem, LIMIT)
@@ -108,7 +108,7 @@ def test_every_bucket_is_covered_and_a_smaller_batch_can_want_more(cudnn):
     at_1000 = [row for row in rows if row.shortest <= 1000 <= row.length]
     assert any(a.workspace_bytes > 1.5 * b.workspace_bytes for a, b in pairwise(at_1000))
     for batch, bucket in ((1, 256), (8, 2048), (32, 8192)):
-        _, workspaces = hungriest_picks(cudnn, draft_of("wenet-conv2d4", bucket))
+        _, workspaces = hungriest_picks(cudnn, abstract_plan("wenet-conv2d4", bucket))
         assert max(workspaces) <= at_1000[batch - 1].workspace_bytes < LIMIT
 
 
@@ -137,22 +137,22 @@ def test_the_limit_stands_in_for_engines_that_compile_at_run_time():
 
 
 def test_a_stored_winner_is_asked_for_its_workspace_at_another_size(cudnn, tmp_path):
-    draft = draft_of("wenet-conv2d4", 256)
-    picks, workspaces = hungriest_picks(cudnn, draft, lambda offer: not has_clusters(offer))
-    teach(tmp_path, draft_of("wenet-conv2d4", 128), picks, library.load().version)
+    abstract = abstract_plan("wenet-conv2d4", 256)
+    picks, workspaces = hungriest_picks(cudnn, abstract, lambda offer: not has_clusters(offer))
+    teach(tmp_path, abstract_plan("wenet-conv2d4", 128), picks, library.load().version)
     report = wenet(1, 1000)
     assert report.worst.exact and report.worst.tuning_bytes == 0
     assert [step.workspace_bytes for step in report.steps] == workspaces
 
 
 def test_a_winner_with_clusters_is_exact_only_where_the_card_gave_its_workspace(cudnn, tmp_path):
-    draft = draft_of("wenet-conv2d4", 256)
-    picks, workspaces = hungriest_picks(cudnn, draft, has_clusters)
-    teach(tmp_path, draft_of("wenet-conv2d4", 128), picks, library.load().version)
+    abstract = abstract_plan("wenet-conv2d4", 256)
+    picks, workspaces = hungriest_picks(cudnn, abstract, has_clusters)
+    teach(tmp_path, abstract_plan("wenet-conv2d4", 128), picks, library.load().version)
     report = wenet(1, 1000)
     assert not report.worst.exact and report.worst.tuning_bytes == 0
     assert workspaces[2] < report.steps[2].workspace_bytes < LIMIT
-    teach(tmp_path, draft, picks, library.load().version, workspaces)
+    teach(tmp_path, abstract, picks, library.load().version, workspaces)
     worst = wenet(1, 1000).worst
     assert worst.exact and worst.workspace_bytes == max(workspaces)
 
@@ -184,8 +184,8 @@ def test_workspaces_hold_though_cudnn_takes_the_card_for_a_smaller_one(cudnn, gr
 
 
 def test_a_store_of_another_cudnn_is_exact_only_for_the_plans_that_it_saw(cudnn, tmp_path):
-    draft = draft_of("wenet-conv2d4", 256)
-    teach(tmp_path, draft, hungriest_picks(cudnn, draft)[0], "9.0.1", [0, 256, 512, 0, 0])
+    abstract = abstract_plan("wenet-conv2d4", 256)
+    teach(tmp_path, abstract, hungriest_picks(cudnn, abstract)[0], "9.0.1", [0, 256, 512, 0, 0])
     report = wenet(1, [500, 1000])
     found = [(row.exact, row.workspace_bytes) for row in report.rows]
     assert found == [(False, LIMIT), (True, 512)]
@@ -215,3 +215,17 @@ def test_blocks_that_may_be_fused_do_not_loosen_the_bound(depth):
     )
     tensor = 4096 * 256 * 2
     assert 3 * tensor <= report.worst.arena_bytes - report.worst.workspace_bytes < 4 * tensor
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "length", "mebibytes_on_an_h100"),
+    [
+        ("wenet-conv2d4", 32, 1000, 81),
+        ("nemo-dw-striding", 32, 1000, 100),
+        ("whisper-large-v3", 16, 3000, 132),
+        ("wav2vec2-base", 16, 160_000, 768),
+    ],
+)
+def test_the_expected_arena_is_near_the_measured_one(name, batch, length, mebibytes_on_an_h100):
+    expected = dw.audit(name, batch, length, "float16", "h100").worst.expected_arena_bytes
+    assert 1 / 1.5 < expected / 2**20 / mebibytes_on_an_h100 < 1.5

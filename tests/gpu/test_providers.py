@@ -113,7 +113,7 @@ def test_a_pinned_provider_runs_every_convolution(provider, tune):
     assert [s.provider for s in steps for label in s.fused if label == "conv"] == [provider] * 3
 
 
-def test_untimed_a_slim_prospect_does_not_win_by_saving_a_launch():
+def test_untimed_a_candidate_of_low_priority_does_not_win_by_saving_a_launch():
     with dw.Runtime("cuda", tune="heuristic") as runtime:
         steps = dw.explain(dw.load("wenet-conv2d4", "random", "float16", runtime), 2, 67).steps
     assert [step.provider for step in steps if "conv" in step.fused][-1] == "cudnn"

@@ -231,8 +231,8 @@ def run_on_cpu(folder, **settings):
 def test_a_profiles_winners_count_before_those_of_the_store_here(tmp_path):
     here = run_on_cpu(tmp_path / "here")
     store = Store(shutil.copytree(tmp_path / "here", tmp_path / "there"))
-    [lesson] = records.read_all(store).values()
-    text = replace(lesson, workspaces={}).serialized().replace('"gemm"', '"direct"')
+    [record] = records.read_all(store).values()
+    text = replace(record, workspaces={}).serialized().replace('"gemm"', '"direct"')
     records.save(store, records.TuningRecord.parse(text))
     there = run_on_cpu(tmp_path / "there")
     dw.save_profile(tmp_path / "p.yaml", device="cpu", cache_dir=tmp_path / "there")
@@ -254,8 +254,8 @@ def test_every_shape_of_an_image_model_leaves_its_workspaces_in_the_store():
         model = dw.load("resnet18", "random", runtime=runtime)
         for side in (33, 34):
             model(np.zeros((1, 3, side, side), np.float32))
-        [lesson] = records.read_all(runtime.store).values()
-        assert (runtime.stats().tunings, len(lesson.workspaces)) == (1, 2)
+        [record] = records.read_all(runtime.store).values()
+        assert (runtime.stats().tunings, len(record.workspaces)) == (1, 2)
 
 
 def test_the_expected_arena_is_that_of_the_likely_winners(tmp_path):

@@ -18,24 +18,24 @@ H100 = shipped.yaml_files("config/profiles")["h100"].read_text()
 SOLUTION = Partition((GroupChoice(0, "alone", (TacticId("cudnn", "eng1_k2=3", False),)),))
 
 
-def with_lessons(count):
+def with_records(count):
     made = (
         TuningRecord(f"{n:064}", "it's: #1 é", ("a", "b"), "search", 3, [SOLUTION], {"plan": [256]})
         for n in range(count)
     )
-    lessons = {lesson.digest: lesson for lesson in made}
-    return replace(profile_file.read("h100"), versions=("cuDNN 9.19.0",), records=lessons)
+    by_digest = {record.digest: record for record in made}
+    return replace(profile_file.read("h100"), versions=("cuDNN 9.19.0",), records=by_digest)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_profile_is_read_as_it_was_written(tmp_path, encoding):
-    profile = with_lessons(2)
+    profile = with_records(2)
     (tmp_path / "p.yaml").write_text(profile_file.text_of(profile), encoding, newline="\r\n")
     assert profile_file.read(tmp_path / "p.yaml") == profile
 
 
 def test_a_store_too_large_for_a_file_keeps_its_latest_choices(tmp_path):
-    profile = with_lessons(4096)
+    profile = with_records(4096)
     with pytest.warns(RuntimeWarning, match="of the store's 4096"):
         (tmp_path / "p.yaml").write_text(profile_file.text_of(profile))
     kept = list(profile_file.read(tmp_path / "p.yaml").records)

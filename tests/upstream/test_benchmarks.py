@@ -19,7 +19,7 @@ COMPILED = sorted({workload.model for workload in WORKLOADS if workload.meets_co
 FUSED = [name for name in SHAPES if architectures.family(name) in fused.FAMILIES]
 
 
-def small_contest(name):
+def small_case(name):
     """Our model, its weights, a small input, and the right answer."""
     model = dw.load(name, "random", device="cpu")
     state = {key: torch.from_numpy(each) for key, each in model.state_dict().items()}
@@ -50,14 +50,14 @@ def test_every_shipped_model_has_a_row():
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_ours_and_the_channels_last_form_equal_the_plain_one(name):
-    model, state, x, expected = small_contest(name)
+    model, state, x, expected = small_case(name)
     assert_close(model(x), expected)
     assert_close(graph.forward(name, state)(x), expected)
 
 
 @pytest.mark.parametrize("name", FUSED)
 def test_the_fused_form(name, fused_calls_on_the_cpu):
-    _, state, x, expected = small_contest(name)
+    _, state, x, expected = small_case(name)
     assert_close(fused.forward(name, state)(x), expected)
 
 
@@ -67,7 +67,7 @@ def test_torch_compile_sees_one_graph(name, monkeypatch):
         return real(module, dynamic=dynamic, backend="eager", fullgraph=True)
 
     monkeypatch.setattr(torch, "compile", only_traced)
-    _, state, x, expected = small_contest(name)
+    _, state, x, expected = small_case(name)
     with torch.no_grad():
         assert_close(inductor.compiled(name, state)(x), expected)
 
@@ -75,7 +75,7 @@ def test_torch_compile_sees_one_graph(name, monkeypatch):
 @pytest.mark.parametrize("name", COMPILED)
 def test_the_jax_form(name, import_or_skip):
     import_or_skip("jax")
-    _, state, x, expected = small_contest(name)
+    _, state, x, expected = small_case(name)
     assert_close(np.array(xla.compiled(name, state, x, FLOAT32)()), expected)
 
 

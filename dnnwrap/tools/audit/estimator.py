@@ -18,9 +18,12 @@ from dnnwrap.tools.audit.bounds import SizeClass
 from dnnwrap.tools.audit.workspaces import Workspaces
 from dnnwrap.tuning import records
 from dnnwrap.tuning.autotune import UNTIMED_COSTS, TacticId
+from dnnwrap.tuning.benchmark_inputs import activation_bytes
 from dnnwrap.tuning.partition import ChosenGroup, Partition, Price
 from dnnwrap.tuning.records import TuningRecord
 from dnnwrap.tuning.selection import usable_partitions
+
+_COST_OF_A_BYTE = 1e-12  # of a launch, so that it only breaks ties
 
 
 class MemoryEstimator(PlanSource[AbstractPlan]):
@@ -150,7 +153,8 @@ class MemoryEstimator(PlanSource[AbstractPlan]):
                 return None
             found = list(filter(None, offers))
             cost = sum(UNTIMED_COSTS[each.priority] for each in found) * (1 + option.rounds_early)
-            return Price(cost, tuple(map(TacticId.of, found)))
+            traffic = sum(activation_bytes(each.problem) for each in groups)
+            return Price(cost + traffic * _COST_OF_A_BYTE, tuple(map(TacticId.of, found)))
 
         partition = plan.options.cheapest(price, least=1).partition
         if partition is None:

@@ -20,14 +20,14 @@ PEERS = ("eager", "graph", "fused", "compile", "xla", "classic")
 _ITEMS_AT_ONCE = 4  # in float64, one item of wav2vec 2.0 has intermediates of 125 MiB
 
 
-class Contest(NamedTuple):
+class Comparison(NamedTuple):
     contenders: dict[str, Callable[[], Call]]  # each is made only if it is wanted
     expected: Tensor
 
 
 def of_model(
     owner: ExitStack, workload: Workload, precision: Precision, runtime: dw.Runtime
-) -> Contest:
+) -> Comparison:
     name, x = workload.model, _random(workload.shape, precision, runtime)
     model = dw.load(name, "random", precision.dtype, runtime)
     # Ours keeps norms in float32. Rounded as by `Module.half`, they are the same for everyone.
@@ -54,10 +54,10 @@ def of_model(
         if name == "wenet-conv2d4":
             contenders["classic"] = classic
     exact = {key: each.double() for key, each in state.items()}
-    return Contest(contenders, _exactly(eager.forward(name, exact), x))
+    return Comparison(contenders, _exactly(eager.forward(name, exact), x))
 
 
-def of_layer(layer: BareLayer, precision: Precision, runtime: dw.Runtime) -> Contest:
+def of_layer(layer: BareLayer, precision: Precision, runtime: dw.Runtime) -> Comparison:
     x = channels_last(_random(layer.shape, precision, runtime))
     sizes = (layer.shape[1], layer.out_channels, layer.kernel_size, layer.stride)
     theirs = torch.nn.Sequential(torch.nn.Conv2d(*sizes), torch.nn.ReLU(inplace=True))
@@ -66,7 +66,9 @@ def of_layer(layer: BareLayer, precision: Precision, runtime: dw.Runtime) -> Con
     ours.load_state_dict(theirs[0].state_dict())
     weight, bias = (each.double() for each in theirs.parameters())
     expected = _exactly(lambda x: torch.conv2d(x, weight, bias, layer.stride).relu(), x)
-    return Contest({OURS: lambda: partial(ours, x), "eager": lambda: partial(theirs, x)}, expected)
+    return Comparison(
+        {OURS: lambda: partial(ours, x), "eager": lambda: partial(theirs, x)}, expected
+    )
 
 
 def _random(shape: tuple[int, ...], precision: Precision, runtime: dw.Runtime) -> Tensor:
