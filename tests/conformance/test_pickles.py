@@ -75,7 +75,7 @@ def bits(layer):
 
 def test_every_public_layer_is_listed():
     public = [getattr(dw, name) for name in dw.__all__]
-    assert {each.__name__ for each in public if hasattr(each, "ports")} == set(LAYERS)
+    assert {each.__name__ for each in public if hasattr(each, "io_specs")} == set(LAYERS)
 
 
 @pytest.mark.parametrize("dtype", ["float32", np.float16, "bf16"])

@@ -20,16 +20,17 @@ for path in sys.argv[1:]:
 import dnnwrap as dw
 from dnnwrap.backends.cuda.cudnn import engines, library
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
-from dnnwrap.dtypes import FLOAT16
+from dnnwrap.base.dtypes import FLOAT16
 from dnnwrap.io import profile_file
-from dnnwrap.ir.ops import Conv, Shape
-from dnnwrap.lowering.tasks import ConvTask
+from dnnwrap.ir.types import Shape
+from dnnwrap.ops.conv import Conv
+from dnnwrap.lowering.tasks import Task
 from dnnwrap.base.settings import Settings
 
 try:
     with ExitStack() as owner:
         h100 = engines.Profile(owner, profile_file.read("h100").gpu.cudnn_description)
-        task = ConvTask(Shape(4, 16, 16, 64), FLOAT16, Conv(64, 64))
+        task = Task(Conv(64, 64), Shape(4, 16, 16, 64), FLOAT16)
         assert len(CudnnProvider(h100, Settings()).candidates((task,), 1 << 26)) > 1
     print(library.load().version, library.load().path)
     print(*{line.split()[-1] for line in open("/proc/self/maps") if "libcudnn" in line})

@@ -65,16 +65,15 @@ def test_a_users_activation_is_left_to_our_kernels(h100):
 @pytest.mark.parametrize("name", [summary.name for summary in dw.list_models()])
 def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
     program = dw.load(name, "random", dtype, device="cpu").dense_call().program
-    image = Signature(program.token, (TensorSpec(Shape(4, 64, 64, 3), program.dtype),))
-    entries = schedule(program, program.packed_signature(512) if program.packer else image)
-    problems = {run.problem for route in fusion_options(entries) for run in route.runs()}
+    x, y = Shape(4, 64, 64, 3), Shape(4, 2, 2, 512)
+    image = Signature(program.token, tuple(TensorSpec(each, program.dtype) for each in (x, y)))
+    items = schedule(program, program.packed_signature(512) if program.packer else image)
+    problems = {group.problem for option in fusion_options(items) for group in option.groups()}
     tasks = [task for task, *rest in problems if isinstance(task.op, Conv) and not rest]
     assert len(tasks) >= 4
     for task in tasks:
-        if task.epilogue.activation in (
-            None,
-            "relu",
-        ):  # the others' engines compile, which takes a driver
+        # The others' engines compile, which takes a driver.
+        if task.epilogue.activation in (None, "relu"):
             assert_plans(h100, task)
 
 
