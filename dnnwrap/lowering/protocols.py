@@ -141,6 +141,7 @@ class Backend(Protocol):
     providers: Sequence[Provider]
     # How many times faster it must be to round a sum to a half before adding its bias.
     early_rounding_handicap: float
+    launch_seconds: float  # that each launch of a plan costs beyond its time in a trial
     trial_limit: int  # bytes of activations past which a trial learns nothing more
     stream: int  # its own, for work that is not a caller's
 

@@ -146,7 +146,7 @@ class Tuner:
             if not (ranked := outcome(group).ranked):
                 return None
             (winner, seconds), *others = ranked
-            cost += seconds * handicap
+            cost += seconds * handicap + self._backend.launch_seconds
             tactics.append(winner)
             runners_up.append(tuple(RunnerUp(*each[:2], time / seconds) for each, time in others))
         return Price(cost, tuple(tactics), tuple(runners_up))

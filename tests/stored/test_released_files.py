@@ -106,3 +106,27 @@ def test_a_files_own_activation_hides_a_newer_built_in_one(host_compiler, tmp_pa
     )
     y = dw.load(path, "random", device="cpu", trust_source=True)(np.float32([[[-2], [300]]]))
     assert_close(y, f64([[[2], [-3]]]))
+
+
+def test_a_gpus_store_and_profile_open_without_one(tmp_path):
+    cache = Path(shutil.copytree(STORED / "gpu", tmp_path / "cache"))
+    (cache / "store").chmod(0o700)
+    groups = dw.Runtime("cpu", cache_dir=cache).store.contents()
+    assert sum(group.entries for group in groups) == len([*(cache / "store").iterdir()])
+    assert {group.kind for group in groups} >= {"ceiling", "choices", "kernel", "workspaces"}
+    assert "unreadable" not in {group.kind for group in groups}
+    report = dw.audit("whisper-tiny", 1, 20, "float16", cache / "profile.yaml", **TUNED)
+    assert "H100" in report.device and not report.worst.exact
+
+
+@pytest.mark.gpu
+def test_a_search_goes_on_in_a_gpus_store_and_log(tmp_path):
+    cache = Path(shutil.copytree(STORED / "gpu", tmp_path / "cache"))
+    (cache / "store").chmod(0o700)
+    log, x = cache / "search.jsonl", normal(np.random.default_rng(0), (1, 80, 20))
+    before = log.read_bytes()
+    settings = {"tune": "search", "search_trials": 2, "search_log": log, "cache_dir": cache}
+    with dw.Runtime("cuda", **settings) as runtime:
+        y = dw.load("whisper-tiny", "random", runtime=runtime, **TUNED)(x)
+    assert_close(y, f64(small("whisper-tiny", width=16)(x)))
+    assert log.read_bytes().startswith(before) and log.stat().st_size > len(before)

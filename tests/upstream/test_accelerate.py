@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -309,3 +310,11 @@ def test_in_the_graphs_of_torch_compile():
 def test_pytorch_is_imported_only_on_demand():
     program = "import sys, dnnwrap; assert 'torch' not in sys.modules; dnnwrap.torch.accelerate"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_module_that_the_release_accelerated_and_pickled_still_runs():
+    module = pickle.loads((Path(__file__).parents[1] / "stored/accelerated.pickle").read_bytes())
+    x = torch.linspace(-3, 3, 20).reshape(1, 2, 10)
+    with torch.no_grad():
+        torch.testing.assert_close(module(x), module[0](x).relu())
+    assert "Conv1d + ReLU" in str(dw.torch.report(module))

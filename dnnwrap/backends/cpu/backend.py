@@ -29,6 +29,7 @@ class CpuBackend:
     description = "cpu (NumPy)"
     trial_limit = 4 << 20  # the engines work in tiles, so their time grows evenly past this
     stream = 0
+    launch_seconds = 0.0
     early_rounding_handicap = math.inf  # every epilogue can be fused here
 
     def __init__(self, store: Store | None = None) -> None:

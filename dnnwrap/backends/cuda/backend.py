@@ -26,6 +26,7 @@ _LEGACY_STREAM = 0
 class CudaBackend:
     trial_limit = TRIAL_LIMIT
     early_rounding_handicap = 2.0
+    launch_seconds = 2e-6
 
     def __init__(self, device: int, settings: Settings, store: Store) -> None:
         facts = driver.checked_facts(device)

@@ -11,19 +11,21 @@ from dnnwrap.base.settings import Settings
 from dnnwrap.execution.plan_source import PlanSource
 from dnnwrap.lowering.fusion_options import FusionOption
 from dnnwrap.lowering.program import Program, Signature
-from dnnwrap.lowering.protocols import Candidate, Unknown
+from dnnwrap.lowering.protocols import Candidate, Priority, Unknown
 from dnnwrap.lowering.tasks import convolves
 from dnnwrap.tools.audit.abstract_plan import AbstractPlan, Estimate, Part, memory_of
 from dnnwrap.tools.audit.bounds import SizeClass
 from dnnwrap.tools.audit.workspaces import Workspaces
 from dnnwrap.tuning import records
-from dnnwrap.tuning.autotune import UNTIMED_COSTS, TacticId
+from dnnwrap.tuning.autotune import TacticId
 from dnnwrap.tuning.benchmark_inputs import activation_bytes
 from dnnwrap.tuning.partition import ChosenGroup, Partition, Price
 from dnnwrap.tuning.records import TuningRecord
 from dnnwrap.tuning.selection import usable_partitions
 
-_COST_OF_A_BYTE = 1e-12  # of a launch, so that it only breaks ties
+# In launches. Once it is timed, a candidate of low priority that saves one mostly wins.
+_COSTS = {Priority.NORMAL: 1, Priority.LOW: 1.25, Priority.LAST_RESORT: 1e6}
+_COST_OF_A_BYTE = 1e-12  # so that it only breaks ties
 
 
 class MemoryEstimator(PlanSource[AbstractPlan]):
@@ -152,7 +154,7 @@ class MemoryEstimator(PlanSource[AbstractPlan]):
             if not all(offers):
                 return None
             found = list(filter(None, offers))
-            cost = sum(UNTIMED_COSTS[each.priority] for each in found) * (1 + option.rounds_early)
+            cost = sum(_COSTS[each.priority] for each in found) * (1 + option.rounds_early)
             traffic = sum(activation_bytes(each.problem) for each in groups)
             return Price(cost + traffic * _COST_OF_A_BYTE, tuple(map(TacticId.of, found)))
 
