@@ -53,6 +53,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("numprocesses", None):  # the workers inherit it, and fill the cores
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Many tests start a Python, which would otherwise compile the package each time.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for need in NEEDS:
         config.addinivalue_line("markers", f"{need}: see docs/development.md")
     for need in config.getoption("--require"):

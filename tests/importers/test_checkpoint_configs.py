@@ -169,7 +169,7 @@ def test_each_toolkits_folder(folder, tmp_path, name, params, files):
         ({"feat_extract_norm": "layer"}, r"to 'layer', .* Load wav2vec2-large\."),
         ({"conv_stride": [4, 2, 2, 2, 2, 2, 2]}, r"to \[4, 2, 2, 2, 2, 2, 2\], .* only \[5, 2,"),
         ({"conv_dim": [4, 8]}, r"to \[4, 8\], but the model has one width"),
-        ({"feat_extract_activation": "mish"}, "to 'mish'.*The choices are"),
+        ({"feat_extract_activation": "relu6"}, "to 'relu6'.*The choices are"),
     ],
 )
 def test_a_refusal_can_be_overruled(folder, tmp_path, settings, words):

@@ -21,6 +21,7 @@ from dnnwrap.lowering.protocols import Launch, Provider
 from dnnwrap.tuning.store import Store
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value, unnamed before Python 3.13
+_RANDOM_PERIOD = 16_381  # drawing takes longer than most trials. A prime fits no row.
 
 
 class CpuBackend:
@@ -83,10 +84,12 @@ class CpuBackend:
 
     def fill_random(self, address: int, count: int, dtype: DType, deviation: float) -> None:
         rng, target = np.random.default_rng(0), arrays.at_address(address, (count,), (1,), dtype)
+        drawn = min(count, _RANDOM_PERIOD)
         if dtype.kind == "i":
-            target[:] = rng.integers(-128, 128, count, np.int8)
+            target[:drawn] = rng.integers(-128, 128, drawn, np.int8)
         else:
-            target[:] = rng.standard_normal(count, np.float32) * deviation
+            target[:drawn] = rng.standard_normal(drawn, np.float32) * deviation
+        target[drawn:] = np.resize(target[:drawn], count - drawn)
 
     def record(
         self, owner: ExitStack, launches: Sequence[Launch], addresses: Sequence[int]

@@ -32,7 +32,7 @@ def gemm_workspace(task: Task[Conv], rows: int) -> int:
 def gemm(task: Task[Conv], rows_a_tile: int, tensors: Tensors) -> None:
     """Copy each tile's windows into the workspace, and multiply them by the weights."""
     conv, y, sums = task.op, tensors["y"], epilogue.sum_type(task.dtype)
-    workspace = tensors["workspace"].view(sums)
+    workspace = tensors["workspace"].ravel().view(sums)
     weight = tensors["weight"].astype(sums, copy=False)
     weight = weight.reshape(conv.groups, -1, conv.fan_in).transpose(0, 2, 1)
     for tile in epilogue.tiles(len(y), y.shape[1], rows_a_tile):

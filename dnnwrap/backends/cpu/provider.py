@@ -14,6 +14,7 @@ from dnnwrap.backends.cpu.compiler import Compiler, Loop
 from dnnwrap.backends.cpu.epilogue import Tensors
 from dnnwrap.base import arrays, dtypes
 from dnnwrap.ir.function import Function
+from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import Candidate, Executable, Launch, Space, TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task, only
 from dnnwrap.ops.conv import Conv
@@ -112,18 +113,23 @@ def _bind(
     places: TensorArgs,
     workspace_slot: int,
 ) -> Launch:
-    specs = task.operands
+    floats = Shape(1, 1, 1, workspace // dtypes.FLOAT32.itemsize)
+    layouts = {role: (*arg[1:3], task.operands[role].dtype) for role, arg in places[0].items()}
+    fixed = {
+        role: arrays.at_address(arg.address, *layouts[role])
+        for role, arg in places[0].items()
+        if arg.address is not None
+    }
+    moving = [(role, arg.slot) for role, arg in places[0].items() if role not in fixed]
+    if workspace:
+        layouts["workspace"] = floats, (0, 0, 0, 1), dtypes.FLOAT32
+        moving.append(("workspace", workspace_slot))
 
     def launch(addresses: Sequence[int], stream: int) -> None:
-        tensors = Tensors(
-            (role, arrays.at_address(addresses[slot], shape, strides, specs[role].dtype))
-            for role, (slot, shape, strides, _) in places[0].items()
-        )
+        tensors = Tensors(fixed)
+        for role, slot in moving:
+            tensors[role] = arrays.at_address(addresses[slot], *layouts[role])
         tensors.custom = custom
-        floats = (workspace // dtypes.FLOAT32.itemsize,)
-        tensors["workspace"] = arrays.at_address(
-            addresses[workspace_slot], floats, (1,), dtypes.FLOAT32
-        )
         with np.errstate(all="ignore"):  # NaN and infinity pass quietly, as on a GPU
             function(tensors)
 
