@@ -57,7 +57,7 @@ def rebuild(version: int, kind: str, fields: Fields) -> Any:
 
 
 def fingerprint(model: Model) -> str:
-    """Equal for two models that compute the same from the same 16 kHz mono samples.
+    """Equal for two models that compute the same from the same mono samples, at the same rate.
 
     Their names, origins and devices do not count. Corpus records hold it, so it never changes.
     """

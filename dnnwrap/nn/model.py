@@ -38,6 +38,9 @@ class Features(Protocol):
     @property
     def resampler(self) -> str: ...
 
+    @property
+    def sample_rate(self) -> int: ...
+
     def __call__(self, samples: NDArray[Any], bins: int) -> NDArray[Any]: ...
 
 

@@ -1,1 +1,1 @@
-"""Recordings as 16 kHz mono samples: decode, cut, choose a channel and resample, in blocks."""
+"""Recordings as mono samples at a model's rate: decode, cut, downmix and resample, in blocks."""

@@ -10,7 +10,7 @@ from dnnwrap.base.errors import InputError
 
 Floats = NDArray[np.float32]
 
-RATE = 16_000  # of every model's features
+DEFAULT_RATE = 16_000  # of a model's features
 LOWEST_RATE, HIGHEST_RATE = 1000, 1_000_000
 MAX_SAMPLES = 2**31 - 1  # of a channel, before and after resampling
 BLOCK_FRAMES = 1 << 16
@@ -39,17 +39,20 @@ class Decoder(Protocol):
     can_seek: bool
     warnings: list[str]  # of what it has left out so far
 
-    def blocks(self, start: int) -> Generator[Block, None, None]:
-        """From that frame if it can seek, and else from the first."""
+    def blocks(self, start: int, target: int) -> Generator[Block, None, None]:
+        """From that frame if it can seek, and else from the first.
+
+        `target` is the rate that they will be resampled to, at which the length is limited too.
+        """
 
 
-def check_size(rate: int, frames: int) -> None:
+def check_size(rate: int, frames: int, target: int = 0) -> None:
     if not LOWEST_RATE <= rate <= HIGHEST_RATE:
         raise InputError(
             f"its sample rate is {rate} Hz, outside the limits of {LOWEST_RATE} to {HIGHEST_RATE}. "
             "Give it its true rate, in Hz."
         )
-    if (samples := frames * max(rate, RATE) // rate) > MAX_SAMPLES:
+    if (samples := frames * max(rate, target) // rate) > MAX_SAMPLES:
         raise InputError(
             f"it lasts {frames / rate / 3600:.1f} hours, or {samples} samples, over the limit of "
             f"{MAX_SAMPLES}. Split it, or encode it again if it is not that long."

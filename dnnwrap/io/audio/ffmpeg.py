@@ -40,27 +40,27 @@ class FFmpeg:
         codec = self._unread.streams.best("audio").codec_context
         self.rate, self.channels = codec.sample_rate, codec.layout.nb_channels
 
-    def blocks(self, start: int) -> Generator[Block, None, None]:
+    def blocks(self, start: int, target: int) -> Generator[Block, None, None]:
         import av
 
         block = None
         try:
-            for samples, rate, fault in _gathered(self._frames()):
+            for samples, rate, fault in _gathered(self._frames(target)):
                 start = block.stop * rate // block.rate if block else 0
                 block = Block(samples, rate, start, fault)
-                check_size(block.rate, block.stop)
+                check_size(block.rate, block.stop, target)
                 yield block
         except MemoryError:
             raise
         except av.FFmpegError as error:
             raise damaged(f"FFmpeg stops with {error.strerror!r}") from None
 
-    def _frames(self) -> Iterator[Any]:
+    def _frames(self, target: int) -> Iterator[Any]:
         links = ogg.links(self._file, self._size) if self._is_ogg else [(0, self._size)]
         unread, self._unread = self._unread if len(links) == 1 else None, None
         for link in links:
             with unread or self._open(*link) as container:
-                yield from self._decoded(container)
+                yield from self._decoded(container, target)
 
     def _open(self, start: int, stop: int) -> Any:
         import av
@@ -93,7 +93,7 @@ class FFmpeg:
             )
         return container
 
-    def _decoded(self, container: Any) -> Iterator[Any]:
+    def _decoded(self, container: Any, target: int) -> Iterator[Any]:
         """Frames and holes."""
         import av
 
@@ -105,7 +105,7 @@ class FFmpeg:
             codec.options = {"flags2": "+skip_manual"}  # or its end is trimmed twice
         stated, slack = _stated_seconds(container, stream), 1e-7 if is_exact else _SLACK
         if codec.sample_rate:
-            check_size(codec.sample_rate, round(stated * codec.sample_rate))
+            check_size(codec.sample_rate, round(stated * codec.sample_rate), target)
         is_vorbis = self._is_ogg and codec.name == "vorbis"
         reached, due = 0.0, None  # seconds: in any stream, and of the next frame
         count = 0  # of samples

@@ -32,7 +32,8 @@ class Libsndfile:
         check_size(self.rate, sound.frames)
         _check_whole(sound, head)
 
-    def blocks(self, start: int) -> Generator[Block, None, None]:
+    def blocks(self, start: int, target: int) -> Generator[Block, None, None]:
+        check_size(self.rate, self._sound.frames, target)
         start = min(start, self._sound.frames) if self.can_seek else 0
         if not self.can_seek and not self._is_at_start:
             self._sound.close()

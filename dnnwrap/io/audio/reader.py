@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from dnnwrap.base.errors import Error, InputError
 from dnnwrap.io import faults, npy
 from dnnwrap.io.audio import decoders
+from dnnwrap.io.audio.blocks import DEFAULT_RATE
 from dnnwrap.io.audio.channels import Channel
 from dnnwrap.io.audio.recording import Recording, Segment
 from dnnwrap.io.audio.samples import Samples
@@ -80,7 +81,9 @@ class Reader(ExitStack):
                     "the features as .npy, or add a `features` key."
                 )
             channel = features.channel if channel is None else channel
-            samples, warnings = content.read(segment, channel, features.resampler, is_last)
+            samples, warnings = content.read(
+                segment, channel, features.resampler, features.sample_rate, is_last
+            )
         port = interface.source
         frames = features(samples, port.columns or port.channels or 1)
         pieces = len(frames) // features.piece_frames if features.piece_frames else 1
@@ -133,22 +136,30 @@ class Reader(ExitStack):
         return cast(BinaryIO, region(file, start, size))
 
 
-def is_changed_by(source: Source, channel: Channel, resampler: str) -> bool:
+def is_changed_by(
+    source: Source, channel: Channel, resampler: str, rate: int = DEFAULT_RATE
+) -> bool:
     """Whether these give other samples than the average and soxr do. Only a header is read."""
     try:
         status = os.stat(source.path)  # noqa: PTH116 (Path is slow, and this runs for each line)
     except OSError:
         return True
     version = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
-    return not stat.S_ISREG(status.st_mode) or _is_changed_by(source, version, channel, resampler)
+    if not stat.S_ISREG(status.st_mode):
+        return True
+    return _is_changed_by(source, version, channel, resampler, rate)
 
 
 @lru_cache(1 << 14)  # each of a recording's segments asks
-def _is_changed_by(source: Source, version: object, channel: Channel, resampler: str) -> bool:
+def _is_changed_by(
+    source: Source, version: object, channel: Channel, resampler: str, rate: int
+) -> bool:
     try:
         with Reader(source) as reader:
             content = reader._opened()
-            return isinstance(content, Recording) and content.is_changed_by(channel, resampler)
+            if not isinstance(content, Recording):
+                return False
+            return content.is_changed_by(channel, resampler, rate)
     except InputError:  # reading it will say why
         return True
 

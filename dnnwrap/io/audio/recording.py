@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dnnwrap.base.errors import InputError
-from dnnwrap.io.audio.blocks import RATE, Block, Decoder, Floats, check_size
+from dnnwrap.io.audio.blocks import Block, Decoder, Floats, check_size
 from dnnwrap.io.audio.channels import AVERAGE, Channel, Downmix
 from dnnwrap.io.audio.resampling import resampled
 
@@ -54,20 +54,21 @@ class Recording:
         if self._rest:
             self._rest.close()
 
-    def is_changed_by(self, channel: Channel, resampler: str) -> bool:
-        """Whether these give other samples than the average and soxr do."""
+    def is_changed_by(self, channel: Channel, resampler: str, target: int) -> bool:
+        """Whether these give other samples than the average and soxr do, at the rate `target`."""
         is_average = channel == AVERAGE or (channel, self._decoder.channels) == (0, 1)
-        return not is_average or (resampler != "soxr" and self._rate != RATE)
+        return not is_average or (resampler != "soxr" and self._rate != target)
 
     def read(
-        self, segment: Segment, channel: Channel, resampler: str, is_last: bool
+        self, segment: Segment, channel: Channel, resampler: str, target: int, is_last: bool
     ) -> tuple[Floats, list[str]]:
-        """Samples within ±1, and warnings."""
+        """Samples within ±1 at the rate `target`, and warnings."""
         downmix, warnings = Downmix(channel), list[str]()
-        blocks = _cut(self._blocks(segment, 0 if is_last else _MOST_KEPT), segment, warnings)
+        most_kept = 0 if is_last else _MOST_KEPT
+        blocks = _cut(self._blocks(segment, target, most_kept), segment, warnings)
         content = bytearray()  # which grows in place, where joining blocks would hold them twice
         for rate, run in groupby(blocks, attrgetter("rate")):
-            for piece in resampled((downmix(b.sound()) for b in run), rate, RATE, resampler):
+            for piece in resampled((downmix(b.sound()) for b in run), rate, target, resampler):
                 content += piece.tobytes()
         warnings += [*self._decoder.warnings, *downmix.warnings()]
         if content:
@@ -76,13 +77,14 @@ class Recording:
             raise InputError("it holds no samples at that offset. Check the offset and the length.")
         raise InputError("it holds no samples that can be decoded. Encode it again.")
 
-    def _blocks(self, segment: Segment, most_kept: int) -> Iterator[Block]:
+    def _blocks(self, segment: Segment, target: int, most_kept: int) -> Iterator[Block]:
         """From the segment's start, or before."""
         kept = self._kept
         if self._can_seek or not kept or segment.frames(kept[0].rate)[0] < kept[0].start:
             self.close()
             kept.clear()
-            self._rest = self._decoded(segment.frames(self._rate)[0] if self._can_seek else 0)
+            start = segment.frames(self._rate)[0] if self._can_seek else 0
+            self._rest = self._decoded(start, target)
             self._kept_bytes, self._failure = 0, None
         assert self._rest
         self._forget(segment, _MOST_KEPT)
@@ -105,14 +107,14 @@ class Recording:
         ):
             self._kept_bytes -= kept.popleft().samples.nbytes
 
-    def _decoded(self, start: int) -> Generator[Block, None, None]:
-        blocks = self._decoder.blocks(start)
+    def _decoded(self, start: int, target: int) -> Generator[Block, None, None]:
+        blocks = self._decoder.blocks(start, target)
         if not self._is_converted:
             yield from blocks
             return
         for (rate, _), run in groupby(blocks, lambda each: (each.rate, each.samples.shape[1])):
             for samples in resampled((each.sound() for each in run), rate, self._rate, "soxr"):
-                check_size(self._rate, start + len(samples))
+                check_size(self._rate, start + len(samples), target)
                 # A pipe gives 16 bits, whose noise is all that log mel bins see in an empty band.
                 rounded = np.round(samples * 32768).clip(-32768, 32767) / 32768
                 yield Block(rounded.astype(np.float32, copy=False), self._rate, start)

@@ -42,7 +42,8 @@ class Samples:
         self.warnings: list[str] = []
         check_size(self.rate, len(self._array))
 
-    def blocks(self, start: int) -> Generator[Block, None, None]:
+    def blocks(self, start: int, target: int) -> Generator[Block, None, None]:
+        check_size(self.rate, len(self._array), target)
         for at in range(start, len(self._array) if self.channels else 0, BLOCK_FRAMES):
             samples = self._array[at : at + BLOCK_FRAMES].astype(np.float32)
             samples -= self._zero

@@ -16,7 +16,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from dnnwrap.base.errors import Error
-from dnnwrap.io.audio.blocks import RATE
+from dnnwrap.io.audio.blocks import DEFAULT_RATE
 from dnnwrap.io.audio.reader import Item, Reader, Source
 from dnnwrap.nn.model import Interface
 from dnnwrap.tools.corpus.jobs import Job, passes
@@ -30,6 +30,7 @@ class Decoders:
     def __init__(self, interface: Interface, processes: int) -> None:
         """With no processes, one thread reads."""
         self._interface, self._here = interface, _Decoder()
+        self._rate = sample_rate(interface)
         self._decoders: list[_Child | _Decoder] = [_Child() for _ in range(processes)] or [
             self._here
         ]
@@ -50,14 +51,18 @@ class Decoders:
             decoder = self._here if job.size is None else self._decoders[index]
             future = self._threads[index].submit(decoder.decode, self._interface, job, is_last)
             pending.append((job, future))
-            ahead += _weight(job)
+            ahead += _weight(job, self._rate)
             while len(pending) > len(self._decoders) and (
                 len(pending) > _FILES_AHEAD or ahead > _BYTES_AHEAD
             ):
-                ahead -= _weight(pending[0][0])
+                ahead -= _weight(pending[0][0], self._rate)
                 yield pending[0][0], pending.popleft()[1].result()
         while pending:
             yield pending[0][0], pending.popleft()[1].result()
+
+
+def sample_rate(interface: Interface) -> int:
+    return interface.features.sample_rate if interface.features else DEFAULT_RATE
 
 
 def _dealt(jobs: Iterable[Job], decoders: int) -> Iterator[tuple[int, Job, bool]]:
@@ -68,9 +73,9 @@ def _dealt(jobs: Iterable[Job], decoders: int) -> Iterator[tuple[int, Job, bool]
         yield from ((index, each[0], each[1]) for index, each in enumerate(turn) if each)
 
 
-def _weight(job: Job) -> int:
+def _weight(job: Job, rate: int) -> int:
     """About the bytes that it decodes to."""
-    start, stop = job.segment.frames(RATE)
+    start, stop = job.segment.frames(rate)
     return (job.size or 0) if stop == sys.maxsize else 4 * (stop - start)
 
 

@@ -20,7 +20,7 @@ from dnnwrap.io.audio.recording import DEFAULT_READING
 from dnnwrap.nn.model import Model, checked
 from dnnwrap.tools.corpus import results
 from dnnwrap.tools.corpus.batching import Batcher
-from dnnwrap.tools.corpus.decoding import Decoders
+from dnnwrap.tools.corpus.decoding import Decoders, sample_rate
 from dnnwrap.tools.corpus.jobs import Done, Job, Outcome
 from dnnwrap.tools.corpus.listing import Listing
 from dnnwrap.tools.corpus.record import Line, Record, digest
@@ -105,7 +105,7 @@ class _Tally:
     ) -> None:
         self._out, self._listing, self._record, self._progress = out, listing, record, progress
         self._model = pickling.fingerprint(model)[:32]
-        self._reading = _reading(model)
+        self._reading, self._rate = _reading(model), sample_rate(model.interface)
         self._counts: Counter[str] = Counter()
         self._failures: list[Outcome] = []
         if record:
@@ -168,8 +168,9 @@ class _Tally:
         """A result of the average and soxr stands where others would give the same samples."""
         if line.input == self._digest(job):
             return True
-        is_same_file = line.input == job.digest
-        return is_same_file and not reader.is_changed_by(job.source, *self._reading_of(job))
+        if line.input != job.digest:
+            return False
+        return not reader.is_changed_by(job.source, *self._reading_of(job), self._rate)
 
     def _holds(self, line: Line) -> bool:
         """Whether the result is still the file that was recorded."""

@@ -1,0 +1,49 @@
+"""Banks of triangular mel filters, as (frequencies, bins). Each toolkit draws them differently."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dnnwrap.io.features.stft import Doubles
+
+# Slaney's scale is linear up to 1 kHz, which is 15 mels. Then each 27 mels multiply by 6.4.
+_KNEE_HZ, _KNEE_MELS, _LOG_STEP = 1000, 15, math.log(6.4) / 27
+
+
+def slaney(frequencies: Doubles, bins: int, low: float, high: float) -> Doubles:
+    """Straight in Hz, with an area of 1."""
+    mels = np.linspace(_slaney_mels(low), _slaney_mels(high), bins + 2)
+    above = _KNEE_HZ * np.exp((mels - _KNEE_MELS) * _LOG_STEP)
+    hz = np.where(mels < _KNEE_MELS, mels * _KNEE_HZ / _KNEE_MELS, above)
+    return _triangles(frequencies, hz[:-2], hz[1:-1], hz[2:]) * 2 / (hz[2:] - hz[:-2])
+
+
+def kaldi(frequencies: Doubles, bins: int, low: float, high: float) -> Doubles:
+    """Straight in HTK mels, with a peak of 1."""
+    mels = np.linspace(_htk(low), _htk(high), bins + 2)
+    return _triangles(_htk(frequencies), mels[:-2], mels[1:-1], mels[2:])
+
+
+def speechbrain(frequencies: Doubles, bins: int, low: float, high: float) -> Doubles:
+    """Centred evenly in HTK mels but symmetric in Hz, with a peak of 1."""
+    hz = 700 * np.expm1(np.linspace(_htk(low), _htk(high), bins + 2))
+    below, centres = hz[:-2], hz[1:-1]
+    return _triangles(frequencies, below, centres, 2 * centres - below)
+
+
+def _slaney_mels(hz: float) -> float:
+    if hz < _KNEE_HZ:
+        return hz * _KNEE_MELS / _KNEE_HZ
+    return _KNEE_MELS + math.log(hz / _KNEE_HZ) / _LOG_STEP
+
+
+def _htk(hz: ArrayLike) -> Doubles:
+    """Without its constant factor, which cancels."""
+    return np.log1p(np.asarray(hz, np.float64) / 700)
+
+
+def _triangles(points: Doubles, starts: Doubles, peaks: Doubles, ends: Doubles) -> Doubles:
+    rising = (points[:, None] - starts) / (peaks - starts)
+    falling = (ends - points[:, None]) / (ends - peaks)
+    return np.minimum(rising, falling).clip(min=0)
