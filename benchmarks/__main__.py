@@ -15,16 +15,26 @@ import torch
 
 import dnnwrap as dw
 from benchmarks import drop_in, lengths, lower_level, providers, report, startup
-from benchmarks.contenders import PEERS
+from benchmarks.contenders import AUTOTUNE, PEERS
 from benchmarks.lengths import Figure
 from benchmarks.measuring import measure
-from benchmarks.workloads import FLOAT16, LAYERS, PRECISIONS, WORKLOADS, BareLayer, Workload
+from benchmarks.workloads import (
+    FLOAT16,
+    LAYERS,
+    NETWORKS,
+    PRECISIONS,
+    WHOLE_NETWORKS,
+    WORKLOADS,
+    BareLayer,
+    Workload,
+)
 from dnnwrap.cli import output
 
-COMPARED: list[Workload | BareLayer] = [*WORKLOADS, *LAYERS]
+COMPARED: list[Workload | BareLayer] = [*WORKLOADS, *NETWORKS, *LAYERS]
 SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "lengths.wenet": partial(lengths.new_lengths, lengths.WENET),
     "lengths.whisper": partial(lengths.new_lengths, lengths.WHISPER),
+    **{f"lengths.networks.{n.name}": partial(lengths.new_and_repeated, n) for n in WHOLE_NETWORKS},
     "lengths.conv.relu": partial(lengths.new_shapes, "relu", parity=0),
     "lengths.conv.gelu": partial(lengths.new_shapes, "gelu", parity=1),
     "lengths.ragged": lengths.ragged,
@@ -45,9 +55,10 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
 
 def _parser() -> argparse.ArgumentParser:
     names = [precision.name for precision in PRECISIONS]
+    usual = [peer for peer in PEERS if peer != AUTOTUNE]
     parser = argparse.ArgumentParser("python -m benchmarks", description="dnnwrap and its peers.")
     parser.add_argument("workloads", nargs="*", default=["*"], help="such as wenet.b1 or 'layer.*'")
-    parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS, help="run only these")
+    parser.add_argument("--peers", nargs="+", default=usual, choices=PEERS, help="run only these")
     parser.add_argument("--skip", nargs="+", default=[], choices=PEERS, help="peers to leave out")
     parser.add_argument("--precision", nargs="+", default=names, choices=names)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))

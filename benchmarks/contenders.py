@@ -8,21 +8,28 @@ from typing import Any, NamedTuple
 import torch
 
 import dnnwrap as dw
-from benchmarks.peers import architectures, eager, fused, graph, inductor, xla
-from benchmarks.peers.tensors import Forward, Tensor, channels_last, in_cuda_graph
-from benchmarks.workloads import BareLayer, Precision, Workload
+from benchmarks import weights
+from benchmarks.peers import architectures, eager, fused, graph, inductor, networks, xla
+from benchmarks.peers.networks.speakers import fused_resnet
+from benchmarks.peers.tensors import Forward, State, Tensor, channels_last, in_cuda_graph
+from benchmarks.workloads import BareLayer, Network, Precision, Workload
 
 Call = Callable[[], Any]
 
 OURS = "dnnwrap"
-PEERS = ("eager", "graph", "fused", "compile", "xla", "classic")
+AUTOTUNE = "autotune"  # runs only when it is named: it takes minutes for each network
+PEERS = ("eager", "graph", "graph-2d", "fused", "compile", "compile-2d", AUTOTUNE, "xla", "classic")
 
 _ITEMS_AT_ONCE = 4  # in float64, one item of wav2vec 2.0 has intermediates of 125 MiB
+_CHECKED_ITEMS = 2  # of a whole network, whose run in float64 would outlast its timing
+_OVER_PYTORCH = 1.25  # how much of PyTorch's own error is allowed, where that is large
 
 
 class Comparison(NamedTuple):
     contenders: dict[str, Callable[[], Call]]  # each is made only if it is wanted
-    expected: Tensor
+    expected: Tensor  # for the first items, if not all
+    tolerance: float
+    peers_may_miss: bool = False  # the tolerance, and still be compared
 
 
 def of_model(
@@ -54,7 +61,54 @@ def of_model(
         if name == "wenet-conv2d4":
             contenders["classic"] = classic
     exact = {key: each.double() for key, each in state.items()}
-    return Comparison(contenders, _exactly(eager.forward(name, exact), x))
+    return Comparison(contenders, _exactly(eager.forward(name, exact), x), precision.tolerance)
+
+
+def of_network(network: Network, precision: Precision, runtime: dw.Runtime) -> Comparison:
+    name, x = network.model, _random(network.shape, precision, runtime)
+    model, state = weights.load(name, precision.dtype, runtime)
+    contenders: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(model, x),
+        "eager": lambda: partial(networks.forward(name, state), x),
+    }
+    if x.is_cuda:
+        for peer, make in captured_peers(network, state).items():
+            contenders[peer] = partial(_captured, make, x)
+    expected, tolerance = reference(name, state, x[:_CHECKED_ITEMS], precision)
+    return Comparison(contenders, expected, tolerance, peers_may_miss=True)
+
+
+def captured_peers(network: Network, state: State) -> dict[str, Callable[[], Forward]]:
+    """Those of a network's peers that run in a CUDA graph."""
+
+    def compiled(is_2d: bool, mode: str = "default") -> Forward:
+        return inductor.frozen(*networks.form(network.model, state, is_2d), mode)
+
+    peers: dict[str, Callable[[], Forward]] = {
+        "graph": partial(networks.forward, network.model, state),
+        "graph-2d": partial(networks.forward, network.model, state, is_2d=True),
+    }
+    if network.model == networks.RESNET:
+        peers["fused"] = partial(fused_resnet, state)
+    if network.meets_compilers:
+        torch.compiler.reset()  # not between peers: it may free constants that a CUDA graph reads
+        peers["compile"] = partial(compiled, is_2d=False)
+        peers["compile-2d"] = partial(compiled, is_2d=True)
+        peers[AUTOTUNE] = partial(compiled, is_2d=True, mode=inductor.MAX_AUTOTUNE)
+    return peers
+
+
+def reference(name: str, state: State, x: Tensor, precision: Precision) -> tuple[Tensor, float]:
+    """A network's right answer, and the error that is allowed."""
+    exact = {key: each.double() for key, each in state.items()}
+    expected = _exactly(networks.forward(name, exact), x)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=precision.allow_tf32):
+        theirs = relative_error(networks.forward(name, state)(x), expected)
+    return expected, max(precision.tolerance, _OVER_PYTORCH * theirs)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found[: len(expected)].to(expected) - expected).norm() / expected.norm())
 
 
 def of_layer(layer: BareLayer, precision: Precision, runtime: dw.Runtime) -> Comparison:
@@ -66,9 +120,15 @@ def of_layer(layer: BareLayer, precision: Precision, runtime: dw.Runtime) -> Com
     ours.load_state_dict(theirs[0].state_dict())
     weight, bias = (each.double() for each in theirs.parameters())
     expected = _exactly(lambda x: torch.conv2d(x, weight, bias, layer.stride).relu(), x)
-    return Comparison(
-        {OURS: lambda: partial(ours, x), "eager": lambda: partial(theirs, x)}, expected
-    )
+    contenders: dict[str, Callable[[], Call]] = {
+        OURS: lambda: partial(ours, x),
+        "eager": lambda: partial(theirs, x),
+    }
+    return Comparison(contenders, expected, precision.tolerance)
+
+
+def _captured(make: Callable[[], Forward], x: Tensor) -> Call:
+    return in_cuda_graph(make(), x)
 
 
 def _random(shape: tuple[int, ...], precision: Precision, runtime: dw.Runtime) -> Tensor:

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 
 import dnnwrap as dw
-from benchmarks.contenders import Call
+from benchmarks import weights
+from benchmarks.contenders import Call, reference
 from benchmarks.measuring import medians
 from benchmarks.peers import eager, fused
 from benchmarks.peers.tensors import Forward, State, Tensor, channels_last, in_cuda_graph
-from benchmarks.workloads import FLOAT16
+from benchmarks.workloads import FLOAT16, Network
 
 WENET, WHISPER = "wenet-conv2d4", "whisper-large-v3"
 _SHORTEST, _LONGEST, _BATCH = 200, 2000, 32
+_NETWORK_LENGTHS, _REPEATS = 50, 4
 
 
 class Figure(NamedTuple):
@@ -31,9 +33,9 @@ class WrongResultError(Exception):
     pass
 
 
-def check(found: Tensor, expected: Tensor) -> None:
+def check(found: Tensor, expected: Tensor, tolerance: float = FLOAT16.tolerance) -> None:
     error = (found.double() - expected.double()).norm() / expected.double().norm()
-    if found.shape != expected.shape or not error < FLOAT16.tolerance:
+    if found.shape != expected.shape or not error < tolerance:
         raise WrongResultError(f"an error of {float(error):.1e} is over the tolerance")
 
 
@@ -54,10 +56,14 @@ def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
     return result, (time.perf_counter() - start) * 1e6
 
 
+def _fill_allocator() -> None:
+    for size in (1 << 10, 1 << 26):  # one for each of its pools
+        torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
 def _on_new_shapes(ours: Forward, theirs: Forward, inputs: Sequence[Tensor]) -> Iterator[Figure]:
     """Each input is timed once. Results are dropped at once, so that the allocator has room."""
-    for size in (1 << 10, 1 << 26):
-        torch.empty(size, dtype=torch.uint8, device="cuda")  # fills each of the allocator's pools
+    _fill_allocator()
     times = [[_timed(partial(forward, x))[1] for x in inputs] for forward in (ours, theirs)]
     for x in inputs:
         check(ours(x), theirs(x))
@@ -73,6 +79,27 @@ def new_lengths(name: str) -> Iterator[Figure]:
         _, warmup = _timed(partial(model.warmup, batch=1, length=_LONGEST))
         misses = runtime.stats().plan_misses
         yield from _on_new_shapes(model, eager.forward(name, state), inputs)
+        yield Figure("plan misses", runtime.stats().plan_misses - misses)
+        yield Figure("warmup, s", warmup / 1e6)
+
+
+def new_and_repeated(network: Network) -> Iterator[Figure]:
+    """One item of 2 to 10 s. All are timed as new before any is repeated, which could warm more."""
+    _, longest, *channels = network.shape
+    lengths = np.random.default_rng(0).permutation(np.arange(longest // 5, longest))
+    inputs = [random(1, n, *channels) for n in lengths[:_NETWORK_LENGTHS]]
+    with dw.Runtime("cuda") as runtime:
+        model, state = weights.load(network.model, FLOAT16.dtype, runtime)
+        _, warmup = _timed(partial(model.warmup, batch=1, length=longest))
+        misses = runtime.stats().plan_misses
+        _fill_allocator()
+        new = [_timed(partial(model, x))[1] for x in inputs]
+        repeated = [[_timed(partial(model, x))[1] for _ in range(_REPEATS)][-1] for x in inputs]
+        shortest = min(inputs, key=torch.numel)
+        check(model(shortest), *reference(network.model, state, shortest, FLOAT16))
+        yield Figure("new over repeated", float(np.median(new) / np.median(repeated)))
+        yield Figure("a new length, us", float(np.median(new)))
+        yield Figure("a repeated one, us", float(np.median(repeated)))
         yield Figure("plan misses", runtime.stats().plan_misses - misses)
         yield Figure("warmup, s", warmup / 1e6)
 

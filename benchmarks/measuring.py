@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import dnnwrap as dw
-from benchmarks.contenders import OURS, Call, of_layer, of_model
-from benchmarks.workloads import BareLayer, Precision, Workload
+from benchmarks.contenders import OURS, Call, of_layer, of_model, of_network, relative_error
+from benchmarks.workloads import BareLayer, Network, Precision, Workload
 
 _ROUNDS, _MOST_CALLS_A_ROUND, _SECONDS_A_ROUND = 9, 25, 0.01
 _REST_SECONDS = 0.05  # so that no contender inherits another's heat, or its spinning threads
@@ -24,7 +24,9 @@ class Row:
     microseconds: dict[str, float] = field(default_factory=dict)  # by contender
     errors: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # of the checks
+    inexact: list[str] = field(default_factory=list)  # peers that miss the tolerance, and may
     unable: dict[str, str] = field(default_factory=dict)  # why a peer did not run
+    tolerance: float = 0
     arena_bytes: int = 0
 
 
@@ -36,10 +38,13 @@ def measure(
     row, calls = Row(workload.name, precision.name), {}
     with ExitStack() as owner, torch.no_grad():
         runtime = owner.enter_context(dw.Runtime(device, allow_tf32=precision.allow_tf32))
-        if isinstance(workload, Workload):
-            contenders, expected = of_model(owner, workload, precision, runtime)
+        if isinstance(workload, Network):
+            comparison = of_network(workload, precision, runtime)
+        elif isinstance(workload, Workload):
+            comparison = of_model(owner, workload, precision, runtime)
         else:
-            contenders, expected = of_layer(workload, precision, runtime)
+            comparison = of_layer(workload, precision, runtime)
+        contenders, expected, row.tolerance, peers_may_miss = comparison
         for name in (name for name in contenders if name == OURS or name in peers):
             try:
                 call = contenders[name]()
@@ -50,10 +55,14 @@ def measure(
                 row.unable[name] = f"{type(error).__name__}: {error}"
                 continue
             found = result if torch.is_tensor(result) else torch.from_numpy(np.array(result))
-            row.errors[name] = float((found.to(expected) - expected).norm() / expected.norm())
-            if not row.errors[name] < precision.tolerance:
-                row.failures[name] = f"its error, {row.errors[name]:.1e}, is over the tolerance"
+            row.errors[name] = relative_error(found, expected)
             calls[name] = call
+            if row.errors[name] < row.tolerance:
+                continue
+            if peers_may_miss and name != OURS:
+                row.inexact.append(name)
+            else:
+                row.failures[name] = f"its error, {row.errors[name]:.1e}, is over the tolerance"
 
         cold = runtime.stats()
         row.microseconds = medians(calls, torch.cuda.synchronize if expected.is_cuda else _nothing)

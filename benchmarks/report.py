@@ -25,6 +25,9 @@ def comparisons(rows: Sequence[Row]) -> None:
     for row in rows:
         for name, failure in row.failures.items():
             print(f"FAILED {row.workload} {row.precision} {name}: {failure}")
+        for name in row.inexact:
+            error = f"{row.errors[name]:.1e}, over the tolerance of {row.tolerance:.1e}"
+            print(f"{name} runs {row.workload} in {row.precision} with an error of {error}")
         for name, reason in row.unable.items():
             print(f"{name} cannot run {row.workload} in {row.precision}: {reason}")
 

@@ -27,6 +27,11 @@ class Workload:
 
 
 @dataclass(frozen=True)
+class Network(Workload):
+    """A model of `peers.networks`. Its input's second axis is time, and holds 10 s of audio."""
+
+
+@dataclass(frozen=True)
 class BareLayer:
     """A Conv2d with ReLU on a channels-last input."""
 
@@ -66,6 +71,22 @@ WORKLOADS = (
         Workload(f"model.{model}", model, shape, meets_compilers=False)
         for model, shape in _OTHER_MODELS.items()
     ),
+)
+WHOLE_NETWORKS = (
+    Network("speaker.resnet34", "wespeaker-resnet34-embedding", (32, 1000, 80)),
+    Network("speaker.ecapa", "ecapa-tdnn", (32, 1000, 80)),
+    Network("dac.encode", "dac-encoder", (8, 240_000)),
+    Network("dac.decode", "dac-decoder", (8, 750, 1024)),
+    Network("mimi.encode", "mimi-encoder", (16, 240_000)),
+    Network("mimi.decode", "mimi-decoder", (16, 250, 512)),
+    Network("hifigan", "hifigan", (16, 625, 80)),
+)
+NETWORKS = (
+    *WHOLE_NETWORKS,
+    *(Network(f"{each.name}.b1", each.model, (1, *each.shape[1:])) for each in WHOLE_NETWORKS),
+    Network("model.hifigan-v1", "hifigan-v1", (16, 861, 80), meets_compilers=False),
+    Network("model.zipformer", "zipformer", (32, 1000, 80), meets_compilers=False),
+    Network("model.moonshine", "moonshine", (16, 160_000), meets_compilers=False),
 )
 LAYERS = tuple(
     layer

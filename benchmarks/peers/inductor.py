@@ -1,22 +1,32 @@
-"""The front-ends through torch.compile."""
+"""The peers through torch.compile."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from benchmarks.peers import graph
 from benchmarks.peers.tensors import Forward, State, Tensor
 
+MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
+
 
 def compiled(model: str, state: State) -> Forward:
-    """From the channels-last form: given upstream's, it transposes between the layers."""
+    """A front-end's channels-last form: given upstream's, it transposes between the layers."""
+    torch.compiler.reset()
+    return frozen(partial(graph.run, model), graph.laid_out(model, state), MAX_AUTOTUNE)
+
+
+def frozen(run: Callable[[State, Tensor], Tensor], state: State, mode: str = "default") -> Forward:
+    """With the state as constants."""
     from torch._inductor import config
 
     def forward(x: Tensor) -> Tensor:
-        return graph.run(model, dict(zip(state, module.tensors, strict=True)), x)
+        return run(dict(zip(state, module.tensors, strict=True)), x)
 
     # Freezing folds only the parameters of a module.
     module = torch.nn.Module()
-    module.tensors = torch.nn.ParameterList(graph.laid_out(model, state).values())
+    module.tensors = torch.nn.ParameterList(state.values())
     module.forward = forward
     config.freezing = True
-    torch.compiler.reset()
-    return torch.compile(module.eval(), mode="max-autotune-no-cudagraphs", dynamic=False)
+    return torch.compile(module.eval(), mode=mode, dynamic=False)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,16 @@ import pytest
 import torch
 
 import dnnwrap as dw
+from benchmarks import contenders, measuring, weights
 from benchmarks.peers import architectures, eager, fused, graph, inductor, xla
-from benchmarks.workloads import FLOAT32, WORKLOADS
+from benchmarks.workloads import FLOAT16, FLOAT32, NETWORKS, WHOLE_NETWORKS, WORKLOADS
 from tests.reference import assert_close
+from tests.upstream.networks import USUAL
 
 SHAPES = {workload.model: workload.shape for workload in WORKLOADS}
 COMPILED = sorted({workload.model for workload in WORKLOADS if workload.meets_compilers})
 FUSED = [name for name in SHAPES if architectures.family(name) in fused.FAMILIES]
+NETWORK_ROWS = {network.model: network for network in NETWORKS}
 
 
 def small_case(name):
@@ -44,8 +48,16 @@ def fused_calls_on_the_cpu():
     del library  # which takes them out again
 
 
+@pytest.fixture
+def only_traced(monkeypatch):
+    def trace(module, mode, dynamic, real=torch.compile):  # Inductor would take minutes
+        return real(module, dynamic=dynamic, backend="eager", fullgraph=True)
+
+    monkeypatch.setattr(torch, "compile", trace)
+
+
 def test_every_shipped_model_has_a_row():
-    assert set(SHAPES) == {model.name for model in dw.list_models()}
+    assert {*SHAPES, *NETWORK_ROWS} == {model.name for model in dw.list_models()}
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -62,11 +74,7 @@ def test_the_fused_form(name, fused_calls_on_the_cpu):
 
 
 @pytest.mark.parametrize("name", COMPILED)
-def test_torch_compile_sees_one_graph(name, monkeypatch):
-    def only_traced(module, mode, dynamic, real=torch.compile):  # Inductor would take minutes
-        return real(module, dynamic=dynamic, backend="eager", fullgraph=True)
-
-    monkeypatch.setattr(torch, "compile", only_traced)
+def test_torch_compile_sees_one_graph(name, only_traced):
     _, state, x, expected = small_case(name)
     with torch.no_grad():
         assert_close(inductor.compiled(name, state)(x), expected)
@@ -80,13 +88,76 @@ def test_the_jax_form(name, import_or_skip):
 
 
 @pytest.mark.parametrize(
-    ("choice", "contenders"), [([], ["dnnwrap", "eager"]), (["--peers", "graph"], ["dnnwrap"])]
+    ("choice", "names"), [([], ["dnnwrap", "eager"]), (["--peers", "graph"], ["dnnwrap"])]
 )
-def test_the_benchmarks_run_and_check_their_results(tmp_path, choice, contenders):
+def test_the_benchmarks_run_and_check_their_results(tmp_path, choice, names):
     saved = tmp_path / "rows.json"
     options = ["wenet.chunk", "layer.linear.b1", "--device", "cpu", "--precision", "float32"]
     command = [sys.executable, "-m", "benchmarks", *options, *choice, "--json", saved]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
     rows = json.loads(saved.read_text())["contests"]
-    assert [list(row["microseconds"]) for row in rows] == [contenders] * 2
+    assert [list(row["microseconds"]) for row in rows] == [names] * 2
     assert all(0 < error < 1e-5 for row in rows for error in row["errors"].values())
+
+
+def small_network(name):
+    """An upstream network's weights with their norm folded, a batch, and upstream's answer."""
+    upstream = USUAL[name]
+    state = {key: each.float() for key, each in upstream.part.state_dict().items()}
+    for layer, module in upstream.part.named_modules():
+        if torch.nn.utils.parametrize.is_parametrized(module):
+            state[f"{layer}.weight"] = module.weight.float()
+    state = {key: each for key, each in state.items() if not key.endswith("num_batches_tracked")}
+    items = [upstream.item(upstream.lengths[1], seed) for seed in range(2)]
+    return state, torch.from_numpy(np.stack(items)), np.stack([*map(upstream.alone, items)])
+
+
+@pytest.mark.parametrize("name", NETWORK_ROWS)
+def test_each_form_of_a_network_equals_upstream(name, only_traced, fused_calls_on_the_cpu):
+    state, x, expected = small_network(name)
+    peers = contenders.captured_peers(NETWORK_ROWS[name], state)
+    peers.pop(contenders.AUTOTUNE, None)  # it traces as compile-2d does
+    with torch.no_grad():
+        for make in peers.values():
+            assert_close(make()(x), expected)
+
+
+def test_the_weights_of_networks_are_as_pytorch_starts_them():
+    layers = [torch.nn.ConvTranspose1d(8, 200, 4), torch.nn.Linear(30, 200)]
+    theirs = torch.nn.Sequential(*layers, torch.nn.BatchNorm1d(5)).state_dict()
+    for key, drawn in weights.initial({key: each.shape for key, each in theirs.items()}).items():
+        assert float(drawn.abs().max()) == pytest.approx(float(theirs[key].abs().max()), rel=0.1)
+
+
+def brief(network):
+    """One item of a tenth of a second."""
+    _, length, *channels = network.shape
+    return replace(network, shape=(1, length // 100, *channels))
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(measuring, "medians", lambda calls, _: dict.fromkeys(calls, 1.0))
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32  # `measure` sets these
+    yield
+    cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before
+
+
+@pytest.mark.parametrize("name", NETWORK_ROWS)
+def test_ours_equals_the_peer_at_full_width(name, untimed):
+    row = measuring.measure(brief(NETWORK_ROWS[name]), FLOAT32, "cpu", ["eager"])
+    assert list(row.errors) == ["dnnwrap", "eager"]
+    assert max(row.errors.values()) < FLOAT32.tolerance
+
+
+@pytest.mark.parametrize(("wrong", "failures"), [("eager", []), ("dnnwrap", ["dnnwrap"])])
+def test_only_our_error_fails_a_networks_row(wrong, failures, untimed, monkeypatch):
+    right = torch.ones(3, 4)
+    calls = {"dnnwrap": lambda: right.clone, "eager": lambda: right.clone, wrong: lambda: right.neg}
+    comparison = contenders.Comparison(calls, right[:2].double(), 4e-3, peers_may_miss=True)
+    monkeypatch.setattr(measuring, "of_network", lambda *_: comparison)
+    row = measuring.measure(WHOLE_NETWORKS[0], FLOAT16, "cpu", ["eager"])
+    assert list(row.microseconds) == ["dnnwrap", "eager"]
+    assert list(row.failures) == failures
+    assert [*row.failures, *row.inexact] == [wrong]
