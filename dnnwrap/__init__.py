@@ -1,4 +1,4 @@
-"""Fast convolutional front-ends for encoders. The names in `__all__` are public, and no others."""
+"""Fast convolutional networks for speech and audio. Only the names in `__all__` are public."""
 
 import importlib
 
@@ -7,21 +7,23 @@ from dnnwrap.base.errors import DeviceError, Error, InputError, LimitError
 from dnnwrap.importers.loading import list_models, load
 from dnnwrap.io.inputs import read_input, run
 from dnnwrap.nn.elementwise import elementwise
-from dnnwrap.nn.functional import conv1d, conv2d
+from dnnwrap.nn.functional import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from dnnwrap.nn.graph_builder import Graph
+from dnnwrap.nn.layers.activations import PReLU
 from dnnwrap.nn.layers.containers import Residual, Sequential
 from dnnwrap.nn.layers.conv import Conv1d, Conv2d
+from dnnwrap.nn.layers.conv_transpose import ConvTranspose1d, ConvTranspose2d
 from dnnwrap.nn.layers.linear import Linear
-from dnnwrap.nn.layers.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
-from dnnwrap.nn.layers.pooling import (
-    GLU,
-    AvgPool1d,
-    AvgPool2d,
-    MaxPool1d,
-    MaxPool2d,
+from dnnwrap.nn.layers.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from dnnwrap.nn.layers.padding import (
+    ReflectionPad1d,
+    ReflectionPad2d,
+    ReplicationPad1d,
+    ReplicationPad2d,
     ZeroPad1d,
     ZeroPad2d,
 )
+from dnnwrap.nn.layers.pooling import GLU, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from dnnwrap.nn.model import Model
 from dnnwrap.nn.stream import Stream
 from dnnwrap.runtime import Runtime
@@ -41,6 +43,8 @@ __all__ = [
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "DeviceError",
     "Error",
     "Graph",
@@ -52,6 +56,12 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "Model",
+    "PReLU",
+    "RMSNorm",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
     "Residual",
     "Runtime",
     "Sequential",
@@ -62,6 +72,8 @@ __all__ = [
     "bench",
     "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "doctor",
     "elementwise",
     "explain",

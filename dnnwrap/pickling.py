@@ -27,11 +27,22 @@ from dnnwrap.ir.graph import Constant
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn.elementwise import Elementwise
 from dnnwrap.nn.layer import Layer, Weight
-from dnnwrap.nn.layers import containers, conv, frames, linear, norms, pooling
+from dnnwrap.nn.layers import (
+    activations,
+    branches,
+    containers,
+    conv,
+    conv_transpose,
+    frames,
+    linear,
+    norms,
+    padding,
+    pooling,
+)
 from dnnwrap.nn.model import Interface, Model, Origin
 from dnnwrap.nn.module import Module
 from dnnwrap.nn.stream import Stream
-from dnnwrap.nn.topology import ResidualNode, Topology
+from dnnwrap.nn.topology import JoinNode, Keep, Part, Recall, ResidualNode, Topology
 from dnnwrap.runtime import Runtime
 
 FORMAT = 1
@@ -40,7 +51,10 @@ Fields = dict[str, Any]
 
 _LAYERS: dict[str, type[Layer]] = {
     name: each
-    for module in (containers, conv, frames, linear, norms, pooling)
+    for module in (
+        *(activations, branches, containers, conv, conv_transpose),
+        *(frames, linear, norms, padding, pooling),
+    )
     for name, each in vars(module).items()
     if inspect.isclass(each) and issubclass(each, Layer) and each.__module__ == module.__name__
     if not (name.startswith("_") or inspect.isabstract(each))
@@ -131,7 +145,7 @@ def _model_fields(model: Model) -> Fields:
     return {
         "name": model.name,
         "input": _spec_fields(interface.source),
-        "result": _spec_fields(interface.result),
+        **_result_fields(interface.results),
         "features": interface.features and features.described(interface.features),
         "layers": dict(model._children),
         "order": _order_fields(model._order),
@@ -143,10 +157,11 @@ def _model_fields(model: Model) -> Fields:
 
 def _model(fields: Fields) -> Model:
     recipe = fields["features"] and features.from_description(**fields["features"])
-    source, result = IOSpec("input", *fields["input"]), IOSpec("output", *fields["result"])
+    given = fields.get("results") or [("output", fields["result"], None)]
+    results = tuple(replace(IOSpec(name, *spec), sample_rate=rate) for name, spec, rate in given)
     return Model(
         fields["name"],
-        Interface(source, result, recipe),
+        Interface(IOSpec("input", *fields["input"]), results, recipe),
         fields["layers"],
         _order(fields["order"]),
         dtypes.parse(fields["dtype"]),
@@ -159,22 +174,40 @@ def _spec_fields(spec: IOSpec) -> tuple[Any, ...]:
     return spec.axes, spec.axis_names, spec.channels, spec.columns
 
 
+def _result_fields(results: tuple[IOSpec, ...]) -> Fields:
+    if len(results) == 1 and results[0].sample_rate is None:
+        return {"result": _spec_fields(results[0])}
+    return {"results": [(each.name, _spec_fields(each), each.sample_rate) for each in results]}
+
+
+_WIRES: dict[str, Any] = {"keep": Keep, "recall": Recall, "join": JoinNode}
+
+
 def _order_fields(order: Topology) -> list[Any]:
-    return [
-        (part.name, _order_fields(part.body), _order_fields(part.shortcut), part.activation)
-        if isinstance(part, ResidualNode)
-        else part
-        for part in order
-    ]
+    def spelled(part: Part) -> Any:
+        if isinstance(part, ResidualNode):
+            return (
+                part.name,
+                _order_fields(part.body),
+                _order_fields(part.shortcut),
+                part.activation,
+            )
+        wires = (name for name, kind in _WIRES.items() if isinstance(part, kind))
+        return part if isinstance(part, str) else {next(wires): tuple(part)}
+
+    return list(map(spelled, order))
 
 
 def _order(parts: list[Any]) -> Topology:
-    return [
-        part
-        if isinstance(part, str)
-        else ResidualNode(part[0], _order(part[1]), _order(part[2]), part[3])
-        for part in parts
-    ]
+    def parsed(part: Any) -> Part:
+        if isinstance(part, dict):
+            [(kind, fields)] = part.items()
+            return _WIRES[kind](*fields)
+        if isinstance(part, str):
+            return part
+        return ResidualNode(part[0], _order(part[1]), _order(part[2]), part[3])
+
+    return list(map(parsed, parts))
 
 
 def _function_fields(elementwise: Elementwise) -> Fields:

@@ -6,6 +6,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any, Self
 
 from dnnwrap.backends import devices, libraries
@@ -112,13 +113,18 @@ class Runtime:
             raise InputError(f"build: expected a dnnwrap.Graph, not {graph!r:.80}.")
         return graph.planned(self, outputs)
 
-    def execute(self, call: Invocation, inputs: list[ArrayView], out: Any = None) -> list[Any]:
-        """Run a layer or a model. Not public."""
+    def execute(
+        self, call: Invocation, inputs: list[ArrayView], outs: Sequence[Any] = ()
+    ) -> list[Any]:
+        """Run a layer or a model, maybe into an array for each result. Not public."""
         x = inputs[0]
         executor = self._executors.get(x.device) or self.executor(x.device)
-        if out is None:
+        if not outs:
             return invoke(executor, call, inputs)
-        return invoke(executor, call, inputs, [out_view(call.name, out, x, executor)])
+        outs = [out_view(call.name, each, x, executor) for each in outs]
+        if any(one.overlaps(other) for one, other in combinations(outs, 2)):
+            raise InputError(f"{call.name}: two arrays of out overlap. Give each its own.")
+        return invoke(executor, call, inputs, outs)
 
     def executor_for(self, input_device: int) -> Executor:
         """As `executor`, without its lock where that has been asked before. Not public."""

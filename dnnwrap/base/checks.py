@@ -10,6 +10,7 @@ import numpy as np
 
 from dnnwrap.base.errors import InputError
 
+_LARGEST_FLOAT = 3.4e38
 LARGEST_INTEGER = 2**31 - 1  # cuDNN narrows sizes to 32 bits
 
 _BRIEF = reprlib.Repr()
@@ -43,6 +44,14 @@ def fraction(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise InputError(f"{name} must be a number from 0 to 1, not {_given(value)}.")
     return float(value)
+
+
+def number(name: str, value: object) -> float:
+    """That float32 can hold."""
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_real or not abs(value) < _LARGEST_FLOAT:  # type: ignore[arg-type]
+        raise InputError(f"{name} must be a finite number, not {_given(value)}.")
+    return float(value)  # type: ignore[arg-type]
 
 
 def boolean(name: str, value: object) -> bool:

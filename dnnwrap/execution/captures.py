@@ -55,6 +55,9 @@ class Capture(PlanSource[BoundPlan]):
     def capacity(self, program: Program) -> int:
         return self._cache.capacity(program)
 
+    def spill(self, owner: ExitStack, nbytes: int) -> int:
+        return self.backend.allocate_on_host(self._owner, nbytes)
+
     def borrow(self, state: StreamState) -> bool:
         """Whether it is of a stream that began outside the capture. It is then kept."""
         if state.pool is not self._cache.states:

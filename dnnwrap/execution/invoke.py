@@ -25,7 +25,7 @@ def invoke(
 ) -> list[Any]:
     """The results. Each that has no place in `outs` is a new array, of `like`'s kind and device.
 
-    Without `like`, that of the input at its own index. `words` follow the tensors' addresses.
+    Without `like`, each input has its share of them. `words` follow the tensors' addresses.
     """
     lead, device = like or inputs[0], executor.device
     if stream is None:
@@ -39,7 +39,8 @@ def invoke(
             addresses.append(view.address)
         checked, results = invocation.check(inputs, ()), list[Any]()
         for result in checked.results:
-            array, address = _allocate(invocation.name, like or inputs[len(results)], result)
+            model = like or inputs[len(results) * len(inputs) // len(checked.results)]
+            array, address = _allocate(invocation.name, model, result)
             results.append(array)
             addresses.append(address)
         addresses += words
@@ -65,7 +66,7 @@ def _invoke_with_care(
     checked = invocation.check(inputs, outs)
     given = outs or [None] * len(checked.results)
     targets = [
-        out or _new_view(name, like or inputs[index], result)
+        out or _new_view(name, like or inputs[index * len(inputs) // len(given)], result)
         for index, (out, result) in enumerate(zip(given, checked.results, strict=True))
     ]
     tensors = inputs + targets

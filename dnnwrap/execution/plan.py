@@ -176,15 +176,15 @@ class Plan:
     ) -> dict[str, TensorArg]:
         found = {}
         for role, buffer in item.buffers.items():
-            slot, offset = self.caller_slots + len(self._locations), item.offsets.get(role, 0)
-            if buffer not in group.buffers:
+            slot, root = self.caller_slots + len(self._locations), buffer.root
+            if root not in group.buffers:
                 slot = NO_SLOT
-            elif buffer.caller_slot is not None:
-                slot = buffer.caller_slot
-            elif buffer.stored:
-                self._locations.append(_Location(offset, weakref.ref(buffer.stored)))
+            elif root.caller_slot is not None:
+                slot = root.caller_slot
+            elif root.stored:
+                self._locations.append(_Location(buffer.offset, weakref.ref(root.stored)))
             else:
-                self._locations.append(_Location(offset + memory.tensor_offsets[buffer]))
+                self._locations.append(_Location(buffer.offset + memory.tensor_offsets[root]))
             # A task may see only a part of its x, and write its y in another order than it is read.
             spec = item.task.operands[role] if role in ("x", "y") else buffer.spec
             found[role] = TensorArg(slot, spec.shape, spec.strides)

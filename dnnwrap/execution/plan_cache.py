@@ -115,6 +115,11 @@ class PlanCache(PlanSource[BoundPlan]):
             capacity = self._capacities[program.token] = self._find_capacity(program)
         return capacity
 
+    def spill(self, owner: ExitStack, nbytes: int) -> int:
+        address = self.backend.allocate_on_host(owner, nbytes)
+        owner.callback(self.backend.synchronize)
+        return address
+
     def close(self) -> None:
         self.backend.synchronize()
         self.weights.close()

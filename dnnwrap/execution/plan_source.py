@@ -1,20 +1,19 @@
 """How much work one plan can take. It needs no device, so an audit shares it with a real run."""
 
-import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Generic, TypeVar
 
 from dnnwrap.base import checks
 from dnnwrap.base.errors import LimitError
 from dnnwrap.base.settings import Settings, format_size
+from dnnwrap.ir.receptive_field import longest_span
 from dnnwrap.lowering import memory_plan
-from dnnwrap.lowering.fusion_options import FusionGroup
-from dnnwrap.lowering.memory_plan import MemoryPlan
 from dnnwrap.lowering.program import Program, Signature
 from dnnwrap.lowering.schedule import schedule
-from dnnwrap.passes.extents import receptive_field
+from dnnwrap.passes.extents import receptive_fields
 
 P = TypeVar("P")
 
@@ -22,15 +21,15 @@ _WORKSPACE_SHARE = 16  # of arena_limit, a sixteenth is kept for workspaces when
 
 
 class MemoryRequirement:
-    """Of a schedule, unfused."""
+    """Of a schedule, however it is fused."""
 
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature = program, signature
         self.items = schedule(program, signature)
         # Of the arena, before any workspace.
-        self.nbytes = MemoryPlan([FusionGroup((item,)) for item in self.items]).nbytes
+        self.nbytes = memory_plan.most_tensor_bytes(self.items)
         buffers = (buffer for item in self.items for buffer in item.buffers.values())
-        self.values = max(math.prod(buffer.spec.shape) for buffer in buffers)  # in the largest
+        self.values = max(buffer.spec.size for buffer in buffers)  # in the largest
 
     def are_within(self, nbytes: int) -> bool:
         # cuDNN has next to no engines for a tensor that 32 bits cannot index.
@@ -55,6 +54,10 @@ class PlanSource(ABC, Generic[P]):
     @abstractmethod
     def capacity(self, program: Program) -> int:
         """The most units that one micro-batch of a packed program can take; 0 if nothing fits."""
+
+    @abstractmethod
+    def spill(self, owner: ExitStack, nbytes: int) -> int:
+        """Host memory that the device can use, for what a pass over an item leaves the next."""
 
     def fits(self, program: Program, signature: Signature) -> bool:
         return MemoryRequirement(program, signature).are_within(self.arena_limit)
@@ -83,7 +86,7 @@ class PlanSource(ABC, Generic[P]):
             return [0, *packer.buckets][bisect_left(packer.buckets, True, key=is_over)]
 
         roomy = largest(limit - min(self._settings.workspace_limit, limit // _WORKSPACE_SHARE))
-        least_window = packer.bucket(packer.units(receptive_field(program.source).longest_span(1)))
+        least_window = packer.bucket(packer.units(longest_span(receptive_fields(program.source))))
         return roomy if roomy >= least_window else min(largest(limit), least_window)
 
     def check_arena(self, program: Program, nbytes: int, what: str) -> None:

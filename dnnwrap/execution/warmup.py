@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
+from dnnwrap.execution.calls.packed import PackedProgram
 from dnnwrap.execution.calls.ragged import RaggedProgram
 from dnnwrap.execution.executor import Executor
 from dnnwrap.execution.plan_source import PlanSource
@@ -15,14 +16,17 @@ Progress = Callable[[int, int], object]  # (plans made, plans in all)
 
 def buckets_up_to(
     plans: PlanSource[Any], model: RaggedProgram, batch: int, length: int
-) -> list[tuple[RaggedProgram, int]]:
+) -> list[tuple[PackedProgram, int]]:
     """Every bucket that a batch up to this size can need, or a stream's push of this length."""
     packer = model.packer
-    pushed = min(length + model.field.longest_span(1) - 1, model.longest)
-    units = [(model, max(batch * packer.units(length), packer.units(pushed)))]
+    pushed = min(length + model.least_window - 1, model.longest)
+    units: list[tuple[PackedProgram, int]] = [
+        (model, max(batch * packer.units(length), packer.units(pushed)))
+    ]
     if packer.units(length) > plans.capacity(model.program):
         model.check_window_fits(plans, length)
-        units += [(each, each.packer.units(length)) for each in model.passes]
+        passes = model.passes.programs if model.passes else []
+        units += [(each, each.packer.units(length)) for each in passes]
     return [
         (each, bucket)
         for each, count in units

@@ -37,7 +37,7 @@ class Finder:
 
     def __init__(
         self,
-        keys: Mapping[str, str],
+        keys: Mapping[str, Sequence[str]],
         spellings: Sequence[Spelling],
         wanted: Sequence[str],
         given: str | None,
@@ -99,11 +99,11 @@ class Finder:
         prefix = self.place.prefix
         places = [*self._found, *(Place(prefix, each) for each in self._spellings)]
         spelled = {place.key(key) for key in wanted for place in places}
-        used = {self._keys.get(key) for key in spelled}
+        used = {each for key in spelled for each in (key, *self._keys.get(key, ()))}
         others = [copy for copy in self._copies if len(copy) > len(prefix)]
         apart = (*others, *(prefix + _dotted(start) for start in stops_before))
         by_module = defaultdict(list)
-        for key in dict.fromkeys(self._keys.values()):
+        for key in dict.fromkeys(each for stored in self._keys.values() for each in stored):
             is_modelled = key.startswith(prefix) and not f"{key}.".startswith(apart)
             if is_modelled and key not in used and not key.endswith("num_batches_tracked"):
                 by_module[key.removeprefix(prefix).partition(".")[0]].append(repr(key))

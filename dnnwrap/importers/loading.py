@@ -131,8 +131,8 @@ def stand_ins(
     assembly, made = assemble(file, parsed), []
     for name, layer in assembly.layers.items():
         with within_memory(file.name):
-            state = _random(name, layer)
-            layer.load_state_dict({key.removeprefix(f"{name}."): v for key, v in state.items()})
+            values = _random(name, layer).values()
+            layer.load_state_dict(dict(zip(layer.weights(), values, strict=True)))
     for left_out in dict.fromkeys([(), tuple(sorted(assembly.optional))]):
         layers = {name: layer for name, layer in assembly.layers.items() if name not in left_out}
         parts = (assembly.interface, layers, assembly.topology, parsed, runtimes.choose(runtime))
@@ -141,7 +141,7 @@ def stand_ins(
 
 
 def _keys(name: str, layer: Layer) -> list[str]:
-    return [f"{name}.{key}" for key in layer.weights()]
+    return [layer.key_under(name, key) for key in layer.weights()]
 
 
 def _random(name: str, layer: Layer) -> dict[str, Any]:

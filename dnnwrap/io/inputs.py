@@ -77,7 +77,7 @@ def run_alone(model: Model, item: Item) -> NDArray[Any]:
 
 def joined(interface: Interface, results: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """An item's result, from those of its pieces."""
-    time = interface.result.axes.index("H") - 1
+    time = interface.results[0].axes.index("H") - 1
     return results[0] if len(results) == 1 else np.concatenate(results, time)
 
 

@@ -28,14 +28,16 @@ class _Primitive(NamedTuple):
 # Each gives NaN for NaN.
 _PRIMITIVES = {
     "add": _Primitive(np.add, "({} + {})"),
+    "sub": _Primitive(np.subtract, "({} - {})"),
     "mul": _Primitive(np.multiply, "({} * {})"),
     "div": _Primitive(np.divide, "({} / {})"),
     "neg": _Primitive(np.negative, "(-{})"),
     "maximum": _Primitive(np.maximum, "larger({}, {})"),
     "minimum": _Primitive(np.minimum, "(-larger(-({}), -({})))"),
     "exp": _Primitive(np.exp, "expf({})"),
-    "expm1": _Primitive(np.expm1, "expm1f({})"),
+    "expm1": _Primitive(np.expm1, "exp_minus_one({})"),
     "log1p": _Primitive(np.log1p, "log1pf({})"),
+    "sin": _Primitive(np.sin, "sine({})"),
     "tanh": _Primitive(np.tanh, "tanhf({})"),
     "normal_cdf": _Primitive(_normal_cdf, "(0.5f * (1.0f + erff({} * 0.70710678f)))"),
     "if_positive": _Primitive(_if_positive, "({} > 0 ? {} : {})"),
@@ -64,6 +66,21 @@ class Expr:
         texts = (a.cuda if isinstance(a, Expr) else f"({float(a)!r}f)" for a in self.arguments)
         return _PRIMITIVES[self.name].cuda.format(*texts)
 
+    @property
+    def operands(self) -> list[str]:
+        parts = (a.operands for a in self.arguments if isinstance(a, Expr))
+        return [name for part in parts for name in part] if self.arguments else [self.name]
+
+    def renamed(self, names: Mapping[str, str]) -> "Expr":
+        """With other names for its operands."""
+        if not self.arguments:
+            return Expr(names[self.name])
+        arguments = (a.renamed(names) if isinstance(a, Expr) else a for a in self.arguments)
+        return Expr(self.name, tuple(arguments))
+
+    def __sub__(self, other: "Expr | float") -> "Expr":
+        return Expr("sub", (self, other))
+
     def __add__(self, other: "Expr | float") -> "Expr":
         return Expr("add", (self, other))
 
@@ -85,4 +102,4 @@ def _primitive(name: str) -> Callable[..., Expr]:
 
 maximum, minimum, if_positive = map(_primitive, ("maximum", "minimum", "if_positive"))
 exp, expm1, log1p = map(_primitive, ("exp", "expm1", "log1p"))
-tanh, normal_cdf = map(_primitive, ("tanh", "normal_cdf"))
+sin, tanh, normal_cdf = map(_primitive, ("sin", "tanh", "normal_cdf"))

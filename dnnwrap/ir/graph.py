@@ -1,8 +1,9 @@
 """The graph that every way into dnnwrap builds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -92,6 +93,14 @@ class Node:
         return self.results["y"]
 
 
+class View(NamedTuple):
+    """Where a value lies within another's memory."""
+
+    parent: Value
+    offset: int  # in elements
+    is_slice: bool = True  # some of its channels, or else the same elements in another shape
+
+
 @dataclass(eq=False)
 class Graph:
     """Nodes in running order. Sizes that are not static follow from the first input's."""
@@ -99,12 +108,13 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    views: Mapping[Value, View] = field(default_factory=dict)  # which a pass finds
 
     def input(self, type: TensorType) -> Value:
         self.inputs.append(Value(type))
         return self.inputs[-1]
 
-    def add(self, layer: str, op: Op, *operands: Value | None) -> Value:
+    def add(self, layer: str, op: Op, *operands: Value | None, label: str = "") -> Value:
         """Append a node, and return its first result. None stands for a weight not yet loaded."""
         given = {role: each for role, each in zip(op.inputs, operands, strict=True) if each}
         try:
@@ -112,7 +122,7 @@ class Graph:
         except InputError as error:
             raise InputError(f"layer {layer!r}: {error}") from None
         results = {role: Value(type) for role in op.outputs}
-        self.nodes.append(Node(layer, op, given, results, (op.label,)))
+        self.nodes.append(Node(layer, op, given, results, (label or op.label,)))
         return results["y"]
 
     def check_has_weights(self) -> None:
@@ -121,13 +131,23 @@ class Graph:
                 raise no_weights_error(node.layer)
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
-        return Graph(self.inputs, list(nodes), self.outputs)
+        return Graph(self.inputs, list(nodes), self.outputs, self.views)
 
-    def leading_to(self, outputs: Sequence[Value]) -> "Graph":
-        """Only the nodes and the inputs that these need."""
+    def root(self, value: Value) -> Value:
+        """The value whose memory this one is, or lies in."""
+        while value in self.views:
+            value = self.views[value].parent
+        return value
+
+    def readers(self) -> Counter[Value]:
+        """How often each value is read, the caller included."""
+        return Counter([*self.outputs, *(v for node in self.nodes for v in node.operands.values())])
+
+    def leading_to(self, outputs: Sequence[Value], known: Container[Value] = ()) -> "Graph":
+        """Only the nodes and the inputs that these need, where some values need not be made."""
         nodes, needed = [], set(outputs)
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.results.values()):
+            if node.y not in known and not needed.isdisjoint(node.results.values()):
                 needed.update(node.operands.values())
                 nodes.append(node)
         return Graph([each for each in self.inputs if each in needed], nodes[::-1], list(outputs))

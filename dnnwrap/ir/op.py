@@ -10,7 +10,7 @@ from dnnwrap.base import dtypes
 from dnnwrap.base.arrays import ArrayMeta, Dims
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.types import Shape, TensorSpec, TensorType
-from dnnwrap.ir.window import Window
+from dnnwrap.ir.window import LengthRule, Window
 
 Array = NDArray[Any]
 
@@ -29,7 +29,7 @@ class Op:
     # How it fuses.
     takes_epilogue: ClassVar[bool] = True
     is_in_place: ClassVar[bool] = False  # it has no x, and writes part of an earlier op's y
-    is_side_output: ClassVar[bool] = False  # x's producer may compute it, and still store x
+    writes_halo: ClassVar[bool] = False  # whatever runs it can fill the halo of its result too
 
     # How it is tuned.
     convolves: ClassVar[bool] = False  # `providers` says who may run it, and a search tunes it
@@ -66,9 +66,25 @@ class Op:
         return False
 
     @property
+    def has_own_table(self) -> bool:
+        """Whether that is not the table which the first launch has left for all."""
+        return False
+
+    @property
+    def halo(self) -> int:
+        """The rows of padding that it needs between the packed items of x."""
+        window = self.windows()[0]
+        return max(window.before, window.after)
+
+    @property
     def halo_value(self) -> float | None:
         """What it leaves between the packed items of y."""
         return None
+
+    @property
+    def least_size(self) -> tuple[int, int]:
+        """The rows and the columns at each end of x that it needs, whatever its result's size."""
+        return 0, 0
 
     @property
     def most_rows(self) -> int | None:
@@ -85,6 +101,16 @@ class Op:
         return 0.0
 
     @property
+    def is_side_output(self) -> bool:
+        """Whether x's producer may compute it, and must still store x."""
+        return False
+
+    @property
+    def takes_views(self) -> bool:
+        """Whether its tensors may have a pitch. A residual always may."""
+        return False
+
+    @property
     def adopts_epilogue(self) -> bool:
         """Whether it only moves x, and so can apply the epilogue of x's producer on the way."""
         return False
@@ -95,8 +121,16 @@ class Op:
         return ()
 
     def windows(self) -> tuple[Window, Window]:
-        """What one output reads along the rows and along the columns."""
+        """What one output reads along the rows and along the columns.
+
+        Where it upsamples, the window moves over the upsampled rows.
+        """
         return _ONE_POSITION
+
+    def rules(self) -> tuple[LengthRule, LengthRule]:
+        """Its result's rows and columns, from those of x."""
+        rows, columns = self.windows()
+        return LengthRule.of(rows), LengthRule.of(columns)
 
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
         """The type of its results. Raises InputError. Weights are not among the `others`."""
@@ -139,3 +173,21 @@ def with_channels(x: TensorType, channels: int) -> TensorType:
     if x.channels is not None:
         raise InputError(f"it receives {x.channels} channels, but takes {channels}.")
     return x._replace(channels=channels)
+
+
+def check_aligned(x: TensorType, other: TensorType) -> None:
+    """For an op that joins branches pixel by pixel, whatever the input's size."""
+    for axis, own, theirs in (
+        ("frames", x.rows, other.rows),
+        ("columns", x.columns, other.columns),
+    ):
+        if own != theirs:
+            raise InputError(
+                f"for an input of size n, one of its inputs has {own} {axis}, but another has "
+                f"{theirs}. Make their strides and padding agree, crop one, or pad the input to a "
+                "multiple of the strides."
+            )
+
+
+def numbered(role: str, count: int) -> list[str]:
+    return [role, *(f"{role}{number}" for number in range(1, count))]

@@ -1,12 +1,11 @@
 """The types of tensors. Every tensor is (batch, rows, columns, channels); rows are time."""
 
 import enum
-import math
 from typing import NamedTuple, Self
 
 from dnnwrap.base.arrays import Dims, dense_strides
 from dnnwrap.base.dtypes import DType
-from dnnwrap.ir.window import LengthRule, Window
+from dnnwrap.ir.window import LengthRule
 
 Size = int | LengthRule  # static, or following from the input's size along the same axis
 
@@ -39,6 +38,14 @@ class TensorType(NamedTuple):
         return self.batch is not None
 
     @property
+    def is_ragged(self) -> bool:
+        return isinstance(self.rows, LengthRule)
+
+    @property
+    def is_per_item(self) -> bool:
+        return not (self.is_static or self.is_ragged)
+
+    @property
     def rule(self) -> LengthRule:
         """Of a ragged tensor."""
         assert isinstance(self.rows, LengthRule)
@@ -60,19 +67,19 @@ class TensorType(NamedTuple):
             channels,
         )
 
-    def windowed(self, rows: Window, columns: Window) -> "TensorType":
+    def resized(self, rows: LengthRule, columns: LengthRule) -> "TensorType":
         sizes = _after(self.rows, rows), _after(self.columns, columns)
         return TensorType(self.dtype, self.batch, *sizes, self.channels)
 
 
-def _after(size: Size, window: Window) -> Size:
-    return size.then(window) if isinstance(size, LengthRule) else window.output_length(size)
+def _after(size: Size, rule: LengthRule) -> Size:
+    return size.then(rule) if isinstance(size, LengthRule) else rule(size)
 
 
 class MemoryFormat(enum.IntEnum):
     """What is known of a tensor's strides before a call gives them."""
 
-    DENSE = 0  # channels-last, no holes, aligned
+    DENSE = 0  # channels-last and aligned, with no holes but those of a pitch
     PLANAR = 1  # channels are far apart and pixels are close, as in NCHW
     STRIDED = 2  # anything
     COLUMNS_LAST = 3  # dense, with the channels before the columns
@@ -103,12 +110,21 @@ class TensorSpec(NamedTuple):
     shape: Shape
     dtype: DType
     format: MemoryFormat = MemoryFormat.DENSE
+    pitch: int = 0  # from one pixel to the next, where it is some channels of a wider tensor
+
+    @property
+    def size(self) -> int:
+        """The elements that it spans."""
+        batch, rows, columns, channels = self.shape
+        return batch * rows * columns * (self.pitch or channels)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
 
     @property
     def strides(self) -> Dims:
         """In memory of our own."""
+        if self.pitch:
+            return dense_strides(self.shape._replace(channels=self.pitch))
         return dense_strides(self.shape, _AXIS_ORDERS.get(self.format))

@@ -1,6 +1,11 @@
 """How a window moves along one axis, and what follows for lengths."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+
+Rational = int | Fraction
 
 
 @dataclass(frozen=True)
@@ -28,63 +33,73 @@ class Window:
 
 @dataclass(frozen=True)
 class LengthRule:
-    """The length after any chain of windows, which is always (length + offset) // stride."""
+    """(scale * n + offset) // stride, where n is a length or else what `inner` makes of it.
+
+    Any chain of windows is one such stage. Only upsampling what has been rounded down adds another.
+    """
 
     offset: int = 0
     stride: int = 1
-
-    def __call__(self, length: int) -> int:
-        return (length + self.offset) // self.stride
-
-    def __str__(self) -> str:
-        grown = f"n {'-' if self.offset < 0 else '+'} {abs(self.offset)}" if self.offset else "n"
-        return grown if self.stride == 1 else f"({grown}) // {self.stride}"
-
-    def shortest_input(self, outputs: int) -> int:
-        return outputs * self.stride - self.offset
-
-    def then(self, window: Window) -> "LengthRule":
-        growth = window.before + window.after - window.extent + window.stride
-        return LengthRule(self.offset + growth * self.stride, self.stride * window.stride)
-
-
-@dataclass(frozen=True)
-class ReceptiveField:
-    """Output j depends on the input's rows from j * stride - before to j * stride + after."""
-
-    rule: LengthRule
-    before: int
-    after: int
-    shortest: int  # input that has any output
+    scale: int = 1
+    inner: "LengthRule | None" = None
 
     @classmethod
-    def of(cls, window: Window) -> "ReceptiveField":
-        after = window.extent - 1 - window.before
-        return cls(LengthRule().then(window), window.before, after, window.shortest_input())
+    def of(cls, window: Window) -> "LengthRule":
+        return cls(window.before + window.after - window.extent + window.stride, window.stride)
 
-    def outputs(self, length: int) -> int:
-        return self.rule(length) if length >= self.shortest else 0
+    def __call__(self, length: int) -> int:
+        n = self.inner(length) if self.inner else length
+        return (self.scale * n + self.offset) // self.stride
 
-    def outputs_of_each(self, lengths: list[int]) -> list[int]:
-        offset, stride, shortest = self.rule.offset, self.rule.stride, self.shortest
-        return [(length + offset) // stride if length >= shortest else 0 for length in lengths]
+    def __str__(self) -> str:
+        n = f"({self.inner})" if self.inner else "n"
+        n = n if self.scale == 1 else f"{self.scale} * {n}"
+        grown = f"{n} {'-' if self.offset < 0 else '+'} {abs(self.offset)}" if self.offset else n
+        return grown if self.stride == 1 else f"({grown}) // {self.stride}"
 
-    def final_outputs(self, length: int) -> int:
-        """How many outputs no later row can change."""
-        return max(0, min(self.outputs(length), (length - 1 - self.after) // self.rule.stride + 1))
+    @property
+    def stages(self) -> list["LengthRule"]:
+        """The innermost first."""
+        return [*self.inner.stages, self] if self.inner else [self]
 
-    def span(self, first: int, end: int, length: int) -> tuple[int, int]:
-        """Rows that, run as an input by themselves, give the outputs from `first` up to `end`.
+    @cached_property
+    def step(self) -> Rational:
+        """The input's rows for each of these."""
+        return ratio(self.stride, self.scale) * (self.inner.step if self.inner else 1)
 
-        Their first output is the whole input's number `start // stride`. Outputs outside the
-        range may have read padding in place of rows, and must be dropped.
-        """
-        stride = self.rule.stride
-        start = max(0, min(first * stride - self.before, length - self.shortest)) // stride * stride
-        stop = max((end - 1) * stride + self.after + 1, start + self.shortest)
-        return start, min(stop, length)
+    @property
+    def period(self) -> int:
+        """The least shift of the input that shifts every stage by whole rows."""
+        return math.lcm(*(each.step.numerator for each in self.stages))
 
-    def longest_span(self, outputs: int) -> int:
-        stride = self.rule.stride
-        lead = -(-self.before // stride) * stride
-        return max(lead + self.after + 1, self.shortest + stride - 1) + (outputs - 1) * stride
+    @property
+    def lookahead(self) -> Rational:
+        """Row j exists once the input has row j * step + lookahead."""
+        own = ratio(self.stride - self.offset - 1, self.scale)
+        return own * self.inner.step + self.inner.lookahead if self.inner else own
+
+    def shortest_input(self, outputs: int) -> int:
+        n = -((self.offset - outputs * self.stride) // self.scale)
+        return self.inner.shortest_input(n) if self.inner else n
+
+    def then(self, later: "LengthRule") -> "LengthRule":
+        """In a normal form, so that branches which agree have equal rules."""
+        first = self.then(later.inner) if later.inner else self
+        common = math.gcd(later.scale, later.stride)
+        offset, stride, scale = (n // common for n in (later.offset, later.stride, later.scale))
+        if scale == 1:
+            merged = first.offset + offset * first.stride, first.stride * stride, first.scale
+        elif first.stride == 1:
+            merged = first.offset * scale + offset, stride, first.scale * scale
+        else:
+            carried, rest = divmod(first.offset, first.stride)
+            return LengthRule(offset + carried * scale, stride, scale, replace(first, offset=rest))
+        if math.gcd(*merged[1:]) == 1:
+            return LengthRule(*merged, first.inner)
+        return (first.inner or LengthRule()).then(LengthRule(*merged))
+
+
+def ratio(numerator: int, denominator: int) -> Rational:
+    """An int where it can be, since those are far quicker."""
+    whole, rest = divmod(numerator, denominator)
+    return Fraction(numerator, denominator) if rest else whole

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from dnnwrap.base import dtypes
 from dnnwrap.ir.graph import Epilogue
 from dnnwrap.lowering.protocols import Candidate
-from dnnwrap.lowering.schedule import Buffer, ScheduleItem
-from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.lowering.schedule import Buffer, ScheduleItem, with_pitches
+from dnnwrap.lowering.tasks import Problem, Task, is_link
 from dnnwrap.ops.elementwise import copy_between
 
 _LONGEST_GROUP = 4  # a convolution, the halo of its result, and the two convolutions after it
@@ -34,10 +34,10 @@ class FusionGroup:
 
     @cached_property
     def buffers(self) -> list[Buffer]:
-        """Those that need memory: all but the ones between its items."""
-        is_stored = self.items[-1].task.op.is_side_output
-        links = [item.buffers["y"] for item in self.items[: -1 - is_stored]]
-        return [each for item in self.items for each in item.buffers.values() if each not in links]
+        """Those that need memory: all but the ones between its items, and no views."""
+        items, problem = self.items, self.problem
+        links = [item.buffers["y"] for n, item in enumerate(items[:-1]) if is_link(problem, n, "y")]
+        return [each.root for item in items for each in item.buffers.values() if each not in links]
 
     @property
     def is_replayed(self) -> bool:
@@ -62,11 +62,12 @@ class FusionOption(NamedTuple):
 
 def fusion_options(items: Sequence[ScheduleItem]) -> Iterator[FusionOption]:
     """In order of `start`."""
-    uses = Counter(buffer for item in items for buffer in item.buffers.values())
+    uses = Counter(buffer.root for item in items for buffer in item.buffers.values())
     for index, item in enumerate(items):
         task, chain = item.task, _chain(items[index : index + _LONGEST_GROUP], uses)
-        for count, last in enumerate(chain, start=1):
-            if count == 1 or not last.task.op.is_in_place:
+        for count in range(1, len(chain) + 1):
+            is_halo_next = count < len(chain) and chain[count].task.op.is_in_place
+            if count == 1 or not (is_halo_next and chain[count - 1].task.op.writes_halo):
                 kind = {1: "alone", 2: "joined"}.get(count, f"{count} joined")
                 yield FusionOption(index, index + count, kind, partial(_as_one, *chain[:count]))
         if not task.op.convolves:
@@ -85,18 +86,32 @@ def fusion_options(items: Sequence[ScheduleItem]) -> Iterator[FusionOption]:
                 yield FusionOption(index, index + 2, f"{name} later", later, early)
 
 
+def with_side_outputs_joined(items: Sequence[ScheduleItem]) -> list[FusionGroup]:
+    """The groups that take the most memory, since both results of each then live with its input."""
+    groups: list[tuple[ScheduleItem, ...]] = []
+    for item in items:
+        op = item.task.op
+        joins = groups and (op.is_side_output or op.is_in_place)
+        if joins and item.buffers.get("x", item.buffers["y"]) is groups[-1][-1].buffers["y"]:
+            groups[-1] += (item,)
+        else:
+            groups.append((item,))
+    return list(map(FusionGroup, groups))
+
+
 def _chain(items: Sequence[ScheduleItem], uses: Counter[Buffer]) -> list[ScheduleItem]:
-    """The first items, for as long as each hands its whole result to the next and to no other."""
+    """The first items, for as long as each hands its whole result to the next."""
     chain, writers = [items[0]], 1
     if items[0].task.op.is_in_place:
         return chain  # an item before it wrote the rest of its y
     for item in items[1:]:
         y, op = chain[-1].buffers["y"], item.task.op
+        written = {each.buffers["y"].root for each in chain}
+        others = (each.root for role, each in item.buffers.items() if role not in ("x", "y"))
+        is_passed_on = op.is_side_output or (uses[y] == writers + 1 and y.in_arena)
         if op.is_in_place and item.buffers["y"] is y:
             writers += 1
-        elif op.is_side_output and _reads_all_of(item, y):
-            return [*chain, item]  # whoever else reads it
-        elif uses[y] == writers + 1 and y.in_arena and _reads_all_of(item, y):
+        elif is_passed_on and _reads_all_of(item, y) and written.isdisjoint(others):
             writers = 1
         else:
             break
@@ -128,17 +143,19 @@ def _moved(part: Epilogue, item: ScheduleItem, to: ScheduleItem) -> tuple[Fusion
     """The two items, with the last `part` of the first one's epilogue in the second."""
     is_whole, roles = part == item.task.epilogue, part.tensors(item.task.y)
     rest, cut = (Epilogue(), 0) if is_whole else (replace(item.task.epilogue, activation=None), -1)
+    kept = {role: each for role, each in item.buffers.items() if role not in roles}
+    taken = {**to.buffers, **{role: item.buffers[role] for role in roles}}
     first = replace(
         item,
-        task=replace(item.task, epilogue=rest),
-        buffers={role: each for role, each in item.buffers.items() if role not in roles},
+        task=with_pitches(replace(item.task, epilogue=rest), kept),
+        buffers=kept,
         epilogue_labels=item.epilogue_labels[:cut],
     )
     second = replace(
         to,
         layer=", ".join(dict.fromkeys((item.layer, to.layer))),
-        task=replace(to.task, epilogue=part),
-        buffers={**to.buffers, **{role: item.buffers[role] for role in roles}},
+        task=with_pitches(replace(to.task, epilogue=part), taken),
+        buffers=taken,
         labels=item.epilogue_labels[cut:] + to.labels,
     )
     return FusionGroup((first,)), FusionGroup((second,))

@@ -1,6 +1,6 @@
 """A program's inputs and outputs, as its callers' arrays have them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dnnwrap.base import dtypes
 from dnnwrap.base.arrays import ArrayMeta, Dims, dense_strides
@@ -21,6 +21,7 @@ class IOSpec:
     columns: int | None = None
     channels_last: bool = True  # of a result: else its strides follow `axes`
     integers: DType | None = None  # what it is read as, where its function has checked its dtype
+    sample_rate: int | None = None  # of a result that is audio
 
     def type_in(self, dtype: DType) -> TensorType:
         """Of a model's input, in which an axis that is not there has size one."""
@@ -43,8 +44,10 @@ class IOSpec:
     def as_residual(self) -> "IOSpec":
         return IOSpec("residual", self.axes, self.axis_names)
 
-    def without_batch(self, name: str) -> "IOSpec":
-        return IOSpec(name, self.axes[1:], self.axis_names[1:], self.channels, self.columns)
+    def without_batch(self, name: str = "") -> "IOSpec":
+        return replace(
+            self, name=name or self.name, axes=self.axes[1:], axis_names=self.axis_names[1:]
+        )
 
     def check(self, layer: str, meta: ArrayMeta) -> None:
         dims, _, dtype, _ = meta

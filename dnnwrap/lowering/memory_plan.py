@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from dnnwrap.lowering.fusion_options import FusionGroup, Selection
-from dnnwrap.lowering.schedule import Buffer
+from dnnwrap.lowering.fusion_options import FusionGroup, Selection, with_side_outputs_joined
+from dnnwrap.lowering.schedule import Buffer, ScheduleItem
 
 ALIGNMENT = 256
 
@@ -63,3 +63,11 @@ class MemoryPlan:
     def of(cls, selections: Sequence[Selection]) -> Self:
         groups, candidates = zip(*selections, strict=True)
         return cls(groups, [each.workspace for each in candidates])
+
+
+def most_tensor_bytes(items: Sequence[ScheduleItem]) -> int:
+    """What a schedule's tensors may take. Work is split by this, so no partition may take more."""
+    nbytes = MemoryPlan([FusionGroup((item,)) for item in items]).nbytes
+    if any(item.task.op.is_side_output for item in items):
+        return max(nbytes, MemoryPlan(with_side_outputs_joined(items)).nbytes)
+    return nbytes

@@ -5,12 +5,12 @@ After an item comes a halo, which is the padding in tensors that a padded layer 
 can then run on the packed tensor as it would on one input, and no item reaches another.
 """
 
-import math
 from bisect import bisect_left
 from collections import defaultdict
 
-from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.ir.graph import Graph
 from dnnwrap.ir.types import TensorType
+from dnnwrap.ir.window import LengthRule
 from dnnwrap.passes import extents
 
 # From this many units up, each doubling has this many buckets. Small work is bound by its
@@ -30,25 +30,23 @@ _BUCKETS = _buckets()
 
 
 class Packer:
-    def __init__(self, graph: Graph) -> None:
-        values = (*graph.inputs, *(node.y for node in graph.nodes))
-        rules = {value: value.type.rule for value in values if not value.type.is_static}
-        self.stride = math.lcm(*(rule.stride for rule in rules.values()))
+    def __init__(self, source: Graph, graph: Graph) -> None:
+        """For a graph as it was built, and after the passes."""
+        self.stride = extents.unit(source)
         # One halo serves as the padding after an item and before the next.
-        halos: dict[Value, int] = defaultdict(int)
+        halos: dict[LengthRule, int] = defaultdict(int)
         for node in graph.nodes:
-            window = node.op.windows()[0]
-            halos[node.x] = max(halos[node.x], window.before, window.after)
+            for value, halo in ((node.x, node.op.halo), (node.y, 0)):
+                if value.type.is_ragged:
+                    halos[value.type.rule] = max(halos[value.type.rule], halo)
         # The tensor with the most rows and halo for its stride decides an item's room.
-        self._margin = self.stride + max(
-            rule.offset + (halos[value] - 1) * rule.stride for value, rule in rules.items()
-        )
-        least = self.units(extents.shortest_input(graph))
+        self._margin = self.stride - min(r.shortest_input(1 - halo) for r, halo in halos.items())
+        least = self.units(extents.shortest_input(source))
         self.buckets = _BUCKETS[bisect_left(_BUCKETS, least) :] or [least]
 
     def alignment(self, tensor: TensorType) -> int:
         """Its rows in a unit."""
-        return self.stride // tensor.rule.stride
+        return self.stride // tensor.rule.step
 
     def units(self, length: int) -> int:
         """The room that an item takes, with its halo."""

@@ -10,12 +10,18 @@ from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir import broadcasting
 from dnnwrap.ir.graph import Graph
-from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec
+from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec, TensorType
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.lowering.packing import Packer
 from dnnwrap.passes import extents
 from dnnwrap.passes.fusion import fuse
 from dnnwrap.passes.packing import with_halos, with_packing
+from dnnwrap.passes.pointwise import with_side_outputs
+from dnnwrap.passes.rewrites import simplified
+from dnnwrap.passes.views import with_views
+
+# A layer on so few vectors takes the time of reading its weights, so a plan always has them all.
+MOST_POOLED_ITEMS = 128
 
 Result = tuple[Dims, Dims, DType]  # the shape, the strides and the dtype of an array to be filled
 
@@ -44,6 +50,12 @@ class Call:
     results: Sequence[Result] = ()
 
 
+def _through_the_passes(graph: Graph, packed: bool) -> Graph:
+    graph = fuse(simplified(with_packing(graph) if packed else graph))
+    graph = with_side_outputs(with_views(graph, packed))
+    return with_halos(graph) if packed else graph
+
+
 class Program:
     def __init__(
         self,
@@ -54,6 +66,7 @@ class Program:
         packed: bool = False,
         is_model: bool = False,
         scalar_words: int = 0,
+        most_items: int = MOST_POOLED_ITEMS,
     ) -> None:
         """`io` has the graph's inputs and then its outputs. A call casts floats to their types.
 
@@ -62,11 +75,13 @@ class Program:
         graph.check_has_weights()
         self.name, self.io, self.scalar_words = name, tuple(io), scalar_words
         self.source = graph  # as it was built
-        self.graph = with_halos(fuse(with_packing(graph))) if packed else fuse(graph)
-        self.packer = Packer(graph) if packed else None
+        self.graph = _through_the_passes(graph, packed)
+        self.packer = Packer(graph, self.graph) if packed else None
+        # In a micro-batch, where some tensor has a vector for each.
+        self.most_items = most_items * any(node.y.type.is_per_item for node in self.graph.nodes)
         self.is_model = is_model or packed  # which an audit may be asked about
         self.is_static = graph.inputs[0].type.is_static
-        self.dtype = graph.outputs[0].type.dtype
+        self.dtype = graph.outputs[-1].type.dtype
         self.token = object()  # names it in a cache without keeping it alive
         self.shortest = extents.shortest_input(graph, 0), extents.shortest_input(graph, 1)
         self.longest = extents.longest_input(graph)
@@ -80,8 +95,18 @@ class Program:
         assert self.packer is not None
         x = Shape(1, bucket * self.packer.stride, 1, 1)
         types = (value.type for value in (*self.graph.inputs, *self.graph.outputs))
-        specs = (TensorSpec(each.at(x), each.dtype, MemoryFormat.SEGMENTED) for each in types)
+        specs = (TensorSpec(self.shape_of(t, x), t.dtype, MemoryFormat.SEGMENTED) for t in types)
         return Signature(self.token, tuple(specs))
+
+    def shape_of(self, type: TensorType, x: Shape) -> Shape:
+        """Where the first input has this one."""
+        if self.packer and type.is_per_item:
+            x = x._replace(batch=self.items_in(x))
+        return type.at(x)
+
+    def items_in(self, x: Shape) -> int:
+        """The most, in a packed input of this shape. Zero where no tensor depends on it."""
+        return min(self.most_items, x.rows // self.packer.stride) if self.packer else 0
 
     def static_call(self, metas: Sequence[ArrayMeta], aliased: bool = False) -> Call:
         """For arrays of its static types: the inputs, and then the outputs."""

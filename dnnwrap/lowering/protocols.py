@@ -166,6 +166,9 @@ class Backend(Protocol):
 
     def allocate(self, owner: ExitStack, nbytes: int) -> int: ...
 
+    def allocate_on_host(self, owner: ExitStack, nbytes: int) -> int:
+        """Host memory, at an address that the device's launches can use."""
+
     def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
         """Put a contiguous array on the device, and return its address there."""
 

@@ -1,7 +1,7 @@
 """The scheduler: a program's nodes for one signature, as tasks on buffers, with any copies."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dnnwrap.base import dtypes
@@ -26,10 +26,19 @@ class Buffer:
     stored: Stored | None = None
     meta: ArrayMeta | None = None  # of the caller's array, where the signature has it
     overlaps_input: bool = False  # of the caller's `out`
+    parent: "Buffer | None" = None  # whose memory a view lies in, and which is no view itself
+    offset: int = 0  # in that, in bytes
+
+    @property
+    def root(self) -> "Buffer":
+        return self.parent or self
+
+    def view(self, spec: TensorSpec, offset: int) -> "Buffer":
+        return Buffer(spec, parent=self.root, offset=self.offset + offset)
 
     @property
     def in_arena(self) -> bool:
-        return self.caller_slot is None and self.stored is None
+        return self.root.caller_slot is None and self.root.stored is None
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +48,11 @@ class ScheduleItem:
     buffers: Mapping[str, Buffer]  # by role
     labels: tuple[str, ...] = ()
     epilogue_labels: tuple[str, ...] = ()
-    offsets: Mapping[str, int] = field(default_factory=dict)  # in bytes, of views into buffers
+
+
+def with_pitches(task: Task[Any], buffers: Mapping[str, Buffer]) -> Task[Any]:
+    pitches = tuple(sorted((role, b.spec.pitch) for role, b in buffers.items() if b.spec.pitch))
+    return task if pitches == task.pitches else replace(task, pitches=pitches)
 
 
 def schedule(program: Program, signature: Signature) -> list[ScheduleItem]:
@@ -56,13 +69,16 @@ class _Scheduler:
         self._given: dict[Value, tuple[str, Buffer]] = {}
         packer = program.packer
         self._table = packer and Buffer(table_spec(self._x.rows // packer.stride))
+        self._item_count = program.items_in(self._x)
         copied_out = self._place_callers_tensors()
         for node in program.graph.nodes:
             self._add_node(node)
         for value, name, target in copied_out:
             source, kept = self._dense[value], signature.kept_rows
-            skipped = source.spec._replace(shape=source.spec.shape._replace(rows=1)).nbytes
-            self._add_copy(name, "copy out", source, target, skipped * kept.start if kept else 0)
+            if kept:
+                row = source.spec._replace(shape=source.spec.shape._replace(rows=1))
+                source = source.view(source.spec, row.nbytes * kept.start)
+            self._add_copy(name, "copy out", source, target)
 
     def _place_callers_tensors(self) -> list[tuple[Value, str, Buffer]]:
         """Returns the outputs that cannot be written where the caller wants them."""
@@ -91,17 +107,22 @@ class _Scheduler:
         # x goes last, so that its copy lies next to the task that reads it and may fuse with it.
         values = sorted((*node.operands.items(), *node.results.items()), key=lambda v: v[0] == "x")
         buffers = {role: self._buffer(value, bool(op.strided_dims)) for role, value in values}
+        is_ragged = packer is not None and x.is_ragged
+        alignment = packer.alignment(x) if packer and is_ragged else int(x.is_per_item)
+        reads_table = op.reads_table and (is_ragged or MemoryFormat.SEGMENTED in _formats(buffers))
         task = Task(
             _with_strides(op, buffers),
-            x.at(self._x),
+            self._program.shape_of(x, self._x),
             x.dtype,
             node.epilogue,
-            packer.alignment(x) if packer and op.reads_table else 0,
-            x.rule if packer and op.reads_lengths else None,
+            alignment if reads_table else 0,
+            x.rule if is_ragged and op.reads_lengths else None,
+            self._item_count if reads_table and any(v.type.is_per_item for _, v in values) else 0,
         )
+        task = with_pitches(task, buffers)
         buffers |= {role: Buffer(task.operands[role]) for role in op.scratch}
         if self._table and task.alignment:
-            buffers["table"] = self._table
+            buffers["table"] = Buffer(self._table.spec) if op.has_own_table else self._table
         if words := self._program.scalar_words:
             spec = TensorSpec(Shape(1, 1, 1, words), dtypes.INT64)
             buffers["scalars"] = Buffer(spec, len(self._program.io))
@@ -114,17 +135,27 @@ class _Scheduler:
         if given and takes_any_strides:
             return given[1]
         if value not in self._dense:
-            spec = TensorSpec(value.type.at(self._x), value.type.dtype)
+            spec = TensorSpec(self._program.shape_of(value.type, self._x), value.type.dtype)
+            if view := self._program.graph.views.get(value):
+                parent = self._buffer(view.parent, False)
+                pitch = (parent.spec.pitch or parent.spec.shape.channels) * view.is_slice
+                offset = view.offset * spec.dtype.itemsize
+                self._dense[value] = parent.view(spec._replace(pitch=pitch), offset)
+                return self._dense[value]
             self._dense[value] = Buffer(spec, stored=value if isinstance(value, Stored) else None)
             if given:
                 self._add_copy(given[0], "copy in", given[1], self._dense[value])
         return self._dense[value]
 
-    def _add_copy(self, layer: str, label: str, x: Buffer, y: Buffer, x_offset: int = 0) -> None:
+    def _add_copy(self, layer: str, label: str, x: Buffer, y: Buffer) -> None:
         buffers = {"x": x, "y": y}
         op = copy_between(x.spec, y.spec, y.meta[0] if y.meta else None)
         task = Task(_with_strides(op, buffers), y.spec.shape, x.spec.dtype)
-        self.items.append(ScheduleItem(layer, task, buffers, (label,), offsets={"x": x_offset}))
+        self.items.append(ScheduleItem(layer, task, buffers, (label,)))
+
+
+def _formats(buffers: Mapping[str, Buffer]) -> list[MemoryFormat]:
+    return [each.spec.format for each in buffers.values()]
 
 
 def _with_strides(op: Op, buffers: Mapping[str, Buffer]) -> Op:

@@ -7,12 +7,12 @@ tensors. Strides are in bytes.
 
 import ctypes
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from dnnwrap.base import dtypes
-from dnnwrap.ir.window import ReceptiveField
+from dnnwrap.ir.receptive_field import ReceptiveField, longest_span
 from dnnwrap.lowering.packing import Packer
 
 MOST_SEGMENTS = 1024
@@ -126,39 +126,74 @@ def ragged(
 
 
 def tables(
-    segments: Iterable[Segment], packer: Packer, capacity: int, strides: Strides
-) -> Iterator["array[int]"]:
-    """Fill micro-batches of at most `capacity` units in order. No segment is larger than that."""
-    words: list[int] = []
-    count = units = written = 0
-    for segment in segments:
-        padded_length = packer.units(segment.length)
-        if units + padded_length > capacity or count == MOST_SEGMENTS:
-            yield array("q", (count, count, units, written, *strides, *words))
-            words, count, units, written = [], 0, 0, 0
-        words += segment
-        words += (units, padded_length, written)
-        count, units, written = count + 1, units + padded_length, written + segment.written
-    if count:
-        yield array("q", (count, count, units, written, *strides, *words))
+    items: Iterable[Sequence[Segment]],
+    packer: Packer,
+    capacity: int,
+    most_items: int,
+    strides: Sequence[Strides],
+) -> Iterator[list["array[int]"]]:
+    """Fill micro-batches of at most `capacity` units in order. No item is larger than that.
+
+    An item has a segment for each output, and a micro-batch a table for each.
+    """
+    batch: list[tuple[Sequence[Segment], int, int]] = []
+    units, most_items = 0, min(most_items, MOST_SEGMENTS)
+
+    def table(output: int) -> "array[int]":
+        words, written = list[int](), 0
+        for segments, start, padded_length in batch:
+            words += segments[output]
+            words += (start, padded_length, written)
+            written += segments[output].written
+        return array("q", (len(batch), len(batch), units, written, *strides[output], *words))
+
+    for segments in items:
+        padded_length = packer.units(segments[0].length)
+        if units + padded_length > capacity or len(batch) == most_items:
+            yield list(map(table, range(len(strides))))
+            batch, units = [], 0
+        batch.append((segments, units, padded_length))
+        units += padded_length
+    if batch:
+        yield list(map(table, range(len(strides))))
 
 
 def windows(
-    segment: Segment, field: ReceptiveField, longest: int, strides: Strides, row_size: int
-) -> Iterator[Segment]:
-    """Segments of at most `longest` rows that write what this one would."""
-    step = (longest - field.longest_span(1)) // field.rule.stride + 1
-    for done in range(0, segment.valid, step):
-        valid = min(step, segment.valid - done)
-        first = segment.skip + done
-        start, stop = field.span(first, first + valid, segment.length)
-        yield cut(segment, start, stop, row_size)._replace(
-            target=segment.target + done * strides.target_row,
-            skip=first - start // field.rule.stride,
-            valid=valid,
-            written=valid if done + valid < segment.valid else segment.written - done,
-            position=segment.position + done,
-        )
+    segments: Sequence[Segment],
+    fields: Sequence[ReceptiveField],
+    longest: int,
+    strides: Sequence[Strides],
+    row_size: int,
+) -> Iterator[tuple[int, list[Segment]]]:
+    """Items of at most `longest` rows that write what this one would, each with where it starts."""
+    step, outputs = (longest - longest_span(fields)) // fields[0].unit + 1, range(len(segments))
+    wanted = [(s, field.alignment) for s, field in zip(segments, fields, strict=True) if s.valid]
+    end = max((-(-(s.skip + s.valid) // alignment) for s, alignment in wanted), default=0)
+    for unit in range(min((s.skip // alignment for s, alignment in wanted), default=0), end, step):
+        rows = [
+            range(
+                max(s.skip, unit * f.alignment), min(s.skip + s.valid, (unit + step) * f.alignment)
+            )
+            for s, f in zip(segments, fields, strict=True)
+        ]
+        length = segments[0].length
+        spans = [fields[n].span(rows[n].start, rows[n].stop, length) for n in outputs if rows[n]]
+        if not spans:
+            continue
+        start, stop = min(span[0] for span in spans), max(span[1] for span in spans)
+        window = []
+        for segment, field, own, steps in zip(segments, fields, rows, strides, strict=True):
+            done = min(own.start - segment.skip, segment.valid)
+            window.append(
+                cut(segment, start, stop, row_size)._replace(
+                    target=segment.target + done * steps.target_row,
+                    skip=own.start - field.first_output(start) if own else 0,
+                    valid=len(own),
+                    written=len(own) if unit + step < end else segment.written - done,
+                    position=segment.position + done,
+                )
+            )
+        yield start, window
 
 
 def cut(segment: Segment, start: int, stop: int, row_size: int) -> Segment:

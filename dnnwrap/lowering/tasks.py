@@ -34,6 +34,8 @@ class Task(Generic[Kind]):
     # On packed items, and only for an op that reads them:
     alignment: int = 0  # the rows of x in a unit
     rule: LengthRule | None = None  # from a segment's length to its rows in x
+    items: int = 0  # the most, in a program with a vector for each
+    pitches: tuple[tuple[str, int], ...] = ()  # of the operands that are views, by role
 
     @cached_property
     def operands(self) -> Mapping[str, TensorSpec]:
@@ -41,7 +43,8 @@ class Task(Generic[Kind]):
         tensors = self.op.tensors(TensorSpec(self.shape, self.dtype), self.most_items)
         y = tensors.pop("y")
         table = {"table": table_spec()} if self.alignment else {}
-        return {**tensors, **self.epilogue.tensors(y), **table, "y": y}
+        specs = {**tensors, **self.epilogue.tensors(y), **table, "y": y}
+        return specs | {role: specs[role]._replace(pitch=pitch) for role, pitch in self.pitches}
 
     @property
     def y(self) -> TensorSpec:
@@ -49,13 +52,13 @@ class Task(Generic[Kind]):
 
     @property
     def y_alignment(self) -> int:
-        return self.alignment // self.op.windows()[0].stride
+        return self.alignment // self.op.rules()[0].step
 
     @property
     def most_items(self) -> int:
         if not self.alignment:
             return self.shape.batch
-        return min(-(-self.shape.rows // self.alignment), segment_table.MOST_SEGMENTS)
+        return self.items or min(-(-self.shape.rows // self.alignment), segment_table.MOST_SEGMENTS)
 
     def is_segmented(self, role: str) -> bool:
         """Whether this operand is the caller's items, wherever the segment table says they lie."""
@@ -63,7 +66,7 @@ class Task(Generic[Kind]):
 
 
 # The tasks of a fusion group. Each one's y is the next one's x, or its y if that works in place.
-# Nothing else reads it, unless the next is a side output: then it is stored too.
+# Nothing else reads it, unless its reader is a side output: then it is stored too.
 Problem = tuple[Task[Any], ...]
 
 
@@ -79,7 +82,8 @@ def convolves(problem: Problem) -> bool:
 def is_link(problem: Problem, index: int, role: str) -> bool:
     """Whether an operand only passes between the tasks, and so needs no memory."""
     if role == "y":
-        return index < len(problem) - 1 and not problem[index + 1].op.is_side_output
+        reader = next((each for each in problem[index + 1 :] if not each.op.is_in_place), None)
+        return reader is not None and not reader.op.is_side_output
     return role == "x" and index > 0
 
 
@@ -88,6 +92,8 @@ def with_columns_as_channels(task: Task[Conv]) -> Task[Conv]:
     (batch, rows, columns, channels), conv = task.shape, task.op
     spans_columns = conv.columns.size == columns and conv.columns.dilation == 1
     if not spans_columns or conv.columns.is_padded or conv.groups > 1:
+        return task
+    if columns > 1 and task.operands["x"].pitch:
         return task
     narrow = replace(conv, in_channels=columns * channels, columns=Window())
     return replace(task, op=narrow, shape=Shape(batch, rows, 1, columns * channels))

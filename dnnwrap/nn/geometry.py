@@ -13,6 +13,7 @@ from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn.elementwise import Elementwise
 from dnnwrap.ops.activations import ACTIVATIONS
 from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.padding import MODES
 from dnnwrap.ops.pointwise import Activation, Add, Bias
 
 Ints = int | Sequence[int]
@@ -46,6 +47,13 @@ class Space:
 
     def weight_axes(self, weight_layout: object) -> str:
         return self._axes("weight_layout", weight_layout, self.weight_layouts)
+
+    def transposed_weight_axes(self, weight_layout: object) -> str:
+        """A transposed convolution's weight has the input's channels where another has its own."""
+        swapped = {
+            k.translate(str.maketrans("IO", "OI")): v for k, v in self.weight_layouts.items()
+        }
+        return self._axes("weight_layout", weight_layout, swapped)
 
     def _axes(self, name: str, layout: object, table: Mapping[str, str]) -> str:
         return table[checks.choice(name, layout, table)]
@@ -128,9 +136,9 @@ def accumulating(conv: Conv, accumulate: object, dtype: DType) -> Conv:
 def parse_windows(
     rank: int, kernel_size: object, stride: object, padding: object, dilation: object
 ) -> tuple[Window, Window]:
-    kernel = _for_each_axis("kernel_size", kernel_size, rank)
-    strides = _for_each_axis("stride", stride, rank)
-    dilations = _for_each_axis("dilation", dilation, rank)
+    kernel = for_each_axis("kernel_size", kernel_size, rank)
+    strides = for_each_axis("stride", stride, rank)
+    dilations = for_each_axis("dilation", dilation, rank)
     bare = [Window(*each) for each in zip(kernel, strides, dilations, strict=True)]
     windows = [
         Window(window.size, window.stride, window.dilation, *pads)
@@ -196,11 +204,20 @@ def add_epilogue(
     return graph.add(layer, Activation(named), y) if named else y
 
 
-def _for_each_axis(name: str, value: object, rank: int) -> list[int]:
+def for_each_axis(name: str, value: object, rank: int, least: int = 1) -> list[int]:
     values = list(value) if isinstance(value, list | tuple) else [value]
     if len(values) not in (1, rank):
         raise InputError(f"{name} must be an integer or {rank} of them, not {value!r}.")
-    return [checks.integer(name, each) for each in values] * (rank // len(values))
+    return [checks.integer(name, each, least) for each in values] * (rank // len(values))
+
+
+def parse_padding_mode(name: str, mode: object) -> str:
+    if mode == "circular":
+        raise InputError(
+            f"{name}='circular' is not supported, since an item's first output would wait for its "
+            "end. Pad the input yourself, and pass padding=0."
+        )
+    return checks.choice(name, mode, MODES)
 
 
 def _pads(padding: object, windows: Sequence[Window]) -> list[tuple[int, int]]:

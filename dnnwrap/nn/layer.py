@@ -15,6 +15,7 @@ from dnnwrap.base.arrays import Dims
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.graph import Constant, Graph, Value, no_weights_error
+from dnnwrap.nn import weight_norm
 
 
 @dataclass(eq=False)
@@ -28,6 +29,8 @@ class Weight:
     is_variance: bool = False
     may_be_folded: bool = False  # with a batch norm, which is best done before rounding
     constant: Constant | None = None
+    fan_in: int | None = None  # for random values, where its later axes do not give it; 0 for none
+    is_vector: bool = False  # so that a checkpoint may hold it with other axes of size one
 
     def __post_init__(self) -> None:
         if math.prod(self.shape) > checks.LARGEST_INTEGER:
@@ -41,6 +44,8 @@ class Weight:
             values = arrays.to_numpy(array)
         except InputError as error:
             raise InputError(f"weight {key!r}: {error}") from None
+        if self.is_vector and values.size == max(values.shape, default=1) == math.prod(self.shape):
+            values = values.reshape(self.shape)
         if values.shape != self.shape:
             raise InputError(
                 f"weight {key!r} has shape {values.shape}, but the layer needs {self.shape}."
@@ -99,16 +104,24 @@ class Layer(ABC):
     def weights(self) -> dict[str, Weight]:
         """By state dict key. Not public."""
         return self._weights | {
-            f"{name}.{key}": weight
+            child.key_under(name, key): weight
             for name, child in self._children.items()
             for key, weight in child.weights().items()
         }
+
+    def key_under(self, name: str, key: str) -> str:
+        """Its parent's key for one of its own. Not public."""
+        return f"{name}.{key}"
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in every weight, or none: an extra, missing or misshapen one is an error."""
         weights, kind = self.weights(), type(self).__name__
         if not isinstance(state, Mapping):
             raise InputError(f"{kind}: expected a mapping of arrays, not {type(state).__name__}.")
+        if normed := {k: pair for k, pair in weight_norm.pairs(state).items() if k in weights}:
+            parts = {key for pair in normed.values() for key in pair}
+            folded = {k: weight_norm.folded(k, state[g], state[v]) for k, (g, v) in normed.items()}
+            state = {key: state[key] for key in state if key not in parts} | folded
         faults = [f"{key!r} is missing" for key in weights if key not in state]
         # PyTorch keeps a counter beside a batch norm's statistics.
         known = {*weights, *(key.replace("running_mean", "num_batches_tracked") for key in weights)}

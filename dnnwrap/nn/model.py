@@ -1,4 +1,4 @@
-"""A whole front-end. Along time, the items of a batch run packed end to end."""
+"""A whole network or front-end. Along time, the items of a batch run packed end to end."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from dnnwrap.nn import topology
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.lengths import Lengths
 from dnnwrap.nn.stream import Stream
+from dnnwrap.ops.movement import Copy
 from dnnwrap.runtime import Runtime
 
 _LISTS = (list, tuple)
@@ -49,12 +50,18 @@ class Interface:
     """What a model takes and gives."""
 
     source: IOSpec
-    result: IOSpec
+    results: tuple[IOSpec, ...]
     features: Features | None
 
     @property
     def has_time(self) -> bool:
         return "time" in self.source.axis_names
+
+    def named(self, values: Sequence[Any]) -> Any:
+        """One for each output, as a caller gets them: by name where there are several."""
+        if len(self.results) == 1:
+            return values[0]
+        return {spec.name: each for spec, each in zip(self.results, values, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -91,17 +98,18 @@ class Model(Layer):
         """The output for a batch, as a new array of x's kind or else in `out`.
 
         With `lengths`, x is padded and the result is (output, its lengths). A list of items without
-        a batch axis gives a list.
+        a batch axis gives a list. Several outputs are a dict, as are their lengths and `out`.
         """
         if isinstance(x, _LISTS):
             return self._call_on_items(x, lengths, out)
-        inputs = [arrays.view(x)]
+        inputs, named = [arrays.view(x)], self.interface.named
+        outs = () if out is None else self._outs(out)
         if lengths is None:
-            return self.runtime.execute((self._ways or self._made())[0], inputs, out)[0]
+            return named(self.runtime.execute((self._ways or self._made())[0], inputs, outs))
         given = Lengths(self.name, lengths)
         call = PaddedCall(self._in_time("take lengths").packed, given.values)
-        out_lengths = given.like(call.out_lengths)  # first, since a copy to a GPU waits for it
-        return self.runtime.execute(call, inputs, out)[0], out_lengths
+        out_lengths = [*map(given.like, call.out_lengths)]  # first: a copy to a GPU waits for it
+        return named(self.runtime.execute(call, inputs, outs)), named(out_lengths)
 
     def warmup(self, batch: int, length: int, *, progress: Progress | None = None) -> None:
         """Plan and allocate for every batch up to this size, and keep the plans.
@@ -113,7 +121,7 @@ class Model(Layer):
         ).packed
         with checks.blamed(self.name):
             batch = checks.integer("batch", batch)
-            length = checks.integer("length", length, packed.field.shortest)
+            length = checks.integer("length", length, packed.shortest)
             if progress is not None and not callable(progress):
                 raise InputError(f"progress must be a function of two counts, not {progress!r}.")
         packed.check_length(length)
@@ -127,7 +135,7 @@ class Model(Layer):
                 f"{self.name} cannot stream: {reason}, so no output is final before the input "
                 "ends. Call the model on the whole input."
             )
-        return Stream(self.runtime, steps)
+        return Stream(self.runtime, steps, self.interface.named)
 
     def dense_call(self) -> StaticShapeCall | DenseCall:
         """Not public."""
@@ -136,11 +144,11 @@ class Model(Layer):
     def _made(self) -> _Ways:
         ways = self._ways
         if ways is None:
-            graph, interface = Graph(), self.interface
-            x = graph.input(interface.source.type_in(self.dtype))
-            graph.outputs = [self.add_to(graph, self.name, x)]
-            io = (interface.source, interface.result)
-            program = Program(self.name, graph, io, packed=interface.has_time, is_model=True)
+            interface = self.interface
+            io = (interface.source, *interface.results)
+            program = Program(
+                self.name, self._graph(), io, packed=interface.has_time, is_model=True
+            )
             packed = RaggedProgram(program) if interface.has_time else None
             ways = self._ways = (
                 (DenseCall(packed), StepCache(packed))
@@ -148,6 +156,27 @@ class Model(Layer):
                 else (StaticShapeCall(program), None)
             )
         return ways
+
+    def _graph(self) -> Graph:
+        graph, kept = Graph(), dict[topology.Slot, Value]()
+        x = graph.input(self.interface.source.type_in(self.dtype))
+        last, outputs = topology.add_to(graph, self._order, self._children, x, kept), list[Value]()
+        for spec in self.interface.results:
+            y = kept.get(spec.name, last)
+            if y is x or y in outputs:  # each array of the caller's is a tensor of its own
+                y = graph.add(spec.name, Copy(self.dtype), y)
+            outputs.append(y)
+        return Graph([x], graph.leading_to(outputs).nodes, outputs)
+
+    def _outs(self, out: Any) -> list[Any]:
+        names = [spec.name for spec in self.interface.results]
+        if len(names) == 1:
+            return [out]
+        if not isinstance(out, Mapping) or set(out) != set(names):
+            raise InputError(
+                f"{self.name}: out must be a dict of arrays for {checks.listing(names)}."
+            )
+        return [out[name] for name in names]
 
     def _in_time(self, purpose: str) -> StepCache:
         steps = self._made()[1]
@@ -164,10 +193,14 @@ class Model(Layer):
             inputs.extend(map(arrays.view, items))
         except InputError as error:
             raise InputError(f"{self.name}: the item at index {len(inputs)}: {error}") from None
-        return self.runtime.execute(call, inputs) if inputs else []
+        results = self.runtime.execute(call, inputs) if inputs else []
+        count = len(self.interface.results)
+        return [
+            self.interface.named(results[at : at + count]) for at in range(0, len(results), count)
+        ]
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
-        return topology.add_to(graph, self._order, self._children, x)
+        return topology.add_to(graph, self._order, self._children, x, {})
 
     def __repr__(self) -> str:
         layers = checks.listing(list(self._children))

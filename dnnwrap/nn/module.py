@@ -17,6 +17,8 @@ from dnnwrap.runtime import Runtime
 
 
 class Module(Layer):
+    _may_lack_batch = False  # as in PyTorch's layer of its name
+
     def __init__(self, dtype: object, runtime: Runtime, rank: int | None = None) -> None:
         """`rank` is that of its input, where it takes only one."""
         super().__init__(dtypes.parse(dtype))
@@ -36,11 +38,14 @@ class Module(Layer):
             inputs.append(arrays.view(residual))
         meta, has_residual = inputs[0].meta, residual is not None
         call = self._calls.get((len(meta[0]), has_residual)) or self._call_for(meta, has_residual)
-        return self.runtime.execute(call, inputs, out)[0]
+        return self.runtime.execute(call, inputs, () if out is None else [out])[0]
 
     def _call_for(self, x: ArrayMeta, has_residual: bool) -> StaticShapeCall:
         name, known = type(self).__name__, self._calls
-        source, output = self.io_specs(len(x[0]))
+        if self._may_lack_batch and len(x[0]) + 1 == self._rank:
+            source, output = (each.without_batch() for each in self.io_specs(len(x[0]) + 1))
+        else:
+            source, output = self.io_specs(len(x[0]))
         key: tuple[int, ...] = (len(x[0]), has_residual)
         if (channels := source.channels) is None:  # it takes any number, each in its own program
             source.check(name, x)

@@ -27,6 +27,14 @@ def _sigmoid(x: Expr) -> Expr:
     return 1 / (1 + e.exp(-x))
 
 
+def _softplus(x: Expr) -> Expr:
+    return e.maximum(x, 0) + e.log1p(e.exp(e.minimum(x, -x)))
+
+
+def leaky_relu(slope: Expr | float) -> Expr:
+    return e.if_positive(x, x, x * slope)
+
+
 x = Expr("x")
 
 ACTIVATIONS = {
@@ -39,8 +47,10 @@ ACTIVATIONS = {
     "silu": BuiltIn(x * _sigmoid(x), "SWISH_FWD"),
     "tanh": BuiltIn(e.tanh(x), "TANH_FWD"),
     "sigmoid": BuiltIn(_sigmoid(x), "SIGMOID_FWD"),
-    "leaky_relu": BuiltIn(e.if_positive(x, x, 0.01 * x)),
+    "leaky_relu": BuiltIn(leaky_relu(0.01)),
     "elu": BuiltIn(e.if_positive(x, x, e.expm1(x))),
     "hardswish": BuiltIn(x * (e.minimum(e.maximum(x + 3, 0), 6) * (1 / 6))),
     "mish": BuiltIn(x * e.tanh(e.log1p(e.exp(x)))),
+    "swoosh_l": BuiltIn(_softplus(x - 4) - 0.08 * x - 0.035),
+    "swoosh_r": BuiltIn(_softplus(x - 1) - 0.08 * x - 0.313261687),
 }

@@ -52,13 +52,15 @@ class Conv(WindowOp):
     def rounding_error(self) -> float:
         return _FLOAT16_ROUNDING * math.sqrt(self.fan_in) * self.may_sum_in_float16
 
+    @property
+    def takes_views(self) -> bool:
+        return self.groups == 1
+
     def windows(self) -> tuple[Window, Window]:
         return self.rows, self.columns
 
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
-        dtype, batch, rows, columns, _ = with_channels(x, self.in_channels).windowed(
-            self.rows, self.columns
-        )
+        dtype, batch, rows, columns, _ = with_channels(x, self.in_channels).resized(*self.rules())
         return TensorType(dtypes.of_sums(dtype), batch, rows, columns, self.out_channels)
 
     def parameters(self, x: TensorSpec, items: int) -> dict[str, TensorSpec]:

@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from dnnwrap.base import dtypes
-from dnnwrap.base.arrays import ArrayMeta, Dims
+from dnnwrap.base.arrays import ArrayMeta, Dims, dense_strides
 from dnnwrap.base.dtypes import DType
 from dnnwrap.ir import broadcasting
 from dnnwrap.ir.function import COPY, Function
-from dnnwrap.ir.op import Op
+from dnnwrap.ir.op import Array, Op, numbered
 from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec, TensorType
 from dnnwrap.ops.movement import Copy
 
 _COPIED = (*dtypes.COMPUTED, dtypes.INT8, dtypes.INT32)  # what Copy can write
-
-
-def _numbered(role: str, count: int) -> list[str]:
-    return [role, *(f"{role}{number}" for number in range(1, count))]
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,11 @@ class _FunctionOp(Op):
 
     @property
     def inputs(self) -> list[str]:
-        return _numbered("x", self.function.inputs)
+        return numbered("x", self.function.inputs)
 
     @property
     def outputs(self) -> list[str]:
-        return _numbered("y", self.function.outputs)
+        return numbered("y", self.function.outputs)
 
 
 @dataclass(frozen=True)
@@ -80,6 +78,7 @@ class StridedLoop(_FunctionOp):
 
     dims: Dims = ()  # that all its tensors are walked in
     walks: tuple[Strided, ...] = ()  # of the inputs, then the results
+    start: int = 0  # the element of x at which its walk begins
 
     @classmethod
     def over(cls, function: Function, metas: Sequence[ArrayMeta]) -> "StridedLoop":
@@ -109,6 +108,33 @@ class StridedLoop(_FunctionOp):
 
     def without_size(self) -> Op:
         return StridedLoop(COPY, self.dtype)  # each has only one way to run
+
+
+@dataclass(frozen=True)
+class AsStrided(Op):
+    """A dense tensor of `shape`, which is a static x walked in these axes and strides."""
+
+    name = "as_strided"
+    label = "repack"
+    takes_epilogue = False
+
+    shape: Shape
+    dims: Dims
+    strides: Dims
+    start: int = 0
+
+    def infer(self, x: TensorType, *others: TensorType) -> TensorType:
+        return TensorType.static(self.shape, x.dtype)
+
+    def lowered(self, x: TensorType) -> Op:
+        source = (self.dims, self.strides, x.dtype, False)
+        target = (self.dims, dense_strides(self.dims), x.dtype, True)
+        return replace(StridedLoop.over(COPY, (source, target)), start=self.start)
+
+    def reference(self, x: Array, **parameters: Array) -> Array:
+        steps = [stride * x.itemsize for stride in self.strides]
+        walked = np.lib.stride_tricks.as_strided(x.ravel()[self.start :], self.dims, steps)
+        return walked.copy().reshape(self.shape)
 
 
 def copy_between(x: TensorSpec, y: TensorSpec, dims: Dims | None) -> Op:

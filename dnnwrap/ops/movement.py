@@ -28,6 +28,10 @@ class Copy(Op):
     def adopts_epilogue(self) -> bool:
         return not self.normalize  # which it does before its epilogue
 
+    @property
+    def takes_views(self) -> bool:
+        return not (self.source.is_planar or self.target.is_planar)
+
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
         return x._replace(dtype=self.dtype)
 
@@ -65,6 +69,7 @@ class Pack(Op):
     halo_value = 0.0
 
     normalize: bool = False
+    has_own_table: bool = False  # for an input after the first, whose rows its table counts
 
     def tensors(self, x: TensorSpec, items: int) -> dict[str, TensorSpec]:
         sources = x._replace(format=MemoryFormat.SEGMENTED)
@@ -79,6 +84,8 @@ class Unpack(Op):
     reads_table = adopts_epilogue = True
 
     positions: bool = False
+    has_own_table: bool = False  # for an output after the first, whose targets no other op knows
+    is_per_item: bool = False  # x has one pixel for each item
 
     def tensors(self, x: TensorSpec, items: int) -> dict[str, TensorSpec]:
         positions = {"positions": x} if self.positions else {}
@@ -91,7 +98,7 @@ class FillHalo(Op):
 
     name = "fill_halo"
     inputs = ()
-    reads_lengths = is_in_place = True
+    reads_lengths = is_in_place = takes_views = True
 
     value: float = 0.0
 

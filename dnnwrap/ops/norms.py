@@ -64,6 +64,23 @@ class LayerNorm(Norm):
 
 
 @dataclass(frozen=True)
+class RmsNorm(Norm):
+    """x * scale, over the root mean square of each pixel's x - center."""
+
+    name = "rms_norm"
+    inputs = ("x", "scale", "center")
+
+    eps: float
+
+    def parameters(self, x: TensorSpec, items: int) -> dict[str, TensorSpec]:
+        return {"scale": self._table(), "center": self._table()}
+
+    def reference(self, x: Array, **parameters: Array) -> Array:
+        squares = np.square(x - parameters["center"]).mean(axis=-1, keepdims=True)
+        return x / np.sqrt(squares + self.eps) * parameters["scale"]
+
+
+@dataclass(frozen=True)
 class GroupNorm(Norm, Reduction):
     """Standardize each group of channels over a whole item, then scale and shift them."""
 
@@ -77,7 +94,7 @@ class GroupNorm(Norm, Reduction):
     def parameters(self, x: TensorSpec, items: int) -> dict[str, TensorSpec]:
         return {"scale": self._table(), "shift": self._table(), "moments": self._moments(x, items)}
 
-    def in_two_passes(self, node: Node) -> tuple[Node, Node]:
+    def in_two_passes(self, node: Node) -> tuple[Node, Node | None]:
         x, scale, shift = node.operands.values()
         totals = Variable(np.zeros((1, 1, 2, self.groups), np.float64))
         statistics = Variable(np.zeros((1, 1, 2, self.channels), np.float32))

@@ -1,4 +1,4 @@
-"""Pooling and padding, channel by channel."""
+"""Pooling, channel by channel."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Pool(WindowOp):
         return self.rows, self.columns
 
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
-        return x.windowed(self.rows, self.columns)
+        return x.resized(*self.rules())
 
     def _reduced(self, combine: np.ufunc, x: Array) -> Array:
         taps = (tap for _, _, tap in self.taps(x))
@@ -60,13 +60,3 @@ def _counts(window: Window, counted: tuple[int, int], length: int) -> Array:
     starts = np.arange(window.output_length(length)) * window.stride - window.before
     ends = np.minimum(starts + window.size, length + counted[1])
     return (ends - np.maximum(starts, -counted[0])).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Pad(Pool):
-    """Zeros around the input. Its windows have size one, so nothing is pooled."""
-
-    name = "pad"
-
-    def reference(self, x: Array, **parameters: Array) -> Array:
-        return self._reduced(np.add, x)

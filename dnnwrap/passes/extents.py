@@ -1,23 +1,21 @@
 """The sizes of input that a graph takes, and the input rows that each output depends on."""
 
+import math
 import sys
 from collections.abc import Iterator
 
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir.graph import Graph, Node, Value
+from dnnwrap.ir.graph import Graph, Node, Value, Variable
+from dnnwrap.ir.receptive_field import ReceptiveField
 from dnnwrap.ir.types import Shape
-from dnnwrap.ir.window import LengthRule, ReceptiveField
-
-
-def last_ragged(graph: Graph) -> Value:
-    """The output or, where the graph ends by gathering statistics, what they are of."""
-    y = graph.outputs[0]
-    return graph.nodes[-1].x if y.type.is_static else y
+from dnnwrap.ir.window import LengthRule, Rational
 
 
 def shortest_input(graph: Graph, axis: int = 0) -> int:
     """The fewest rows (axis 0) or columns (axis 1) that leave every node an output."""
-    return max([1, *(size for _, size in _shortest_inputs(graph, axis))])
+    sizes = (value.type[2 + axis] for value in graph.inputs)
+    given = (size.shortest_input(1) for size in sizes if isinstance(size, LengthRule))
+    return max([1, *given, *(size for _, size, _ in _shortest_inputs(graph, axis))])
 
 
 def longest_input(graph: Graph) -> int:
@@ -27,12 +25,12 @@ def longest_input(graph: Graph) -> int:
 def check_size(graph: Graph, x: Shape, units: tuple[str, str]) -> None:
     """Refuse an input that some node cannot take. `units` names its rows and its columns."""
     for axis, (size, unit) in enumerate(zip((x.rows, x.columns), units, strict=True)):
-        for node, needed in _shortest_inputs(graph, axis):
+        for node, needed, fault in _shortest_inputs(graph, axis):
             if size < max(needed, 1):
                 shortest = shortest_input(graph, axis)
                 raise InputError(
-                    f"layer {node.layer!r}: an input of {size} {unit} is shorter than the "
-                    f"kernel; at least {shortest} are needed. Pad the input to {shortest}."
+                    f"layer {node.layer!r}: an input of {size} {unit} is {fault}; at least "
+                    f"{shortest} are needed. Pad the input to {shortest}."
                 )
     for node, longest in _longest_inputs(graph):
         if x.rows > longest:
@@ -42,24 +40,58 @@ def check_size(graph: Graph, x: Shape, units: tuple[str, str]) -> None:
             )
 
 
-def receptive_field(graph: Graph) -> ReceptiveField:
-    """What windows and streams rest on. It does not count a reduction over time."""
-    spans = {graph.inputs[0]: (0, 0)}
+def unit(graph: Graph) -> int:
+    """The least shift of the input that shifts every tensor by whole rows."""
+    values = (*graph.inputs, *(node.y for node in graph.nodes))
+    return math.lcm(*(value.type.rule.period for value in values if value.type.is_ragged))
+
+
+def receptive_fields(graph: Graph) -> list[ReceptiveField]:
+    """Of each output or, if that is gathered, of what it is gathered from.
+
+    They do not count a reduction over time. A vector for each item has that of the input.
+    """
+    spans: dict[Value, tuple[Rational, Rational]] = {
+        value: (0, value.type.rule.lookahead) for value in graph.inputs if value.type.is_ragged
+    }
+    gathered: dict[Value, tuple[LengthRule, Rational, Rational]] = {}
+    head = edge = 0
     for node in graph.nodes:
-        window, step = node.op.windows()[0], node.x.type.rule.stride
-        read = [spans[value] for value in node.operands.values() if value in spans]
+        if not (read := [spans[value] for value in node.operands.values() if value in spans]):
+            continue
         before, after = map(max, zip(*read, strict=True))
-        trailing = window.extent - 1 - window.before
-        spans[node.y] = before + window.before * step, after + trailing * step
-    y = last_ragged(graph)
-    return ReceptiveField(y.type.rule, *spans[y], shortest_input(graph))
+        x = node.x.type.rule
+        if isinstance(node.y, Variable):
+            gathered[node.y] = x, before, after
+        if not node.y.type.is_ragged:
+            continue
+        if least := node.op.least_size[0]:
+            head = max(head, math.floor((least - 1) * x.step + after) + 1)
+            edge = max(edge, head, math.ceil(x.lookahead + least * x.step + before))
+        window, y = node.op.windows()[0], node.y.type.rule
+        step = min(x.step, y.step)
+        before += window.before * step + x.step - step
+        after += (window.extent - 1 - window.before) * step
+        # A crop's rows need more of the input to exist than they read.
+        spans[node.y] = max(before, 0), max(after, y.lookahead)
+    own = (
+        (y.type.rule, *spans[y]) if y in spans else gathered.get(y, (LengthRule(), 0, 0))
+        for y in graph.outputs
+    )
+    common = shortest_input(graph), unit(graph), head, edge
+    return [ReceptiveField(*each, *common) for each in own]
 
 
-def _shortest_inputs(graph: Graph, axis: int) -> Iterator[tuple[Node, int]]:
+def _shortest_inputs(graph: Graph, axis: int) -> Iterator[tuple[Node, int, str]]:
     for node in graph.nodes:
-        size = node.y.type.columns if axis else node.y.type.rows
-        if isinstance(size, LengthRule):
-            yield node, size.shortest_input(1)
+        x, y = node.x.type[2 + axis], node.y.type[2 + axis]
+        if (least := node.op.least_size[axis]) and isinstance(x, LengthRule):
+            fault = f"too short for its {node.op.label}, which needs {least} there"
+            yield node, x.shortest_input(least), fault
+        if isinstance(y, LengthRule):
+            window = node.op.windows()[axis]
+            is_crop = min(window.before, window.after) < 0
+            yield node, y.shortest_input(1), f"shorter than the {'crop' if is_crop else 'kernel'}"
 
 
 def _longest_inputs(graph: Graph) -> Iterator[tuple[Node, int]]:

@@ -1,6 +1,5 @@
 """Fusion of nodes that always run as one. Joins that only timing can decide are left to tuning."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,15 +16,14 @@ from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.elementwise import Elementwise
 from dnnwrap.ops.movement import Flatten, Pack, Unpack
 from dnnwrap.ops.norms import BatchNorm
+from dnnwrap.ops.padding import Pad
 from dnnwrap.ops.pointwise import Activation, Add, AddPositions, Bias, EpilogueOp, Normalize
-from dnnwrap.ops.pooling import Pad
+from dnnwrap.passes import pointwise
 
 
 def fuse(graph: Graph) -> Graph:
     """A node takes in the producer of an operand that nothing else reads, in its own place."""
-    readers = Counter(
-        [*graph.outputs, *(v for node in graph.nodes for v in node.operands.values())]
-    )
+    readers = graph.readers()
     places = {node.y: index for index, node in enumerate(graph.nodes)}
     fused: dict[Value, Node] = {}  # by result, in running order
 
@@ -45,7 +43,8 @@ def fuse(graph: Graph) -> Graph:
             del fused[found[0]]
             node = found[1]
         fused[node.y] = node
-    return graph.with_nodes(map(_lowered, fused.values()))
+    merged = pointwise.merged(graph.with_nodes(fused.values()))
+    return merged.with_nodes(map(_lowered, merged.nodes))
 
 
 def as_epilogue(
@@ -144,6 +143,8 @@ def _within(first: Node, second: Node, op: Op, **operands: Value) -> Node:
 def _with_pad(first: Node, second: Node) -> Node | None:
     pad, conv = first.op, second.op
     if not (isinstance(pad, Pad) and isinstance(conv, Conv)) or first.epilogue:
+        return None
+    if pad.mode != "zeros" or not (pad.rows.is_plain and pad.columns.is_plain):
         return None
     rows, columns = (
         replace(own, before=own.before + more.before, after=own.after + more.after)

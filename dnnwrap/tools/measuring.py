@@ -86,11 +86,10 @@ def _explain(
     executor: Executor, invocation: Invocation, x: ArrayView, repeats: int, by_step: bool
 ) -> Explanation:
     """Time a call on a host array `repeats` times, and maybe each step of its fullest plan."""
-    backend, [(dims, _, dtype)] = executor.backend, invocation.check([x], ()).results
+    backend, dtype = executor.backend, invocation.program.dtype
+    sizes = [math.prod(dims) * dtype.itemsize for dims, _, _ in invocation.check([x], ()).results]
     with executor.planning() as plans, ExitStack() as owner:
-        addresses = executor.staging.blocks(
-            owner, [staging.nbytes(x), math.prod(dims) * dtype.itemsize]
-        )
+        addresses = executor.staging.blocks(owner, [staging.nbytes(x), *sizes])
         staging.copy_in(backend, x, addresses[0])
         checked = invocation.check([staging.on_device(x, backend.device, addresses[0])], ())
 

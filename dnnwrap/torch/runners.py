@@ -183,7 +183,8 @@ class FrontEnd(Runner):
         source = IOSpec(
             "input", self._axes, tuple(map(_AXIS_NAMES.__getitem__, self._axes)), channels, bins
         )
-        interface = Interface(source, IOSpec("output", "NHC", ("batch", "time", "features")), None)
+        result = IOSpec("output", "NHC", ("batch", "time", "features"))
+        interface = Interface(source, (result,), None)
         origin = Origin("a PyTorch module", [])
         return Model(self.name, interface, layers, list(layers), dtype, runtime, origin)
 

@@ -1,6 +1,5 @@
 """Scratch tensors on which candidates are checked and timed, so that the caller's never are."""
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -28,8 +27,9 @@ class BenchmarkInputs:
         tables = []
         for index, task in enumerate(problem):
             for role, spec in task.operands.items():
-                slot = self.tensors[index - 1]["y"].slot if index and role == "x" else NO_SLOT
-                if not is_link(problem, index, role):
+                is_passed_on = index and role == ("y" if task.op.is_in_place else "x")
+                slot = self.tensors[index - 1]["y"].slot if is_passed_on else NO_SLOT
+                if not is_passed_on and not is_link(problem, index, role):
                     slot = len(self.addresses)
                     if role == "table":
                         tables.append(slot)
@@ -61,6 +61,7 @@ def activation_bytes(problem: Problem) -> int:
         for index, task in enumerate(problem)
         for role, spec in task.operands.items()
         if role != "weight" and not is_link(problem, index, role)
+        if not (index and task.op.is_in_place and role == "y")
     )
 
 
@@ -76,8 +77,8 @@ def shrunk_to_fit(
     """Halve the batch, then the rows, then the columns, for as long as that is needed."""
     least = [1, 1, 1]
     for task in reversed(problem):
-        rows, columns = task.op.windows()
-        least = [1, rows.shortest_input(least[1]), columns.shortest_input(least[2])]
+        sizes = zip(task.op.rules(), least[1:], task.op.least_size, strict=True)
+        least = [1, *(max(1, rule.shortest_input(size), own) for rule, size, own in sizes)]
         if task.rule:  # it works in whole units of whole rows
             least[1:] = max(least[1], task.alignment), task.shape.columns
     for axis, name in enumerate(("batch", "rows", "columns")):
@@ -115,7 +116,7 @@ def _scratch(
     address = backend.allocate(owner, spec.nbytes)
     # Zeros would run faster than real data does. Totals in float64 are started anew.
     if role not in (*task.op.scratch, "y") and spec.dtype != np.float64:
-        backend.fill_random(address, math.prod(spec.shape), spec.dtype, deviation(task, role))
+        backend.fill_random(address, spec.size, spec.dtype, deviation(task, role))
     return address
 
 
@@ -130,7 +131,10 @@ def _item(problem: Problem) -> tuple[int, int]:
         if task.rule and not task.is_segmented("x"):
             units = max(1, task.shape.rows // task.alignment)
             rows = min(units * task.alignment, task.shape.rows) - 1
-            return max(0, task.rule.shortest_input(rows)), units
+            length = task.rule.shortest_input(rows)
+            length -= task.rule(length) > rows  # where a step of the input adds several rows
+            is_whole = length > 0 and task.rule(length) >= task.op.least_size[0]
+            return length * is_whole, units
     first = problem[0]
     if first.is_segmented("x"):
         return first.shape.rows, first.shape.rows // first.alignment

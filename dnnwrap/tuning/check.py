@@ -142,7 +142,7 @@ class Check:
         """A trial's operands of one size are equal, which would hide taking one for another."""
         rng = np.random.default_rng(0)
         for task, role, address in self._operands(*_CONSTANTS):
-            shape, dtype, _ = task.operands[role]
+            shape, dtype, *_ = task.operands[role]
             values: Array
             if dtype.kind == "i":
                 bound = min(-np.iinfo(dtype).min, _INTEGER_BIAS)
@@ -151,7 +151,7 @@ class Check:
                 values = rng.standard_normal(shape, np.float32) * deviation(task, role)
             self._backend.write(address, values.astype(dtype))
         for number, (task, role, address) in enumerate(self._operands(*_ADDED), start=2):
-            shape, dtype, _ = task.operands[role]
+            shape, dtype, *_ = task.operands[role]
             self._backend.fill_random(address, math.prod(shape), dtype, 1 / number)
         x = self._x
         self._backend.fill_random(self._inputs.x_address, math.prod(x.shape), x.dtype, 1.0)
@@ -188,6 +188,15 @@ class Check:
         finally:
             for address, value in saved.items():
                 backend.write(address, value)
+
+
+def can_check(problem: Problem) -> bool:
+    """It must have one result, and dense operands of the roles that a check fills."""
+    known = {"x", "y", "table", *_CONSTANTS, *_ADDED}
+    return not problem[-1].op.is_in_place and not any(
+        task.pitches or task.op.is_side_output or {*task.operands} - known - {*task.op.scratch}
+        for task in problem
+    )
 
 
 def _spread(size: int) -> list[range]:

@@ -2,10 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from dnnwrap.lowering.fusion_options import FusionGroup, FusionOption, fusion_options
-from dnnwrap.lowering.memory_plan import MemoryPlan
+from dnnwrap.lowering.memory_plan import MemoryPlan, most_tensor_bytes
 from dnnwrap.lowering.schedule import ScheduleItem
 from dnnwrap.tuning.autotune import TacticId
 from dnnwrap.tuning.reports import RunnerUp
@@ -106,11 +107,15 @@ class FusionOptions:
             runners_up = (others for _, each in path for others in each.runners_up)
             return Cheapest(Partition(tuple(choices), tuple(runners_up)), cost, len(self.items))
 
-    def _raising_peak_memory(self, path: Sequence[FusionOption]) -> FusionOption | None:
-        """If the path's tensors take more than the items' do unfused, an option to blame.
+    @cached_property
+    def _most_bytes(self) -> int:
+        return most_tensor_bytes(self.items)
 
-        Work is split to fit the arena unfused, so fusing must never take more. A fused group stores
-        less, but its ends live together, which can leave holes that nothing fits.
+    def _raising_peak_memory(self, path: Sequence[FusionOption]) -> FusionOption | None:
+        """If the path's tensors take more than the schedule's may, an option to blame.
+
+        A fused group stores less, but its ends live together, which can leave holes that nothing
+        fits.
         """
         if len(path) == len(self.items):
             return None
@@ -120,7 +125,7 @@ class FusionOptions:
             groups = [group for option in path[:taken] for group in option.groups()]
             return MemoryPlan([*groups, *(FusionGroup((item,)) for item in rest)]).nbytes
 
-        unfused = nbytes(0)
-        if nbytes(len(path)) <= unfused:
+        allowed = self._most_bytes
+        if nbytes(len(path)) <= allowed:
             return None
-        return path[bisect_left(range(1, len(path)), True, key=lambda n: nbytes(n) > unfused)]
+        return path[bisect_left(range(1, len(path)), True, key=lambda n: nbytes(n) > allowed)]

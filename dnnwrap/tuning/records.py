@@ -208,7 +208,8 @@ def _count(value: object) -> int:
 
 
 def _sizeless(task: Task[Any]) -> Task[Any]:
-    return replace(task, op=task.op.without_size(), shape=Shape(0, 0, 0, task.shape.channels))
+    shape = Shape(0, 0, 0, task.shape.channels)
+    return replace(task, op=task.op.without_size(), shape=shape, items=0)
 
 
 def _item_key(item: ScheduleItem) -> object:

@@ -41,8 +41,10 @@ def least_bytes(problem: Problem) -> int:
 def _part_read(task: Task[Any]) -> Shape:
     """A stride that is longer than its window passes over some of x."""
     rows, columns = (
-        min(size, window.output_length(size) * window.size)
-        for window, size in zip(task.op.windows(), task.shape[1:3], strict=True)
+        min(size, rule(size) * window.size)
+        for window, rule, size in zip(
+            task.op.windows(), task.op.rules(), task.shape[1:3], strict=True
+        )
     )
     return task.shape._replace(rows=rows, columns=columns)
 

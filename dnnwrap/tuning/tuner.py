@@ -18,6 +18,7 @@ from dnnwrap.lowering.schedule import ScheduleItem
 from dnnwrap.lowering.tasks import Problem, convolves
 from dnnwrap.tuning import records
 from dnnwrap.tuning.autotune import UNTIMED_COSTS, Ranking, TacticId, Timed, autotune
+from dnnwrap.tuning.check import can_check
 from dnnwrap.tuning.partition import FusionOptions, GroupChoice, Partition, Price
 from dnnwrap.tuning.records import GroupRecord, GroupRecords
 from dnnwrap.tuning.reports import RunnerUp
@@ -196,9 +197,7 @@ class Tuner:
 
     def _timed(self, question: _Question, offers: list[Candidate]) -> Ranking:
         problem, _, is_replayed, may_compile = question
-        # A search checks one result only.
-        is_searchable = convolves(problem) and not problem[-1].op.is_side_output
-        if self._settings.tune != "search" or not is_searchable:
+        if self._settings.tune != "search" or not (convolves(problem) and can_check(problem)):
             self._benchmarks += 1
             return autotune(self._backend, self._settings, problem, is_replayed, offers, True)
         # One search gives the best of all, and the best that does not compile for each shape.

@@ -126,6 +126,7 @@ def installed(folder):
         "device_facts": lambda _: GPU,
         "seconds_between": lambda *_: 0.01,  # so the fewest launches win
         "allocate": _allocate,
+        "allocate_on_host": _allocate,
         "copy_to_device": _copy,
         "copy_to_host": _copy,
         "has_virtual_memory": lambda _: True,

@@ -72,6 +72,8 @@ class CpuBackend:
             ) from None
         return ctypes.addressof(ctypes.c_char.from_buffer(owner.enter_context(pages)))
 
+    allocate_on_host = allocate
+
     def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
         owner.callback(lambda: data)  # the array itself serves, so keep it alive
         return data.ctypes.data

@@ -34,11 +34,12 @@ def executable(op: StridedLoop, compiler: Compiler) -> Executable:
     def bind(places: TensorArgs, workspace_slot: int) -> Launch:
         [by_role] = places
         slots = [by_role[role].slot for role in op.roles]
+        starts = [op.start * op.walks[0].dtype.itemsize, *[0] * (len(slots) - 1)]
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             tensors = [
-                arrays.at_address(addresses[slot], op.dims, each.strides, each.dtype)
-                for slot, each in zip(slots, op.walks, strict=True)
+                arrays.at_address(addresses[slot] + start, op.dims, each.strides, each.dtype)
+                for slot, start, each in zip(slots, starts, op.walks, strict=True)
             ]
             given = by_role.get("scalars")
             _run(op, compute, tensors, addresses[given.slot :] if given else function.words)

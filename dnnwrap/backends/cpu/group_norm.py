@@ -34,7 +34,7 @@ def partial_stats(task: Task[PartialStats], tensors: Tensors) -> None:
 
 def _items(task: Task[GroupNorm], tensors: Tensors) -> Iterator[tuple[int, range]]:
     """Each item's place in the batch, and its rows there."""
-    for batch, start, length in items_of(task, tensors):
+    for batch, start, length, _ in items_of(task, tensors):
         yield from ((item, range(start, start + length)) for item in range(batch.stop))
 
 

@@ -1,13 +1,15 @@
-"""Copying, packing, unpacking and filling halos."""
+"""Copying, padding, packing, unpacking and filling halos."""
 
 import numpy as np
 
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors
+from dnnwrap.backends.cpu.ops import items_of
 from dnnwrap.base import arrays, dtypes
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.tasks import Task
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
+from dnnwrap.ops.padding import Pad
 
 
 def copy(task: Task[Copy], tensors: Tensors) -> None:
@@ -19,11 +21,9 @@ def copy(task: Task[Copy], tensors: Tensors) -> None:
 
 
 def pack(task: Task[Pack], tensors: Tensors) -> None:
-    address, y = tensors["x"].ctypes.data, tensors["y"][0]
-    header, segments = segment_table.read(address)
+    y, (header, segments) = tensors["y"][0], segment_table.read(tensors["x"].ctypes.data)
     if "table" in tensors:
-        words = (segment_table.table_words(header.segments),)
-        tensors["table"].ravel()[: words[0]] = arrays.at_address(address, words, (1,), dtypes.INT64)
+        _publish(tensors["x"].ctypes.data, header, tensors["table"])
     y[...] = 0  # what the arena held could be denormal, which is slow
     inner = y[0].size
     for segment, start, item in segment_table.items(header, segments):
@@ -42,18 +42,18 @@ def unpack(task: Task[Unpack], tensors: Tensors) -> None:
     # A GPU reads a table of several segments from the arena, where it has to have survived.
     header, segments = segment_table.read(tensors["y"].ctypes.data)
     if header.segments > 1:
+        if task.op.has_own_table:
+            _publish(tensors["y"].ctypes.data, header, tensors["table"])
         _, segments = segment_table.read(tensors["table"].ctypes.data)
     strides = tuple(stride // task.dtype.itemsize for stride in header.strides[2:5])
-    for segment, start, item in segment_table.items(header, segments):
+    for number, (segment, start, item) in enumerate(segment_table.items(header, segments)):
+        batch, origin = (number, 0) if task.op.is_per_item else (0, start * task.alignment)
         target = segment.target + item * header.strides.target_item
         y = arrays.at_address(target, (segment.written, *x.shape[2:]), strides, task.dtype)
         y[segment.valid :] = 0
         for row in range(0, segment.valid, epilogue.rows_a_tile(x)):
-            count, first = (
-                min(epilogue.rows_a_tile(x), segment.valid - row),
-                start + segment.skip + row,
-            )
-            tile = (slice(0, 1), slice(first, first + count))
+            count, first = min(epilogue.rows_a_tile(x), segment.valid - row), segment.skip + row
+            tile = (slice(batch, batch + 1), slice(origin + first, origin + first + count))
             values = x[tile].astype(np.float32)
             epilogue.apply(task.epilogue, values, tensors, tile)
             if task.op.positions:
@@ -69,6 +69,27 @@ def fill_halo(task: Task[FillHalo], tensors: Tensors) -> None:
         for item in range(header.items // header.segments):
             first = (start + item * padded_length) * task.alignment
             tensors["y"][0, first + rows : first + padded_length * task.alignment] = task.op.value
+
+
+def pad(task: Task[Pad], tensors: Tensors) -> None:
+    op, x, y = task.op, tensors["x"], tensors["y"]
+    if task.rule:
+        y[...] = 0
+    columns = op.columns.sources(x.shape[2], op.mode)
+    for batch, origin, length, _ in items_of(task, tensors):
+        sources, start = op.rows.sources(length, op.mode), origin // op.rows.rule.step
+        for items, rows in epilogue.tiles(batch.stop, len(sources), epilogue.rows_a_tile(y)):
+            values = x[items, origin : origin + length][:, sources[rows, None], columns]
+            values = values.astype(epilogue.number_type(x.dtype), copy=False)
+            values[:, sources[rows] < 0] = values[:, :, columns < 0] = 0
+            tile = items, slice(start + rows.start, start + rows.stop)
+            epilogue.apply(task.epilogue, values, tensors, tile)
+            y[tile] = values
+
+
+def _publish(address: int, header: segment_table.Header, table: Array) -> None:
+    words = segment_table.table_words(header.segments)
+    table.ravel()[:words] = arrays.at_address(address, (words,), (1,), dtypes.INT64)
 
 
 def _normalized(x: Array, tensors: Tensors) -> Array:

@@ -7,9 +7,10 @@ import numpy as np
 
 from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Tensors
-from dnnwrap.ir.window import ReceptiveField
+from dnnwrap.ir.receptive_field import ReceptiveField
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.pointwise import Extent, Pointwise
 from dnnwrap.ops.reductions import Statistics
 
 
@@ -19,6 +20,7 @@ class Items(NamedTuple):
     batch: slice
     start: int  # their first row
     length: int
+    number: int = 0  # among packed items
 
 
 def items_of(task: Task[Any], tensors: Tensors) -> Iterator[Items]:
@@ -26,9 +28,10 @@ def items_of(task: Task[Any], tensors: Tensors) -> Iterator[Items]:
     if task.rule is None:
         yield Items(slice(0, task.shape.batch), 0, task.shape.rows)
         return
-    for segment, start, _ in segment_table.items(*segment_table.read(tensors["table"].ctypes.data)):
+    items = segment_table.items(*segment_table.read(tensors["table"].ctypes.data))
+    for number, (segment, start, _) in enumerate(items):
         if segment.length:
-            yield Items(slice(0, 1), start * task.alignment, task.rule(segment.length))
+            yield Items(slice(0, 1), start * task.alignment, task.rule(segment.length), number)
 
 
 def in_tiles(task: Task[Any], tensors: Tensors) -> None:
@@ -36,7 +39,7 @@ def in_tiles(task: Task[Any], tensors: Tensors) -> None:
     field = ReceptiveField.of(op.windows()[0])
     stride, sums = field.rule.stride, epilogue.sum_type(task.dtype)
     parameters = {role: tensors[role].astype(sums, copy=False) for role in op.inputs[1:]}
-    for batch, origin, length in items_of(task, tensors):
+    for batch, origin, length, _ in items_of(task, tensors):
         for items, rows in epilogue.tiles(
             batch.stop, field.outputs(length), epilogue.rows_a_tile(x, y)
         ):
@@ -48,6 +51,20 @@ def in_tiles(task: Task[Any], tensors: Tensors) -> None:
             values = values.astype(epilogue.number_type(y.dtype), copy=False)
             epilogue.apply(task.epilogue, values, tensors, tile)
             y[tile] = values
+
+
+def pointwise(task: Task[Pointwise], tensors: Tensors) -> None:
+    op, x, y = task.op, tensors["x"], tensors["y"]
+    extents = dict(zip(op.inputs, (Extent.FULL, *op.extents), strict=True))
+    for batch, origin, length, number in items_of(task, tensors):
+        for items, rows in epilogue.tiles(batch.stop, length, epilogue.rows_a_tile(x, y)):
+            tile = items, slice(origin + rows.start, origin + rows.stop)
+            own = slice(number + items.start, number + items.stop)
+            parts: dict[Extent, Any] = {Extent.FULL: tile, Extent.CHANNEL: ..., Extent.ITEM: own}
+            given = {role: tensors[role][parts[extent]] for role, extent in extents.items()}
+            y[tile] = op.reference(
+                **{k: v.astype(np.float32, copy=False) for k, v in given.items()}
+            )
 
 
 def statistics(task: Task[Statistics], tensors: Tensors) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnwrap.backends.cpu import conv, elementwise, group_norm, movement, ops
+from dnnwrap.backends.cpu import conv, elementwise, group_norm, item_stats, movement, ops
 from dnnwrap.backends.cpu.compiler import Compiler, Loop
 from dnnwrap.backends.cpu.epilogue import Tensors
 from dnnwrap.base import arrays, dtypes
@@ -21,7 +21,9 @@ from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.elementwise import StridedLoop
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
 from dnnwrap.ops.norms import GroupNorm, PartialStats
-from dnnwrap.ops.reductions import Statistics
+from dnnwrap.ops.padding import Pad
+from dnnwrap.ops.pointwise import Pointwise
+from dnnwrap.ops.reductions import ItemStats, Statistics
 from dnnwrap.tuning.store import Store
 
 # By the name of its engine. Any other op runs by its reference.
@@ -30,6 +32,9 @@ _FUNCTIONS: dict[type, tuple[str, Callable[..., None]]] = {
     Pack: ("pack", movement.pack),
     Unpack: ("unpack", movement.unpack),
     FillHalo: ("fill_halo", movement.fill_halo),
+    Pad: ("pad", movement.pad),
+    Pointwise: ("pointwise", ops.pointwise),
+    ItemStats: ("item_stats", item_stats.item_stats),
     GroupNorm: ("group_norm", group_norm.group_norm),
     PartialStats: ("partial_stats", group_norm.partial_stats),
     Statistics: ("statistics", ops.statistics),

@@ -115,6 +115,9 @@ class CudaBackend:
     def allocate(self, owner: ExitStack, nbytes: int) -> int:
         return driver.allocate(owner, nbytes)
 
+    def allocate_on_host(self, owner: ExitStack, nbytes: int) -> int:
+        return driver.allocate_on_host(owner, nbytes)
+
     def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
         address = driver.allocate(owner, data.nbytes)
         self.write(address, data)

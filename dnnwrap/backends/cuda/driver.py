@@ -203,6 +203,13 @@ def allocate(owner: ExitStack, nbytes: int) -> int:
     return int(address)
 
 
+def allocate_on_host(owner: ExitStack, nbytes: int) -> int:
+    """Pinned, and with unified addressing at the same address on the device."""
+    address = call(cu.cuMemHostAlloc, max(nbytes, 1), cu.CU_MEMHOSTALLOC_DEVICEMAP)
+    owner.callback(call, cu.cuMemFreeHost, address)
+    return int(address)
+
+
 def is_nearly_full() -> bool:
     """False where there is no driver, or no current device."""
     with suppress(RuntimeError, OSError):

@@ -1,8 +1,11 @@
 """Calls that run on the caller's own tensors, with a plan for each exact shape."""
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import product
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dnnwrap.base import arrays
 from dnnwrap.base.arrays import ArrayMeta, ArrayView, Dims
@@ -11,9 +14,10 @@ from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import LimitError
 from dnnwrap.execution.calls.invocation import Dispatch, Invocation, Outs
 from dnnwrap.execution.plan_source import P, PlanSource
+from dnnwrap.ir.receptive_field import ReceptiveField
 from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec
 from dnnwrap.lowering.program import Call, Program, Result, Signature
-from dnnwrap.passes.extents import receptive_field
+from dnnwrap.passes.extents import receptive_fields
 from dnnwrap.passes.reductions import global_reduction
 
 _META = attrgetter("meta")
@@ -46,35 +50,42 @@ class _Tensor(NamedTuple):
 class StaticShapeCall(Invocation):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
+        self._values = (*program.source.inputs, *program.source.outputs)
         self._calls: Memo[object, Call] = Memo()
         self._splits: Memo[object, list[_Part]] = Memo(capacity=8)
 
     def check(self, inputs: list[ArrayView], outs: Outs) -> Call:
-        metas, out = tuple(map(_META, inputs)), outs[0] if outs else None
-        key = (metas, out.meta, any(map(out.overlaps, inputs))) if out else (metas, None, False)
+        metas = tuple(map(_META, inputs))
+        key: tuple[Any, ...] = metas, (), False
+        if given := [out for out in outs if out] if outs else None:
+            key = metas, tuple(map(_META, given)), any(o.overlaps(x) for o in given for x in inputs)
         return self._calls.get(key) or self._calls.remember(key, self._checked(*key))
 
-    def _checked(self, metas: Sequence[ArrayMeta], out: ArrayMeta | None, aliased: bool) -> Call:
-        program, (*io_specs, output) = self.program, self.program.io
+    def _checked(
+        self, metas: Sequence[ArrayMeta], outs: Sequence[ArrayMeta], aliased: bool
+    ) -> Call:
+        program, io_specs = self.program, self.program.io[: len(metas)]
         for spec, meta in zip(io_specs, metas, strict=True):
             spec.check(program.name, meta)
         x = io_specs[0].shape_from(metas[0][0])
         program.check_size(x, ("rows", "columns"))
-        dims = output.dims_of(program.graph.outputs[0].type.at(x))
-        for spec, meta in zip(io_specs, metas, strict=True):
-            if spec.name == "residual":
-                program.check_like_result(spec.name, meta, dims)
-        if out is None:
-            out = (dims, output.result_strides(dims), program.dtype, True)
-        else:
-            program.check_out(out, dims)
+        written = []
+        for index, output in enumerate(program.io[len(metas) :]):
+            dims = output.dims_of(program.graph.outputs[index].type.at(x))
+            for spec, meta in zip(io_specs, metas, strict=True):
+                if spec.name == "residual":
+                    program.check_like_result(spec.name, meta, dims)
+            if outs:
+                program.check_out(outs[index], dims)
+            strides = outs[index][1] if outs else output.result_strides(dims)
+            written.append((dims, strides, program.dtype, outs[index][3] if outs else True))
         tensors = [
             _Tensor(spec.shape_from(sizes), spec.strides_from(strides), dtype, int(not aligned))
             for spec, (sizes, strides, dtype, aligned) in zip(
-                program.io, (*metas, out), strict=True
+                program.io, (*metas, *written), strict=True
             )
         ]
-        return self._call(tensors, aliased, results=((dims, out[1], program.dtype),))
+        return self._call(tensors, aliased, results=[meta[:3] for meta in written])
 
     def dispatches(
         self, plans: PlanSource[P], call: Call, addresses: list[int]
@@ -134,9 +145,9 @@ class StaticShapeCall(Invocation):
             yield call, [tensor.address for tensor in tensors]
         elif batch > 1:
             for half in ((0, batch // 2), (batch // 2, batch)):
-                yield from self._split(
-                    plans, self._parts(whole, _BATCH, *[half] * 3), aliased, rows
-                )
+                values = zip(self._values, whole, strict=True)
+                some = [t if v.type.is_static else t.part(_BATCH, *half) for v, t in values]
+                yield from self._split(plans, some, aliased, rows)
         else:
             if len(rows) == whole[-1].shape.rows:
                 self._check_a_row_fits(plans, whole, aliased)
@@ -148,29 +159,32 @@ class StaticShapeCall(Invocation):
     def _window(self, whole: list[_Tensor], rows: range) -> tuple[list[_Tensor], range | None]:
         if len(rows) == whole[-1].shape.rows:
             return whole, None
-        field = receptive_field(self.program.source)
+        [field] = self._fields
         start, stop = field.span(rows.start, rows.stop, whole[0].shape.rows)
-        first, count = start // field.rule.stride, field.rule(stop - start)
-        bounds = (start, stop), (first, first + count), (rows.start, rows.stop)
+        first, count = field.first_output(start), field.rule(stop - start)
         kept = None if count == len(rows) else range(rows.start - first, rows.stop - first)
-        return self._parts(whole, _ROWS, *bounds), kept
+        inputs = []
+        for value, tensor in zip(self._values, whole[:-1], strict=False):
+            if value.type.is_ragged:  # weights stay whole
+                begin = start // value.type.rule.step
+                tensor = tensor.part(_ROWS, begin, begin + value.type.rule(stop - start))
+            inputs.append(tensor)
+        return [*inputs, whole[-1].part(_ROWS, rows.start, rows.stop)], kept
 
-    def _parts(self, whole: list[_Tensor], axis: int, *bounds: tuple[int, int]) -> list[_Tensor]:
-        """`bounds` are those of the input, the residual and the result. Weights stay whole."""
-        by_name = dict(zip(("input", "residual", "output"), bounds, strict=True))
-        return [
-            tensor.part(axis, *by_name[spec.name]) if spec.name in by_name else tensor
-            for spec, tensor in zip(self.program.io, whole, strict=True)
-        ]
+    @cached_property
+    def _fields(self) -> list[ReceptiveField]:
+        return receptive_fields(self.program.source)
 
     def _check_a_row_fits(self, plans: PlanSource[P], whole: list[_Tensor], aliased: bool) -> None:
         """Before anything is written. Only the rows near an edge differ from the middle one."""
-        if reason := global_reduction(self.program.source):
+        several = "it has several outputs" * (len(self._fields) > 1)
+        if reason := global_reduction(self.program.source) or several:
             what = f"{reason}, so an item cannot be split, and one"
             plans.check_fits([(self.program, self._call(whole, aliased).signature)], what)
-        count, field = whole[-1].shape.rows, receptive_field(self.program.source)
-        edge = field.before + abs(field.after) + abs(field.rule.offset) + field.shortest
-        near = min(count, edge // field.rule.stride + 2)
+        count, [field] = whole[-1].shape.rows, self._fields
+        edge = math.ceil(sum(map(math.fabs, (field.before, field.after, field.rule.lookahead))))
+        edge += field.shortest
+        near = min(count, (edge + field.edge) // field.rule.step + 3 * field.alignment)
         signatures = set()
         for row in {*range(near), *range(count - near, count)}:
             tensors, kept_rows = self._window(whole, range(row, row + 1))
@@ -178,8 +192,9 @@ class StaticShapeCall(Invocation):
         plans.check_fits([(self.program, signature) for signature in signatures])
 
     def _check_splits_safely(self, tensors: list[_Tensor]) -> None:
-        *inputs, out = tensors
-        for spec, tensor in zip(self.program.io, inputs, strict=False):
+        count = len(self.program.source.inputs)
+        inputs = zip(self.program.io, tensors[:count], strict=False)
+        for (spec, tensor), out in product(inputs, tensors[count:]):
             if out.view().overlaps(tensor.view()) and (spec.name != "residual" or tensor != out):
                 raise LimitError(
                     f"{self.program.name}: out overlaps the {spec.name}, and the work is too large "

@@ -9,7 +9,7 @@ from dnnwrap.base.arrays import ArrayMeta, ArrayView
 from dnnwrap.base.caches import Memo
 from dnnwrap.base.errors import InputError
 from dnnwrap.execution.calls.invocation import Dispatch, Invocation, Outs
-from dnnwrap.execution.calls.ragged import RaggedProgram
+from dnnwrap.execution.calls.ragged import Item, RaggedProgram, Tables
 from dnnwrap.execution.captures import Capture
 from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.plan_source import PlanSource
@@ -20,8 +20,8 @@ from dnnwrap.lowering.segment_table import POSITION, SAVED, SOURCE, TARGET, UNIT
 
 
 class _Progress(NamedTuple):
-    kept: int = 0  # rows of saved state
-    skip: int = 0  # outputs of those rows that have been given already
+    kept: int  # rows of saved state
+    skips: tuple[int, ...]  # each output's rows from those that have been given already
 
 
 class _Push(NamedTuple):
@@ -29,8 +29,8 @@ class _Push(NamedTuple):
 
     results: Sequence[Result]
     added: int
-    segment: Segment
-    table: "array[int]"
+    item: Item
+    tables: Tables  # none where it gives no rows
     signature: Signature
     keeping: "array[int]"  # the table of the rows that later outputs need
     after: _Progress
@@ -44,24 +44,29 @@ class StepCache:
         self.known: Memo[tuple[ArrayMeta, _Progress, bool], _Push] = Memo()
 
     def work_out(self, meta: ArrayMeta, progress: _Progress, is_last: bool) -> _Push:
-        packed, field, strides = self.packed, self.packed.field, self.packed.item_strides
+        packed, fields, strides = self.packed, self.packed.fields, self.packed.item_strides
         _, type, row_stride, inner_stride, added = packed.read_item(meta, "chunk")
-        (kept, skip), length = progress, progress.kept + added
-        end = field.outputs(length) if is_last else field.final_outputs(length)
-        source, valid = (-kept * row_stride, type, row_stride, inner_stride, length), end - skip
-        segment = Segment(*source, 0, skip, valid, valid, saved_rows=kept)
-        units = packed.packer.units(length)
-        start, _ = field.span(end, end + 1, length)
+        (kept, skips), length = progress, progress.kept + added
+        ends = [each.outputs(length) if is_last else each.final_outputs(length) for each in fields]
+        source = (-kept * row_stride, type, row_stride, inner_stride, length)
+        item = [
+            Segment(*source, 0, skip, end - skip, end - skip, saved_rows=kept)
+            for skip, end in zip(skips, ends, strict=True)
+        ]
+        units, reached = packed.packer.units(length), list(zip(fields, ends, strict=True))
+        tables = [
+            segment_table.repeated(s, units, 1, n) for s, n in zip(item, strides, strict=True)
+        ]
+        start = min(field.span(end, end + 1, length)[0] for field, end in reached)
+        keeping = segment_table.cut(item[0], start, length, packed.row_size)
         return _Push(
-            (packed.item_result(valid),),
+            [out.item_result(own.valid) for out, own in zip(packed.outputs, item, strict=True)],
             added,
-            segment,
-            segment_table.repeated(segment, units, 1, strides),
+            item,
+            tables if any(segment.valid for segment in item) else (),
             packed.signature(units),
-            segment_table.repeated(
-                segment_table.cut(segment, start, length, packed.row_size), 1, 1, strides
-            ),
-            _Progress(length - start, end - start // field.rule.stride),
+            segment_table.repeated(keeping, 1, 1, strides[0]),
+            _Progress(length - start, tuple(end - f.first_output(start) for f, end in reached)),
         )
 
 
@@ -70,7 +75,7 @@ class StreamCall(Invocation):
         super().__init__(steps.packed.program)
         self._packed, self._steps = steps.packed, steps
         self.is_ending = False
-        self._progress = _Progress()
+        self._progress = _Progress(0, (0,) * len(steps.packed.outputs))
         self._received = self._emitted = 0
         self._saved: StreamState | None = None
         self._is_in_a_graph = False  # which always reads the saved rows from the same block
@@ -85,25 +90,27 @@ class StreamCall(Invocation):
     def dispatches(
         self, plans: PlanCache | Capture, push: _Push, addresses: list[int]
     ) -> Iterator[Dispatch[Any]]:
-        packed, saved, (chunk, target) = self._packed, self._saved, addresses
-        _, added, segment, table, signature, keeping, after = push
+        packed, saved, chunk = self._packed, self._saved, addresses[0]
+        _, added, item, blanks, signature, keeping, after = push
         if saved is None:
             saved = self._saved = plans.states.take(packed.state_shape)
         elif saved.pool is not plans.states:
             self._borrow(plans, push, saved)
 
-        if segment.valid and table[UNITS] <= plans.capacity(self.program):
-            table = table[:]
-            table[SOURCE] += chunk
-            table[TARGET], table[POSITION], table[SAVED] = (
-                target,
-                self._emitted,
-                saved.current,
-            )
-            yield packed.dispatch(plans, table, signature)
-        elif segment.valid:
-            placed = segment._replace(source=segment.source + chunk, target=target)
-            placed = placed._replace(position=self._emitted, saved=saved.current)
+        if blanks and blanks[0][UNITS] <= plans.capacity(self.program):
+            tables = []
+            for blank in blanks:
+                tables.append(table := blank[:])
+                table[SOURCE] += chunk
+                table[TARGET] = addresses[len(tables)]
+                table[POSITION], table[SAVED] = self._emitted, saved.current
+            yield packed.dispatch(plans, tables, signature)
+        elif blanks:
+            source, position = item[0].source + chunk, self._emitted
+            placed = [
+                each._replace(source=source, target=target, position=position, saved=saved.current)
+                for each, target in zip(item, addresses[1:], strict=True)
+            ]
             yield from packed.dispatches(
                 cast(PlanSource[Any], plans), [placed], packed.item_strides
             )
@@ -114,14 +121,14 @@ class StreamCall(Invocation):
             yield saved.save, None, [table.buffer_info()[0], saved.spare]
             if self._is_in_a_graph:
                 kept = Segment(0, 0, 0, 0, after.kept, 0, 0, 0, 0, saved_rows=after.kept)
-                table = segment_table.repeated(kept, 1, 1, packed.item_strides)
+                table = segment_table.repeated(kept, 1, 1, packed.item_strides[0])
                 table[SAVED] = saved.spare
                 yield saved.save, None, [table.buffer_info()[0], saved.current]
             else:
                 saved.current, saved.spare = saved.spare, saved.current
             self._progress = after
         self._received += added
-        self._emitted += segment.valid
+        self._emitted += item[0].valid
 
     def _borrow(self, plans: PlanCache | Capture, push: _Push, saved: StreamState) -> None:
         """In a capture, for a push that each replay can make once more."""

@@ -1,6 +1,6 @@
 """A model file's layers, with its repeats and its own blocks written out."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from dnnwrap.base import checks
@@ -13,23 +13,36 @@ MAX_DEPTH = 16
 MAX_CHARACTERS = 1 << 20  # of the layers, written out
 BRANCHES = ("layers", "shortcut", "projection")
 
+WIRING_KEYS = ("input", "output")  # of any layer or block, which name tensors
+
+# Each type's keys that hold layers.
+_NESTED = {"residual": BRANCHES, "sequential": ("layers",)}
+_NESTED |= dict.fromkeys(("add", "average", "multiply", "concat"), ("branches",))
+_NEWER_KEYS = ("branches",), (*WIRING_KEYS, "inputs", "outputs", "logits")  # layers, and names
 _REPEAT_KEYS = ("repeat", "start")
 _USE_KEYS = ("type", "name", *_REPEAT_KEYS)
 
 
 class Described(NamedTuple):
-    """One layer. Its section has no parameter left in it."""
+    """One layer, or one use of a block. Its section has no parameter left in it."""
 
     section: Section
     name: str | None  # with those of the blocks around it
     branches: Mapping[str, list["Described"]]
+    is_block: bool = False  # its one branch is its `layers`
+
+
+def leaves(layers: Sequence[Described]) -> Iterator[Described]:
+    """With each block's own in its place."""
+    for each in layers:
+        yield from leaves(each.branches["layers"]) if each.is_block else [each]
 
 
 def written_out(file: Section, blocks: Mapping[str, Section], params: Params) -> list[Described]:
     for block in blocks.values():
         block.check_keys(("params", "layers"), required=["layers"])
     layers = list(_Writer(blocks, params).layers(file, "layers", params, "", depth=0))
-    if not layers:
+    if not any(leaves(layers)):
         raise file.error("a model needs at least one layer.", "layers")
     return layers
 
@@ -54,7 +67,7 @@ class _Writer:
                 message = f"a layer must be a mapping such as {{type: flatten}}, not {given}."
                 raise parent.error(message, key)
             for scope in self._scopes(section, params):
-                yield from self._layer(section, scope, prefix, depth)
+                yield self._layer(section, scope, prefix, depth)
 
     def _scopes(self, section: Section, params: Params) -> list[Params]:
         """The parameters of each repeat."""
@@ -74,8 +87,13 @@ class _Writer:
             return [params]
         return [{**params, "index": index} for index in range(start, start + count)]
 
-    def _layer(self, raw: Section, params: Params, prefix: str, depth: int) -> Iterator[Described]:
-        section = self._filled(raw, params, untouched=(*BRANCHES, *_REPEAT_KEYS))
+    def _layer(self, raw: Section, params: Params, prefix: str, depth: int) -> Described:
+        kind = parameters.filled(raw, params, set(raw) - {"type"}).get("type")
+        block = self._blocks.get(kind) if isinstance(kind, str) else None
+        declared = parameters.declared(block, reserved=(*_USE_KEYS, *BRANCHES)) if block else None
+        # A block's parameter hides a key that format 1 did not begin with.
+        nested, names = ([k for k in keys if k not in (declared or ())] for keys in _NEWER_KEYS)
+        section = self._filled(raw, params, (*BRANCHES, *nested, *_REPEAT_KEYS), names)
         for key in _REPEAT_KEYS:
             section.pop(key, None)
         name = None
@@ -83,23 +101,26 @@ class _Writer:
             with section.blamed("name"):
                 name = prefix + checks.text("name", as_key(section["name"]))
             prefix = f"{name}."
-        kind = section.get("type")
-        if not isinstance(kind, str) or kind not in self._blocks:
+        if block is None or declared is None:
             branches = {
                 key: list(self.layers(section, key, params, prefix, depth + 1))
-                for key in BRANCHES
-                if key in section and str(kind).lower() == "residual"
+                for key in _NESTED.get(str(kind).lower(), ())
+                if key in section
             }
-            yield Described(section, name, branches)
-            return
-        block = self._blocks[kind]
-        declared = parameters.declared(block, reserved=(*_USE_KEYS, *BRANCHES))
-        section.check_keys((*_USE_KEYS, *declared))
-        given = {key: value for key, value in section.items() if key in declared}
+            return Described(section, name, branches)
+        section.check_keys((*_USE_KEYS, *declared, *WIRING_KEYS))
+        given = {key: section.pop(key) for key in list(section) if key in declared}
         scope = {**self._file_params, **self._filled(declared, self._file_params), **given}
-        yield from self.layers(block, "layers", scope, prefix, depth + 1)
+        layers = list(self.layers(block, "layers", scope, prefix, depth + 1))
+        return Described(section, name, {"layers": layers}, is_block=True)
 
-    def _filled(self, raw: Section, params: Params, untouched: Collection[str] = ()) -> Section:
+    def _filled(
+        self,
+        raw: Section,
+        params: Params,
+        untouched: Collection[str] = (),
+        names: Collection[str] = (),
+    ) -> Section:
         """Repeats would otherwise have a long list of formulas computed a thousand times."""
         self._characters += len(str([item for item in raw.items() if item[0] not in untouched]))
         if self._characters > MAX_CHARACTERS:
@@ -107,7 +128,7 @@ class _Writer:
                 f"written out, the layers take over {MAX_CHARACTERS} characters, the limit. "
                 "Lower a repeat, or use fewer parameters."
             )
-        return parameters.filled(raw, params, untouched)
+        return parameters.filled(raw, params, untouched, names)
 
 
 def as_key(name: object) -> object:

@@ -26,6 +26,7 @@ class _Take:
 
     param: str
     from_list: bool
+    skipped: int = 0  # items at the end of that list
 
 
 # Parameters to set, or the cure for a value that is refused.
@@ -127,17 +128,20 @@ def _outcome(cases: Section, case: str, params: Params) -> _Outcome:
 
 def _take(section: Section, key: str, params: Params) -> _Take | None:
     value = section[key]
-    from_list = isinstance(value, list) and len(value) == 1
+    from_list = isinstance(value, list) and bool(value) and not any(value[1:])
     with section.blamed(key):
         name = parameters.referred_to(value[0] if from_list else value, params)
-    return _Take(name, from_list) if name else None
+    return _Take(name, from_list, len(value) - 1 if from_list else 0) if name else None
 
 
 def _taken(take: _Take, value: Any) -> dict[str, Any]:
     if value is None:
         return {}
     items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, list | dict) for item in items):
+    items = items[: len(items) - take.skipped] if take.from_list else items
+    is_table = not take.from_list and all(isinstance(item, list) for item in items)
+    leaves = [leaf for row in items for leaf in row] if is_table else items
+    if any(isinstance(item, list | dict) for item in leaves):
         raise InputError(f"which cannot be the model's {take.param}.")
     if take.from_list and len(set(items)) != 1:
         raise InputError(f"but the model has one {take.param} for all of them.")

@@ -11,21 +11,14 @@ from dnnwrap.base.errors import InputError
 from dnnwrap.ir.types import TensorType
 from dnnwrap.nn import geometry
 from dnnwrap.nn.layer import Layer
-from dnnwrap.nn.layers import frames
+from dnnwrap.nn.layers import activations, branches, frames, padding
 from dnnwrap.nn.layers.conv import Conv1d, Conv2d
+from dnnwrap.nn.layers.conv_transpose import ConvTranspose1d, ConvTranspose2d
 from dnnwrap.nn.layers.linear import Linear
-from dnnwrap.nn.layers.norms import BatchNorm2d, GroupNorm, LayerNorm
-from dnnwrap.nn.layers.pooling import (
-    GLU,
-    AvgPool1d,
-    AvgPool2d,
-    MaxPool1d,
-    MaxPool2d,
-    ZeroPad1d,
-    ZeroPad2d,
-)
+from dnnwrap.nn.layers.norms import BatchNorm2d, BiasNorm, GroupNorm, LayerNorm, RMSNorm
+from dnnwrap.nn.layers.pooling import GLU, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 
-_BY_AXIS = ("kernel_size", "stride", "padding", "dilation")
+_BY_AXIS = ("kernel_size", "stride", "padding", "dilation", "output_padding", "multiple", "crop")
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,8 @@ class Frame:
     def frequencies(self) -> int | None:
         """None where there are none, as in an image, whose width is free."""
         columns = self.type.columns
-        return columns if isinstance(columns, int) and not self.is_flat else None
+        has_axis = isinstance(columns, int) and not self.is_flat and self.type.is_ragged
+        return columns if has_axis else None  # type: ignore[return-value]
 
     @property
     def channels(self) -> int:
@@ -61,6 +55,17 @@ def _conv2d(frame: Frame, **options: Any) -> Layer:
 def _conv1d(frame: Frame, **options: Any) -> Layer:
     _require_flat(frame, "conv1d")
     return Conv1d(frame.channels, dtype=frame.dtype, **options)
+
+
+def _conv_transpose2d(frame: Frame, **options: Any) -> Layer:
+    layout = "IOWH" if frame.is_freq_first else "IOHW"
+    options = _time_first(frame, "conv_transpose2d", options)
+    return ConvTranspose2d(frame.channels, dtype=frame.dtype, weight_layout=layout, **options)
+
+
+def _conv_transpose1d(frame: Frame, **options: Any) -> Layer:
+    _require_flat(frame, "conv_transpose1d")
+    return ConvTranspose1d(frame.channels, dtype=frame.dtype, **options)
 
 
 def _linear(frame: Frame, **options: Any) -> Layer:
@@ -90,14 +95,69 @@ def _pool1d(kind: str, layer: Callable[..., Layer], frame: Frame, **options: Any
     return layer(dtype=frame.dtype, **options)
 
 
-def _pad(frame: Frame, **options: Any) -> Layer:
-    if isinstance(options["padding"], str):
-        raise InputError(f"padding must be numbers here, not {options['padding']!r}.")
-    padding = (options if frame.is_flat else _time_first(frame, "pad", options))["padding"]
-    rows, columns = geometry.parse_windows(1 if frame.is_flat else 2, 1, 1, padding, 1)
-    if frame.is_flat:
-        return ZeroPad1d((rows.before, rows.after), dtype=frame.dtype)
-    return ZeroPad2d((columns.before, columns.after, rows.before, rows.after), dtype=frame.dtype)
+def _pad(frame: Frame, mode: object = "zeros", **options: Any) -> Layer:
+    if not options:
+        raise InputError("give padding, multiple or both.")
+    options = options if frame.is_flat else _time_first(frame, "pad", options)
+    sides = _sides(frame, "padding", options.get("padding", 0))
+    chosen, rank = geometry.parse_padding_mode("mode", mode), 2 - frame.is_flat
+    if "multiple" in options:
+        multiples = (*geometry.for_each_axis("multiple", options["multiple"], rank), 1)
+        axes = [(*pair, multiple) for pair, multiple in zip(sides, multiples, strict=False)]
+        return padding.Resize(axes, chosen, frame.dtype)
+    amounts = [side for pair in reversed(sides[:rank]) for side in pair]
+    return _PADS[chosen][rank - 1](amounts, dtype=frame.dtype)
+
+
+def _crop(frame: Frame, **options: Any) -> Layer:
+    options = options if frame.is_flat else _time_first(frame, "crop", options)
+    axes = [(-before, -after, 1) for before, after in _sides(frame, "crop", options["crop"])]
+    return padding.Resize(axes, "zeros", frame.dtype)
+
+
+def _sides(frame: Frame, key: str, amounts: object) -> list[tuple[int, int]]:
+    """Before and after, along time and along the other axis."""
+    if isinstance(amounts, str):
+        raise InputError(f"{key} must be numbers here, not {amounts!r}.")
+    return [
+        (w.before, w.after) for w in geometry.parse_windows(2 - frame.is_flat, 1, 1, amounts, 1)
+    ]
+
+
+def _slice(frame: Frame, channels: Any) -> Layer:
+    if not isinstance(channels, list | tuple) or len(channels) != 2:
+        raise InputError(f"channels must be [first, end], not {checks.shown(channels)}.")
+    start, stop = (checks.integer("channels", each, least=0) for each in channels)
+    if not start < stop <= frame.channels:
+        raise InputError(
+            f"it receives {frame.channels} channels, and has none from {start} to {stop}."
+        )
+    return branches.Slice(start, stop, frame.dtype)
+
+
+def _stats_pool(statistics: tuple[str, ...], frame: Frame, **options: Any) -> Layer:
+    return branches.StatsPool(statistics, frame.dtype, **options)
+
+
+def _snake(has_beta: bool, frame: Frame, log_scale: bool = False) -> Layer:
+    return activations.Snake(frame.channels, has_beta, log_scale, frame.dtype)
+
+
+def _prelu(frame: Frame, shared: object = False) -> Layer:
+    return activations.PReLU(_parameters(frame, shared), dtype=frame.dtype)
+
+
+def _scale(frame: Frame, key: str = "weight", shared: object = False) -> Layer:
+    return activations.Scale(key, _parameters(frame, shared), frame.dtype)
+
+
+def _parameters(frame: Frame, shared: object) -> int:
+    return 1 if checks.boolean("shared", shared) else frame.channels
+
+
+def _standardize(frame: Frame, is_named: bool) -> Layer:
+    _require_flat(frame, "standardize")
+    return frames.Standardize(frame.channels, is_named, frame.dtype)
 
 
 def _flatten(frame: Frame) -> Layer:
@@ -120,13 +180,13 @@ def _positions(frame: Frame, count: object) -> Layer:
 
 
 def _require_flat(frame: Frame, kind: str) -> None:
-    if not frame.is_flat:
+    if not frame.is_flat and frame.type.is_ragged:
         cure = "Put a flatten first" if frame.frequencies else "An image takes only 2-D layers"
         raise InputError(f"{kind} needs frames without a freq or width axis. {cure}.")
 
 
 def _time_first(frame: Frame, kind: str, options: dict[str, Any]) -> dict[str, Any]:
-    if frame.is_flat:
+    if frame.is_flat and frame.type.is_ragged:
         raise InputError(
             f"{kind} needs a freq or width axis, and there is none here. "
             f"Use {kind.replace('2d', '1d')}."
@@ -146,8 +206,16 @@ class LayerType(NamedTuple):
 
 _CONV_KEYS = (
     ("name", "out_channels", "kernel_size"),
-    ("stride", "padding", "dilation", "groups", "bias", "activation"),
+    ("stride", "padding", "dilation", "groups", "bias", "activation", "padding_mode"),
 )
+_TRANSPOSED_KEYS = _CONV_KEYS[0], (*_CONV_KEYS[1][:-1], "output_padding")
+_STD_KEYS = (), ("name", "logits", "correction", "eps", "min_variance")
+_JOIN_KEYS = (), ("name", "inputs", "branches")
+_PADS: dict[str, tuple[Callable[..., Layer], ...]] = {
+    "zeros": (padding.ZeroPad1d, padding.ZeroPad2d),
+    "reflect": (padding.ReflectionPad1d, padding.ReflectionPad2d),
+    "replicate": (padding.ReplicationPad1d, padding.ReplicationPad2d),
+}
 _NORM_KEYS = ("eps", "affine", "bias", "activation")
 _POOL_KEYS = ("name", "stride", "padding", "ceil_mode", "activation")
 _MAX_KEYS = ("kernel_size",), (*_POOL_KEYS, "dilation")
@@ -172,7 +240,37 @@ TYPES = {
     "max_pool1d": LayerType(partial(_pool1d, "max_pool1d", MaxPool1d), *_MAX_KEYS),
     "avg_pool2d": LayerType(partial(_pool2d, "avg_pool2d", AvgPool2d), *_AVG_KEYS),
     "avg_pool1d": LayerType(partial(_pool1d, "avg_pool1d", AvgPool1d), *_AVG_KEYS),
-    "pad": LayerType(_pad, ("padding",), ("name",)),
+    "pad": LayerType(_pad, (), ("name", "padding", "multiple", "mode")),
+    "crop": LayerType(_crop, ("crop",), ("name",)),
+    "conv_transpose2d": LayerType(_conv_transpose2d, *_TRANSPOSED_KEYS),
+    "conv_transpose1d": LayerType(_conv_transpose1d, *_TRANSPOSED_KEYS),
+    "rms_norm": LayerType(
+        lambda frame, **options: RMSNorm(frame.channels, dtype=frame.dtype, **options),
+        ("name",),
+        ("eps", "elementwise_affine", "activation"),
+    ),
+    "bias_norm": LayerType(lambda frame: BiasNorm(frame.channels, frame.dtype), ("name",)),
+    "leaky_relu": LayerType(
+        lambda frame, negative_slope: activations.LeakyReLU(negative_slope, frame.dtype),
+        ("negative_slope",),
+        ("name",),
+    ),
+    "prelu": LayerType(_prelu, ("name",), ("shared",)),
+    "snake": LayerType(partial(_snake, False), ("name",), ("log_scale",)),
+    "snake_beta": LayerType(partial(_snake, True), ("name",), ("log_scale",)),
+    "scale": LayerType(_scale, ("name",), ("key", "shared")),
+    "slice": LayerType(_slice, ("channels",), ("name",)),
+    "concat": LayerType(lambda frame: branches.Concat(frame.dtype), *_JOIN_KEYS),
+    **{
+        how: LayerType(
+            partial(lambda how, frame: branches.Combine(how, frame.dtype), how), *_JOIN_KEYS
+        )
+        for how in ("add", "average", "multiply")
+    },
+    "mean_pool": LayerType(partial(_stats_pool, ("mean",)), (), ("name", "logits")),
+    "std_pool": LayerType(partial(_stats_pool, ("std",)), *_STD_KEYS),
+    "stats_pool": LayerType(partial(_stats_pool, ("mean", "std")), *_STD_KEYS),
+    "standardize": LayerType(_standardize, (), ("name",)),
     "flatten": LayerType(_flatten, (), ("name",)),
     "normalize": LayerType(_normalize, ("name",), ("optional",)),
     "positions": LayerType(_positions, ("name", "count")),

@@ -6,14 +6,17 @@ They are checked as the layers are sized, before anything is allocated or planne
 import math
 
 from dnnwrap.base.errors import InputError
+from dnnwrap.ir.graph import Node
 from dnnwrap.ir.types import TensorType
-from dnnwrap.ir.window import LengthRule, Window
+from dnnwrap.ir.window import LengthRule
 from dnnwrap.nn.layer import Layer
 
 MAX_WEIGHTS = 1 << 29
 MAX_FRAME = 1 << 22
 MAX_TAPS = 1 << 16
 MAX_SPAN = 1 << 20
+MAX_UPSAMPLING = 1 << 14
+MAX_RATE_CHANGES = 16
 
 _LOWER_WINDOW = "Lower kernel_size, dilation, stride or padding."
 
@@ -30,17 +33,28 @@ def check_frame(channels: int, frequencies: int | None) -> None:
     _check(channels * (frequencies or 1), MAX_FRAME, "a frame has {} values", cure)
 
 
-def check_windows(windows: tuple[Window, Window], x: TensorType) -> None:
-    """Of a layer that reads x."""
+def check_node(node: Node) -> None:
+    windows, x, y = node.op.windows(), node.x.type, node.y.type
     taps = math.prod(window.size for window in windows)
     _check(taps, MAX_TAPS, "its kernel has {} taps", "Lower kernel_size.")
-    spans = [max(each.extent, each.stride, each.before + each.after) for each in windows]
+    spans = [max(each.extent, each.stride, abs(each.before) + abs(each.after)) for each in windows]
     _check(math.prod(spans), MAX_SPAN, "its window or padding covers {} positions", _LOWER_WINDOW)
-    for span, window, size in zip(spans, windows, (x.rows, x.columns), strict=True):
-        before = size if isinstance(size, LengthRule) else LengthRule()
-        reach = max(span * before.stride, abs(before.then(window).offset))
+    for span, *sizes in zip(spans, x[2:4], y[2:4], node.op.rules(), strict=True):
+        before, after = sizes[:2] if isinstance(sizes[0], LengthRule) else (LengthRule(), sizes[2])
+        assert isinstance(before, LengthRule) and isinstance(after, LengthRule)
+        reach = max(math.ceil(span * before.step), abs(after.shortest_input(0)), after.period)
         words = "with the layers before it, it spans {} steps of the input"
         _check(reach, MAX_SPAN, words, _LOWER_WINDOW)
+        words = "with the layers before it, it upsamples by {}"
+        _check(math.ceil(1 / after.step), MAX_UPSAMPLING, words, "Lower a stride.")
+        words = "with the layers before it, it goes down and up in rate {} times"
+        _check(len(after.stages) - 1, MAX_RATE_CHANGES, words, "Make the strides agree.")
+
+
+def unit_with(y: TensorType, earlier: int) -> int:
+    unit = math.lcm(earlier, y.rule.period if y.is_ragged else 1)
+    _check(unit, MAX_SPAN, "the branches' strides meet only every {} steps", "Make them agree.")
+    return unit
 
 
 def _check(value: int, limit: int, words: str, cure: str) -> None:

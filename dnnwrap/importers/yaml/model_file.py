@@ -21,7 +21,7 @@ MAX_ANCESTORS = 16
 _KEYS = (
     *("format", "description", "extends", "params", "weights", "prefix", "spellings"),
     *("features", "input", "activations", "blocks", "layers"),
-    *("stops_before", config_table.KEY),
+    *("output", "outputs", "stops_before", config_table.KEY),
 )
 
 
@@ -40,6 +40,7 @@ class ModelFile:
     activations: dict[str, Elementwise]
     block_names: list[str]
     layers: list[blocks.Described]
+    outputs: Section  # which holds the key `output` or `outputs`, if the file has either
     # With these parameters in place of the defaults. The file may be a pipe, so it is read once.
     with_defaults: Callable[[Params], "ModelFile"]
 
@@ -79,8 +80,23 @@ def _merged(files: list[Section], given: Any, trust_source: object, defaults: Pa
         activations.defined(files, params, checks.boolean("trust_source", trust_source)),
         list(by_name),
         blocks.written_out(owners["layers"], by_name, params),
+        _outputs(files, params),
         partial(_merged, files, given, trust_source),
     )
+
+
+def _outputs(files: list[Section], params: Params) -> Section:
+    """Either key takes the place of both in a file that is extended."""
+    file = next((each for each in files if {"output", "outputs"} & set(each)), files[0])
+    found = parameters.filled(file, params, untouched=set(file))
+    if "output" in file and "outputs" in file:
+        raise file.error("give output or outputs, not both.", "outputs")
+    if "output" in file:
+        found["output"] = parameters.filled(file.section("output"), params)
+    if isinstance(by_name := file.get("outputs"), Section):
+        found["outputs"] = parameters.filled(by_name, params, untouched=set(by_name))
+        found["outputs"] |= {k: parameters.filled(by_name.section(k), params) for k in by_name}
+    return found
 
 
 def _locate(source: object, folder: Path) -> Path:

@@ -1,6 +1,8 @@
 """A model file's named parameters, and what `$name` stands for in a value."""
 
 import ast
+import json
+import math
 import numbers
 import operator
 import re
@@ -15,6 +17,7 @@ Params = Mapping[str, Any]
 
 MAX_CHARACTERS = 256  # of a value that holds parameters, before and after they are filled in
 MAX_ITEMS = 64  # in a list
+_MOST_BITS = 64  # of a power
 
 _NAME = r"[^\W\d]\w*"
 _REFERENCE = re.compile(rf"\$(?:({_NAME})|\{{({_NAME})\}})")
@@ -43,8 +46,13 @@ def overridden(params: Params, given: object) -> Params:
     return {**params, **given}
 
 
-def filled(section: Section, params: Params, untouched: Collection[str] = ()) -> Section:
-    """A copy. A parameter's own value is never searched for further parameters."""
+def filled(
+    section: Section, params: Params, untouched: Collection[str] = (), names: Collection[str] = ()
+) -> Section:
+    """A copy. A parameter's own value is never searched for further parameters.
+
+    Like `name`, the keys in `names` hold text, or a list of it, and no formulas.
+    """
     copy = Section(section.path, section.line)
     copy.lines = section.lines
     for key, value in section.items():
@@ -53,6 +61,11 @@ def filled(section: Section, params: Params, untouched: Collection[str] = ()) ->
                 copy[key] = value
             elif key == "name" and isinstance(value, str):
                 copy[key] = _interpolated(value, params)
+            elif key in names:
+                _count_items(value, MAX_ITEMS)
+                texts = value if isinstance(value, list) else [value]
+                texts = [_interpolated(t, params) if isinstance(t, str) else t for t in texts]
+                copy[key] = texts if isinstance(value, list) else texts[0]
             else:
                 copy[key] = _filled(value, params)
                 _count_items(copy[key], MAX_ITEMS)
@@ -80,9 +93,10 @@ def _filled(value: Any, params: Params) -> Any:
         return _computed(ast.parse(formula.strip(), mode="eval").body)
     except InputError:
         raise
-    except (SyntaxError, ValueError, ZeroDivisionError):
+    except (SyntaxError, ValueError, ZeroDivisionError, IndexError):
         raise InputError(
-            f"cannot compute {value!r}. Use integers, parameters, + - * // and parentheses."
+            f"cannot compute {value!r}. Use integers, parameters, + - * // ** and parentheses; and "
+            "on a list, len, product or an index within it."
         ) from None
 
 
@@ -90,8 +104,10 @@ def _interpolated(text: str, params: Params, integers_only: bool = False) -> str
     def spelled(match: re.Match[str]) -> str:
         name = match[1] or match[2]
         value = _value_of(name, params)
-        is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-        if not is_integer and (integers_only or not isinstance(value, str)):
+        if integers_only and isinstance(value, list | tuple):
+            _count_items(value, MAX_ITEMS)
+            return json.dumps(value, default=lambda each: int(each) if _is_integer(each) else None)
+        if not _is_integer(value) and (integers_only or not isinstance(value, str)):
             wanted = "an integer" if integers_only else "an integer or text"
             raise InputError(
                 f"in {text!r}, the parameter {name!r} must be {wanted}, not {checks.shown(value)}."
@@ -115,7 +131,32 @@ def _computed(node: ast.expr) -> int:
             return -_computed(operand)
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
             return _OPERATORS[type(op)](_computed(left), _computed(right))
+        case ast.BinOp(left=left, op=ast.Pow(), right=right):
+            base, exponent = _computed(left), _computed(right)
+            if 0 <= exponent * max(base.bit_length(), 1) <= _MOST_BITS:
+                return base**exponent
+        case ast.Subscript():
+            return _computed(_item(node))
+        case ast.Call(func=ast.Name(id="len"), args=[items], keywords=[]):
+            return len(_items(items))
+        case ast.Call(func=ast.Name(id="product"), args=[items], keywords=[]):
+            return math.prod(map(_computed, _items(items)))
     raise ValueError
+
+
+def _item(node: ast.Subscript) -> ast.expr:
+    return _items(node.value)[_computed(node.slice)]
+
+
+def _items(node: ast.expr) -> list[ast.expr]:
+    node = _item(node) if isinstance(node, ast.Subscript) else node
+    if not isinstance(node, ast.List):
+        raise ValueError
+    return node.elts
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _value_of(name: object, params: Params) -> Any:

@@ -15,8 +15,8 @@ MAX_BYTES = 16 << 20
 ABSENT = object()
 
 _MAX_HOPS = 8
-# OmegaConf's. A .nemo holds only what its recipe has under `model`.
-_INTERPOLATION = re.compile(r"\$\{(?:model\.)?([\w.]+)\}")
+# OmegaConf's, and HyperPyYAML's. A .nemo holds only what its recipe has under `model`.
+_INTERPOLATION = re.compile(r"\$\{(?:model\.)?([\w.]+)\}|<(\w+)>")
 
 
 class Config:
@@ -37,7 +37,7 @@ class Config:
         value = self._at(path)
         for _ in range(_MAX_HOPS):
             match = _INTERPOLATION.fullmatch(value) if isinstance(value, str) else None
-            if match and (target := self._at(match[1])) is not ABSENT:
+            if match and (target := self._at(match[1] or match[2])) is not ABSENT:
                 value = target
         return list(map(self._typed, value)) if isinstance(value, list) else self._typed(value)
 

@@ -29,6 +29,7 @@ class _Container(Module):
                 )
         rank = next((layer._rank for layer in layers if layer._rank), None)
         super().__init__(typed[0].dtype if typed else None, _common_runtime(layers, runtime), rank)
+        self._may_lack_batch = all(layer._may_lack_batch for layer in layers)
         self._adopt(children)
 
     def _check_fit(self) -> None:

@@ -1,16 +1,17 @@
 """The convolution layers."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from dnnwrap import runtime as runtimes
 from dnnwrap.base import checks, dtypes
-from dnnwrap.base.errors import InputError
 from dnnwrap.ir.graph import Graph, Value
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
 from dnnwrap.nn.geometry import Ints, Padding, Space
 from dnnwrap.nn.layer import Weight
 from dnnwrap.nn.module import Module
+from dnnwrap.ops import padding as padding_ops
 from dnnwrap.ops.conv import Conv
 from dnnwrap.runtime import Runtime
 
@@ -39,9 +40,13 @@ class ConvModule(Module):
             )
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        x, conv = self._padded(graph, name, x)
         constants = {key: weight.constant for key, weight in self._weights.items()}
         operands = (x, constants["weight"], constants.get("bias"), residual)
-        return geometry.add_conv(graph, name, self.op, operands, self.activation)
+        return geometry.add_conv(graph, name, conv, operands, self.activation)
+
+    def _padded(self, graph: Graph, name: str, x: Value) -> tuple[Value, Conv]:
+        return x, self.op
 
     def _repr_with(self, *arguments: object) -> str:
         rest = f"bias={'bias' in self._weights}, activation={self.activation!r}"
@@ -51,6 +56,7 @@ class ConvModule(Module):
 
 class _ConvNd(ConvModule):
     _SPACE: ClassVar[Space]
+    _may_lack_batch = True
 
     def __init__(
         self,
@@ -75,11 +81,7 @@ class _ConvNd(ConvModule):
     ) -> None:
         space = self._SPACE
         with checks.blamed(type(self).__name__):
-            if padding_mode != "zeros":
-                raise InputError(
-                    f"padding_mode={padding_mode!r} is not supported, only 'zeros'. "
-                    "Pad the input yourself, and pass padding=0."
-                )
+            self.padding_mode = geometry.parse_padding_mode("padding_mode", padding_mode)
             conv = geometry.parse_conv(
                 space.rank,
                 in_channels,
@@ -102,10 +104,20 @@ class _ConvNd(ConvModule):
     def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
         return self._io_specs
 
+    def _padded(self, graph: Graph, name: str, x: Value) -> tuple[Value, Conv]:
+        windows = self.op.windows()
+        if self.padding_mode == "zeros" or not any(each.is_padded for each in windows):
+            return x, self.op
+        along, across = (padding_ops.Padding(each.before, each.after) for each in windows)
+        pad = padding_ops.Pad(along, across, self.padding_mode)
+        rows, columns = (replace(each, before=0, after=0) for each in windows)
+        return graph.add(name, pad, x), replace(self.op, rows=rows, columns=columns)
+
     def __repr__(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")
+        mode = [f"padding_mode={self.padding_mode!r}"] * (self.padding_mode != "zeros")
         narrow = ["accumulate='float16'"] * self.op.may_sum_in_float16
-        return self._repr_with(*(f"{name}={getattr(self, name)}" for name in names), *narrow)
+        return self._repr_with(*(f"{name}={getattr(self, name)}" for name in names), *mode, *narrow)
 
 
 class Conv2d(_ConvNd):

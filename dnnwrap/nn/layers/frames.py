@@ -1,9 +1,11 @@
 """Layers of a model that work on each frame by itself."""
 
+import numpy as np
+
 from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
-from dnnwrap.ir.graph import Graph, Value
+from dnnwrap.ir.graph import Constant, Graph, Value
 from dnnwrap.nn import geometry
 from dnnwrap.nn.layer import Layer, Weight
 from dnnwrap.ops import movement, pointwise
@@ -32,6 +34,26 @@ class Normalize(Layer):
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         tables = (weight.constant for weight in self._weights.values())
         return graph.add(name, pointwise.Normalize(), x, *tables)
+
+
+class Standardize(Layer):
+    """(x - mean) / scale along the channels. Without a name, its keys have nothing before them."""
+
+    def __init__(self, channels: int, is_named: bool, dtype: DType) -> None:
+        super().__init__(dtype)
+        self._is_named = is_named
+        for key, typical in (("mean", 0), ("scale", 1)):
+            self._weights[key] = Weight("C", (channels,), dtypes.FLOAT32, typical)
+
+    def key_under(self, name: str, key: str) -> str:
+        return super().key_under(name, key) if self._is_named else key
+
+    def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        mean, scale = (weight.constant for weight in self._weights.values())
+        with np.errstate(all="ignore"):
+            return graph.add(
+                name, pointwise.Normalize(), x, mean, scale and Constant(1 / scale.data)
+            )
 
 
 class Positions(Layer):

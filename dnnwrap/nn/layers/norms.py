@@ -1,4 +1,4 @@
-"""Batch norm, group norm and layer norm, for inference."""
+"""Batch norm, group norm, layer norm and RMS norms, for inference."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -155,15 +155,60 @@ class LayerNorm(_Norm):
         runtime: Runtime | None = None,
     ) -> None:
         with checks.blamed("LayerNorm"):
-            is_listed = isinstance(normalized_shape, list | tuple)
-            sizes: Any = normalized_shape if is_listed else [normalized_shape]
-            if len(sizes) != 1:
-                raise InputError(
-                    f"normalized_shape must be the number of channels, not {normalized_shape!r}: "
-                    "only that one axis can be normalized."
-                )
-            self.normalized_shape = (checks.integer("normalized_shape", sizes[0]),)
+            self.normalized_shape = _one_axis(normalized_shape)
             self.eps = checks.fraction("eps", eps)
             op = ops.LayerNorm(self.normalized_shape[0], self.eps)
             super().__init__(op, activation, device, dtype, runtime)
             self._set_up(layout, checks.boolean("elementwise_affine", elementwise_affine), bias)
+
+
+class RMSNorm(_Norm):
+    """Divides the channels of each frame or pixel by their root mean square. See docs/layers.md."""
+
+    _SHOWN = ("normalized_shape", "eps")
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: object = None,
+        dtype: object = None,
+        *,
+        activation: geometry.AnyActivation = None,
+        layout: str = "NHWC",
+        runtime: Runtime | None = None,
+    ) -> None:
+        with checks.blamed("RMSNorm"):
+            self.normalized_shape = _one_axis(normalized_shape)
+            self.eps = None if eps is None else checks.fraction("eps", eps)
+            # PyTorch takes that of the type that it computes in.
+            used = float(np.finfo(np.float32).eps) if self.eps is None else self.eps
+            op = ops.RmsNorm(self.normalized_shape[0], used)
+            super().__init__(op, activation, device, dtype, runtime)
+            self._set_up(layout, checks.boolean("elementwise_affine", elementwise_affine), False)
+
+
+class BiasNorm(_Norm):
+    """Zipformer's: x * exp(log_scale), over the root mean square of x - bias."""
+
+    def __init__(self, channels: int, dtype: object, runtime: Runtime | None = None) -> None:
+        super().__init__(ops.RmsNorm(channels, 0.0), None, None, dtype, runtime)
+        self._is_channels_last = True
+        self._weights["log_scale"] = Weight("", (), dtypes.FLOAT32, is_vector=True)
+        self._weights["bias"] = self._by_channel(typical=0)
+
+    def _operands(self) -> Sequence[Value]:
+        bias = self._table("bias")
+        with np.errstate(over="ignore"):
+            return Constant(np.exp(self._table("log_scale") + np.zeros_like(bias))), Constant(bias)
+
+
+def _one_axis(normalized_shape: Any) -> tuple[int]:
+    sizes = normalized_shape if isinstance(normalized_shape, list | tuple) else [normalized_shape]
+    if len(sizes) != 1:
+        raise InputError(
+            f"normalized_shape must be the number of channels, not {normalized_shape!r}: only that "
+            "one axis can be normalized."
+        )
+    return (checks.integer("normalized_shape", sizes[0]),)

@@ -1,10 +1,12 @@
 """A layer that is one op and its epilogue."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from dnnwrap import runtime as runtimes
 from dnnwrap.ir.graph import Graph, Value
 from dnnwrap.ir.op import Op
+from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
 from dnnwrap.nn.module import Module
 from dnnwrap.runtime import Runtime
@@ -39,3 +41,25 @@ class OpModule(Module):
         names = (*self._SHOWN, *["activation"] * bool(self.activation))
         shown = "".join(f"{name}={getattr(self, name)!r}, " for name in names)
         return f"{type(self).__name__}({shown}dtype={self.dtype.name!r})"
+
+
+class SpatialModule(OpModule):
+    """One that takes any channels, in one or two dimensions."""
+
+    _SPACE: ClassVar[geometry.Space]
+    _may_lack_batch = True
+
+    def __init__(
+        self,
+        op: Op,
+        activation: object,
+        layout: object,
+        device: object,
+        dtype: object,
+        runtime: Runtime | None,
+    ) -> None:
+        super().__init__(op, activation, device, dtype, runtime, self._SPACE.rank + 2)
+        self._io_specs = self._SPACE.io_specs(layout, None, None)
+
+    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
+        return self._io_specs

@@ -1,16 +1,14 @@
-"""GLU, pooling and padding."""
+"""GLU and pooling."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 from dnnwrap.base import checks
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.window import Window
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn import geometry
-from dnnwrap.nn.geometry import Ints, Padding, Space
-from dnnwrap.nn.layers.op_module import OpModule
+from dnnwrap.nn.geometry import Ints, Padding
+from dnnwrap.nn.layers.op_module import OpModule, SpatialModule
 from dnnwrap.ops import pooling as ops
 from dnnwrap.ops.pointwise import Glu
 from dnnwrap.runtime import Runtime
@@ -43,26 +41,7 @@ class GLU(OpModule):
         return geometry.io_specs_of_any_rank("GLU", rank, axis == rank - 1, None)
 
 
-class _Spatial(OpModule):
-    _SPACE: ClassVar[Space]
-
-    def __init__(
-        self,
-        op: ops.Pool,
-        activation: object,
-        layout: object,
-        device: object,
-        dtype: object,
-        runtime: Runtime | None,
-    ) -> None:
-        super().__init__(op, activation, device, dtype, runtime, self._SPACE.rank + 2)
-        self._io_specs = self._SPACE.io_specs(layout, None, None)
-
-    def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
-        return self._io_specs
-
-
-class _MaxPool(_Spatial):
+class _MaxPool(SpatialModule):
     _SHOWN = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 
     def __init__(
@@ -121,7 +100,7 @@ class MaxPool2d(_MaxPool):
     _SPACE = geometry.PLANE
 
 
-class _AvgPool(_Spatial):
+class _AvgPool(SpatialModule):
     _SHOWN = (
         "kernel_size",
         "stride",
@@ -172,43 +151,5 @@ class AvgPool1d(_AvgPool):
 
 class AvgPool2d(_AvgPool):
     """The mean of each window, in two dimensions. See docs/layers.md."""
-
-    _SPACE = geometry.PLANE
-
-
-class _ZeroPad(_Spatial):
-    _SHOWN = ("padding",)
-
-    def __init__(
-        self,
-        padding: int | Sequence[int],
-        *,
-        layout: str = "NCHW",
-        device: object = None,
-        dtype: object = None,
-        runtime: Runtime | None = None,
-    ) -> None:
-        count = 2 * self._SPACE.rank
-        with checks.blamed(type(self).__name__):
-            sides = list(padding) if isinstance(padding, list | tuple) else [padding] * count
-            if len(sides) != count:
-                raise InputError(
-                    f"padding must be an integer or {count} of them, from the last axis back, not "
-                    f"{padding!r}."
-                )
-            self.padding = tuple(checks.integer("padding", side, 0) for side in sides)
-            pairs = reversed(list(zip(self.padding[::2], self.padding[1::2], strict=True)))
-            op = ops.Pad(*(Window(before=before, after=after) for before, after in pairs))
-            super().__init__(op, None, layout, device, dtype, runtime)
-
-
-class ZeroPad1d(_ZeroPad):
-    """Zeros (left, right) of the input."""
-
-    _SPACE = geometry.LINE
-
-
-class ZeroPad2d(_ZeroPad):
-    """Zeros (left, right, top, bottom) of the input."""
 
     _SPACE = geometry.PLANE

@@ -28,7 +28,7 @@ class AbstractPlan:
 
     @cached_property
     def weights(self) -> set[Stored]:
-        buffers = (buffer for item in self.items for buffer in item.buffers.values())
+        buffers = (buffer.root for item in self.items for buffer in item.buffers.values())
         return {buffer.stored for buffer in buffers if buffer.stored}
 
     @cached_property

@@ -145,7 +145,7 @@ def _is_known(plans: MemoryEstimator, caller: Caller, spans: Sequence[Span]) -> 
     if not plans.has_records:
         return False
     if packed := caller.packed:
-        programs = (each.program for each in (packed, *packed.passes))
+        programs = (each.program for each in (packed, *packed.window_programs))
         abstract_plans = (plan for program in programs for plan in plans.of_buckets(program))
     else:
         abstract_plans = (

@@ -54,16 +54,23 @@ class Caller:
     def array_bytes(self, batch: int, length: int) -> tuple[int, int]:
         """Of the input, in the model's dtype, and of the output."""
         x, size = self._input(batch, length), self.model.dtype.itemsize
-        [(dims, _, _)] = self.model.dense_call().check([x], ()).results
-        return math.prod(x.meta[0]) * size, math.prod(dims) * size
+        results = self.model.dense_call().check([x], ()).results
+        return math.prod(x.meta[0]) * size, sum(math.prod(dims) for dims, _, _ in results) * size
+
+    def spill_bytes(self, length: int) -> int:
+        packed = self.packed
+        if not (packed and length > packed.longest_item(self.plans) and packed.passes):
+            return 0
+        return packed.passes.spilled(length)[1]
 
     def call(self, batch: int, length: int) -> Planned:
         packed, call = self.packed, self.model.dense_call()
-        in_windows = packed is not None and length > self._longest_whole(packed)
+        in_windows = packed is not None and length > packed.longest_item(self.plans)
         repeats = batch if in_windows else 1  # each such item runs by itself
         x = self._input(batch // repeats, length)
         checked: Any = call.check([x], ())
-        dispatches = islice(call.dispatches(self.plans, checked, [0, 0]), _MOST_ROUNDS + 1)
+        addresses = [0] * len(call.program.io)
+        dispatches = islice(call.dispatches(self.plans, checked, addresses), _MOST_ROUNDS + 1)
         abstract_plans = [plan for plan, _, _ in dispatches]
         if len(abstract_plans) > _MOST_ROUNDS:
             raise LimitError(
@@ -82,7 +89,7 @@ class Caller:
         packed = self.packed
         if packed is None:
             return length
-        packer, longest = packed.packer, self._longest_whole(packed)
+        packer, longest = packed.packer, packed.longest_item(self.plans)
         if length > longest:
             return math.inf
         if batch > self._most_items(packed, length):
@@ -107,10 +114,6 @@ class Caller:
             self.plans.get(each.program, each.signature(bucket)) for each, bucket in wanted
         )
         return list(filter(None, abstract_plans))
-
-    def _longest_whole(self, packed: RaggedProgram) -> int:
-        capacity = self.plans.capacity(packed.program)
-        return packed.packer.longest_item(capacity) if capacity else -1
 
     def _most_items(self, packed: RaggedProgram, length: int) -> int:
         capacity = self.plans.capacity(packed.program)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import NoReturn
 
@@ -34,6 +34,7 @@ class MemoryEstimator(PlanSource[AbstractPlan]):
     def __init__(self, target: Target, settings: Settings) -> None:
         super().__init__(settings)
         self.has_records = bool(target.records)
+        self.is_host = any(catalog.name == "numpy" for catalog in target.catalogs)
         self._target = target
         self._catalogs = {catalog.name: catalog for catalog in target.catalogs}
         self._workspaces = Workspaces(target, settings)
@@ -52,6 +53,9 @@ class MemoryEstimator(PlanSource[AbstractPlan]):
 
     def capacity(self, program: Program) -> int:
         return self._capacity(program)
+
+    def spill(self, owner: ExitStack, nbytes: int) -> int:
+        return 0
 
     def of_buckets(
         self, program: Program, least: int = 1, most: float = math.inf

@@ -22,6 +22,7 @@ class Row:
     rounds: int  # at `length`
     exact: bool  # or else the arena, the workspace and the tuning are upper bounds
     expected_arena_bytes: int  # with the likely winners; no bound
+    spill_bytes: int = 0  # on the host, between the passes over a long item
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ def blocks_of(estimate: Estimate) -> list[Block]:
     for index, (group, _, bound) in enumerate(estimate.parts):
         for item in group.items:
             for role, buffer in item.buffers.items():
-                names.setdefault(buffer, item.layer if role == "y" else role)
+                names.setdefault(buffer.root, item.layer if role == "y" else role)
         if bound.workspace:
             place = (memory.workspace_offsets[index], bound.workspace, index + 1, index + 1)
             workspaces.append(Block(group.layer, True, *place))

@@ -35,6 +35,7 @@ class Survey:
         self._plans = plans
         self._callers = callers
         self._arena_size = arena_size
+        self._is_host = plans.is_host  # where what is spilled counts toward the total
 
     def spans(self, batch: int, lengths: Sequence[range]) -> Iterator[Span]:
         for each in lengths:
@@ -71,11 +72,13 @@ class Survey:
         arrays = self._callers[0].array_bytes(batch, length)
         is_reached = self._most(called) == (arena, workspace)
         is_exact = is_reached and all(each.is_exact for each in estimates)
-        total = weights + sum(arrays) + arena + tuning
+        spill = max(caller.spill_bytes(length) for caller in self._callers)
+        total = weights + sum(arrays) + arena + tuning + spill * self._is_host
         expected = max(map(self._plans.expected, estimates), key=attrgetter("arena_bytes"))
         sizes = (weights, *arrays, arena, workspace, tuning, total)
         likely = max(self._arena_size, expected.arena_bytes)
-        return Surveyed(Row(*span, *sizes, split, rounds, is_exact, likely), estimates, expected)
+        row = Row(*span, *sizes, split, rounds, is_exact, likely, spill)
+        return Surveyed(row, estimates, expected)
 
     def of_a_process(self, rows: Sequence[Row]) -> tuple[int, int]:
         """The arena and the total at most, where all sizes up to these share one runtime."""
@@ -89,7 +92,8 @@ class Survey:
                 abstract_plans = caller.plans_up_to(most("batch"), most("length"))
                 arena, tuning = self._plans.most(abstract_plans, arena, tuning)
                 weights = max(weights, _weight_bytes(abstract_plans))
-        return arena, weights + most("input_bytes") + most("output_bytes") + arena + tuning
+        arrays = most("input_bytes") + most("output_bytes") + most("spill_bytes") * self._is_host
+        return arena, weights + arrays + arena + tuning
 
     def first_over(self, surveyed: Sequence[Surveyed], budget: int) -> Excess | None:
         found = next((each for each in surveyed if each.row.total_bytes > budget), None)

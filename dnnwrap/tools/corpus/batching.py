@@ -98,5 +98,5 @@ class Batcher:
         work = self._model.dense_call()
         if isinstance(work, DenseCall):
             dims = [1, *item.array.shape]
-            dims[self._model.interface.source.axes.index("H")] = work.packed.field.shortest
+            dims[self._model.interface.source.axes.index("H")] = work.packed.shortest
             self._model(np.zeros(dims, np.float32))

@@ -47,7 +47,7 @@ def build(
     specs, tensors = task.operands, {}
     sums = DataType.INT32 if task.dtype == dtypes.INT8 else DataType.FLOAT
     for role, spec in specs.items():
-        facts = (UIDS[role], spec.shape, _DATA_TYPES[spec.dtype])
+        facts = (UIDS[role], spec.shape, _DATA_TYPES[spec.dtype], spec.pitch)
         is_fixed = role in ("weight", "bias")
         tensors[role] = shared.get(owner, _tensor, *facts) if is_fixed else _tensor(owner, *facts)
     # cuDNN's precompiled fusions are matched in this order only.
@@ -69,14 +69,20 @@ def build(
 
 
 def _tensor(
-    owner: ExitStack, uid: int, shape: Shape, data_type: DataType, virtual: bool = False
+    owner: ExitStack,
+    uid: int,
+    shape: Shape,
+    data_type: DataType,
+    pitch: int = 0,
+    virtual: bool = False,
 ) -> Descriptor:
     batch, rows, columns, channels = shape
+    pitch = pitch or channels
     attributes = {
         Attr.TENSOR_UNIQUE_ID: uid,
         Attr.TENSOR_DATA_TYPE: data_type,
         Attr.TENSOR_DIMENSIONS: (batch, channels, rows, columns),
-        Attr.TENSOR_STRIDES: (rows * columns * channels, 1, columns * channels, channels),
+        Attr.TENSOR_STRIDES: (rows * columns * pitch, 1, columns * pitch, pitch),
         Attr.TENSOR_BYTE_ALIGNMENT: arrays.ALIGNMENT,
         Attr.TENSOR_IS_VIRTUAL: virtual,
     }

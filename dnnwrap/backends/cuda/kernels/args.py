@@ -24,6 +24,7 @@ from dnnwrap.ir.types import Shape
 from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.protocols import Launch, TensorArg
+from dnnwrap.lowering.tasks import Task
 from dnnwrap.ops.activations import ACTIVATIONS
 
 ByRole = Mapping[str, TensorArg]
@@ -37,6 +38,7 @@ _COMMON_MACROS: Macros = {
     ),
     "HEADER_WORDS": segment_table.HEADER_WORDS,
     "SEGMENT_WORDS": segment_table.SEGMENT_WORDS,
+    "RULE_STAGES": 1,
 }
 
 
@@ -77,13 +79,22 @@ class Window(NamedTuple):
     before: int
 
 
-class Items(NamedTuple):
+class Stage(NamedTuple):
+    scale: int
+    offset: int
+    stride: Divisor
+
+
+class Packing(NamedTuple):
     table: Pointer
+    rule: Annotated[Sequence[Stage], "RULE_STAGES"]
+    alignment: Divisor
+
+
+class Items(NamedTuple):
+    packing: Packing
     pixels: Pixels
     batch: int
-    offset: int
-    stride: int
-    alignment: int
 
 
 class EpilogueArgs(NamedTuple):
@@ -98,7 +109,7 @@ def kernel(
     path: Path, function: str, layout: type, macros: Macros, is_specific: bool = False
 ) -> Kernel:
     """It compiles only if `layout` matches the C struct of the same name."""
-    return Kernel.of(path, function, macros | _COMMON_MACROS, is_specific, _checks(layout))
+    return Kernel.of(path, function, _COMMON_MACROS | macros, is_specific, _checks(layout))
 
 
 @functools.cache
@@ -194,6 +205,11 @@ def tensor(tensors: ByRole, role: str) -> Tensor:
     return Tensor(pointer(tensors, role), *tensors[role].strides) if role in tensors else _NO_TENSOR
 
 
+def pitch(task: Task[Any], role: str) -> int:
+    """From one pixel to the next, of a tensor that is dense or some channels of a dense one."""
+    return task.operands[role].strides[2] if role in task.operands else 0
+
+
 def divisor(value: int) -> Divisor:
     return Divisor(value, (2**64 - 1) // value)
 
@@ -210,9 +226,24 @@ def windows(op: Op, x: Shape) -> list[Window]:
     ]
 
 
-def items(tensors: ByRole, shape: Shape, rule: LengthRule | None, alignment: int) -> Items:
-    table, rule = pointer(tensors, "table"), rule or LengthRule()
-    return Items(table, pixels(shape), shape.batch, rule.offset, rule.stride, alignment)
+def packing(tensors: ByRole, task: Task[Any] | None) -> Packing:
+    """Of the task's x. The kernel needs its `packing_macros`."""
+    rule = (task and task.rule) or LengthRule()
+    stages = [Stage(each.scale, each.offset, divisor(each.stride)) for each in rule.stages]
+    return Packing(pointer(tensors, "table"), stages, divisor((task and task.alignment) or 1))
+
+
+def packing_macros(task: Task[Any] | None) -> Macros:
+    return {"RULE_STAGES": len(task.rule.stages) if task and task.rule else 1}
+
+
+def items(tensors: ByRole, task: Task[Any]) -> Items:
+    return Items(packing(tensors, task), pixels(task.shape), task.shape.batch)
+
+
+def items_macros(task: Task[Any], chunk: int, is_window: bool = False) -> Macros:
+    kind = "WINDOW" if is_window else "RAGGED" if task.rule else "BATCH"
+    return packing_macros(task) | {"ITEMS": kind, "CHUNK": chunk}
 
 
 def epilogue(tensors: ByRole) -> EpilogueArgs:

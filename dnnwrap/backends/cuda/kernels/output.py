@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.kernels import args
+from dnnwrap.backends.cuda.kernels.expression import Expression, ExpressionArgs, are_pointwise
 from dnnwrap.base import dtypes
-from dnnwrap.base.dtypes import DType
 from dnnwrap.ir.graph import Epilogue
 from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import TensorArgs
-from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.lowering.tasks import Problem, Task, only
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.movement import Unpack
 
@@ -29,71 +29,90 @@ class OutputArgs(NamedTuple):
     pixels: int
     channels: int
     unit_pixels: int
+    y_pitch: int
+    residual_pitch: int
     columns: args.Divisor
     split_k: args.Divisor
+    expression: ExpressionArgs
 
 
 @dataclass(frozen=True)
 class Output:
-    shape: Shape
-    dtype: DType
-    epilogue: Epilogue
+    task: Task[Any]  # whose result and epilogue it is
     alignment: int = 0  # rows in a unit
-    unpack: Task[Unpack] | None = None
+    rest: Problem = ()  # an unpacking, or pointwise tasks
     split_k: int = 1
 
     @classmethod
-    def of(cls, task: Task[Conv], unpack: Task[Unpack] | None = None, split_k: int = 1) -> "Output":
-        y = task.y
-        return cls(y.shape, y.dtype, task.epilogue, task.y_alignment, unpack, split_k)
+    def of(cls, task: Task[Conv], rest: Problem = (), split_k: int = 1) -> "Output":
+        return cls(task, task.y_alignment, rest, split_k)
+
+    @property
+    def shape(self) -> Shape:
+        return self.task.y.shape
 
     @property
     def pixels(self) -> int:
         return math.prod(self.shape[:3])
 
+    @property
+    def unpack(self) -> Task[Unpack] | None:
+        return only(self.rest, Unpack)
+
+    @property
+    def expression(self) -> Expression:
+        return Expression((self.task, *self.rest) if self.rest and not self.unpack else ())
+
     def macros(self) -> args.Macros:
-        epilogue, unpack = self.epilogue, self.unpack
+        epilogue, unpack, dtype = self.task.epilogue, self.unpack, self.task.y.dtype
         if self.split_k > 1:  # the kernel then serves any epilogue
             epilogue, unpack = Epilogue(), None
-        return args.epilogue_macros(self.dtype, epilogue) | {
+        return {
+            **args.epilogue_macros(dtype, epilogue),
+            **self.expression.macros(),
             "ACTIVATION": args.activation(epilogue, for_halves=True),
             "UNPACK": unpack is not None,
             "POSITIONS": unpack is not None and unpack.op.positions,
-            "VECTOR": args.widest_vector(self.shape.channels, self.dtype),
+            "VECTOR": args.widest_vector(self.shape.channels, dtype),
             "WRITES_PARTIALS": self.split_k > 1,
         }
 
     def fields(self, tensors: TensorArgs) -> OutputArgs:
-        by_role, last = tensors[-2 if self.unpack else -1], tensors[-1]
+        by_role, last = tensors[-1 - len(self.rest)], tensors[-1]
         return OutputArgs(
-            y=0 if self.unpack else args.pointer(by_role, "y"),
+            y=0 if self.unpack else args.pointer(last, "y"),
             bias=args.pointer(by_role, "bias"),
             residual=args.pointer(by_role, "residual"),
             positions=args.pointer(last, "positions"),
             partial_sums=args.pointer(last, "workspace"),
-            table=args.pointer(last, "table") if self.alignment or self.unpack else 0,
+            table=args.pointer({**by_role, **last}, "table")
+            if self.alignment or self.unpack
+            else 0,
             pixels=self.pixels,
             channels=self.shape.channels,
             unit_pixels=(1 if self.unpack else self.alignment) * self.shape.columns,
+            y_pitch=args.pitch(self.task, "y"),
+            residual_pitch=args.pitch(self.task, "residual"),
             columns=args.divisor(self.shape.columns),
             split_k=args.divisor(self.split_k),
+            expression=self.expression.fields(tensors),
         )
 
     def table_slot(self, tensors: TensorArgs) -> int | None:
         return tensors[-1]["y"].slot if self.unpack else None
 
 
-def dense_conv(problem: Problem) -> tuple[Task[Conv], Task[Unpack] | None] | None:
-    """A convolution that suits the tensor cores, with any unpacking that it can do as it writes."""
-    match problem:
-        case (Task(op=Conv()) as task,):
-            unpack = None
-        case (Task(op=Conv()) as task, Task(op=Unpack()) as unpack) if not unpack.epilogue:
-            pass
-        case _:
-            return None
-    is_dense = task.op.groups == 1 and task.dtype != dtypes.FLOAT32
-    return (task, unpack) if is_dense and has_32_bit_positions(task) else None
+def dense_conv(problem: Problem) -> tuple[Task[Conv], Problem] | None:
+    """A convolution that suits the tensor cores, with the tasks that it can do as it writes."""
+    task, rest = only(problem[:1], Conv), problem[1:]
+    if not task or task.op.groups > 1 or task.dtype == dtypes.FLOAT32:
+        return None
+    if unpack := only(rest, Unpack):
+        is_plain = not (unpack.epilogue or unpack.op.has_own_table or unpack.op.is_per_item)
+        can_write = is_plain and unpack.alignment == 1
+    else:
+        can_write = are_pointwise(rest)
+    return (task, rest) if can_write and has_32_bit_positions(task) else None
 
 
 def has_32_bit_positions(task: Task[Conv]) -> bool:

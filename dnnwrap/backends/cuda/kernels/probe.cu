@@ -43,5 +43,5 @@ extern "C" __global__ void sample(const SampleArgs sample) {
   if (i >= sample.count) return;
   const i64 index = sample.count == outputs ? i : scramble(i) % outputs;
   sample.pairs[2 * i] = sample.conv.output<double>(index);
-  sample.pairs[2 * i + 1] = widened(sample.conv.y[index]);
+  sample.pairs[2 * i + 1] = widened(*sample.conv.target(index));
 }

@@ -96,7 +96,7 @@ class Probe:
         if task.dtype == dtypes.INT8:
             self._check_exact(task, launch, tensors, addresses)
             return
-        x = (addresses[tensors["x"].slot], math.prod(task.shape), task.dtype)
+        x = (addresses[tensors["x"].slot], task.operands["x"].size, task.dtype)
         odds = int(_ALWAYS * _NANS_PER_WINDOW / task.op.fan_in)
         self.fill(*x, nan_odds=odds, nan_index=_first_element_read(task))
         expected, found = self._sample(task, launch, tensors, addresses)
@@ -125,7 +125,7 @@ class Probe:
         fan_in = task.op.fan_in
         weight = float(task.dtype.type(_LARGE_SUM / _LARGE_X / fan_in))
         fills = {
-            role: (addresses[tensors[role].slot], math.prod(tensors[role].shape), task.dtype)
+            role: (addresses[tensors[role].slot], task.operands[role].size, task.dtype)
             for role in ("x", "weight", added)
         }
         self.fill(*fills["x"], mean=_LARGE_SUM / weight / fan_in)
@@ -150,7 +150,7 @@ class Probe:
         spare = (2**31 - 1 - 127**2 * task.op.fan_in) // 2  # for the bias, and for the residual
         large = {dtypes.INT8: (125, 127), dtypes.INT32: (0, spare)}
         for is_large in (True, False):
-            for role, (shape, dtype, _) in specs.items():
+            for role, (shape, dtype, *_) in specs.items():
                 bounds = large[dtype] if is_large else (-128, 127)
                 self.fill(addresses[tensors[role].slot], math.prod(shape), dtype, integers=bounds)
             expected, found = self._sample(task, launch, tensors, addresses)
@@ -162,7 +162,7 @@ class Probe:
     ) -> NDArray[np.float64]:
         outputs, dtype = math.prod(tensors["y"].shape), dtypes.of_sums(task.dtype)
         # An engine must not read what y held before, and must write all of it.
-        self.fill(addresses[tensors["y"].slot], outputs, dtype, nan_odds=_ALWAYS)
+        self.fill(addresses[tensors["y"].slot], task.y.size, dtype, nan_odds=_ALWAYS)
         launch(addresses, self._stream)
         pairs = np.empty((min(outputs, _SAMPLES), 2), dtype if dtype.kind == "i" else np.float32)
         fields = _SampleArgs(conv=direct.fields(task, tensors), pairs=self._pairs, count=len(pairs))
@@ -180,7 +180,7 @@ class Probe:
 def _first_element_read(task: Task[Conv]) -> int:
     """A small problem could draw no NaN at all, so one goes where a window is sure to meet it."""
     row, column = map(_first_position_read, task.op.windows(), task.shape[1:3])
-    return (row * task.shape.columns + column) * task.shape.channels
+    return (row * task.shape.columns + column) * args.pitch(task, "x")
 
 
 def _first_position_read(window: Window, length: int) -> int:

@@ -5,5 +5,5 @@ extern "C" __global__ void direct(const DirectArgs conv) {
   const i64 index = thread_index();
   if (index >= conv.outputs()) return;
   const Number value[1] = {conv.output<Number>(index)};
-  store(conv.y + index, value);
+  store(conv.target(index), value);
 }

@@ -6,13 +6,18 @@ struct DirectArgs {
   Tensor<const OPERAND> x;
   const OPERAND* weight;
   Epilogue epilogue;
-  T* y;
+  Tensor<T> y;
   Window rows, columns;
   Pixels pixels;
   Divisor channels;
   i64 group_inputs, group_outputs;
 
   DEVICE i64 outputs() const { return pixels.count * channels.value; }
+
+  DEVICE T* target(i64 index) const {
+    const i64 channel = channels.divmod(index);
+    return y.at(pixels[index]) + channel;
+  }
 
   template <typename Acc>
   DEVICE Number output(i64 index) const {

@@ -20,7 +20,7 @@ class DirectArgs(NamedTuple):
     x: args.Tensor
     weight: args.Pointer
     epilogue: args.EpilogueArgs
-    y: args.Pointer
+    y: args.Tensor
     rows: args.Window
     columns: args.Window
     pixels: args.Pixels
@@ -43,7 +43,7 @@ def fields(task: Task[Conv], by_role: args.ByRole) -> DirectArgs:
         x=args.tensor(by_role, "x"),
         weight=args.pointer(by_role, "weight"),
         epilogue=args.epilogue(by_role),
-        y=args.pointer(by_role, "y"),
+        y=args.tensor(by_role, "y"),
         rows=rows,
         columns=columns,
         pixels=args.pixels(y),

@@ -6,9 +6,10 @@
 // channels in registers, and runs them over those windows.
 // When PACKED, x is a micro-batch's segments and y is the packed tensor.
 // Macros: SOURCE, PACKED, NORMALIZE, KERNEL_ROWS, KERNEL_COLUMNS, VECTOR, PIXELS, and the
-// epilogue's.
+// epilogue's and the expression's.
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
+#include "../include/expression.cuh"
 #include "../include/segment_table.cuh"
 
 constexpr int THREADS = 128;
@@ -28,6 +29,7 @@ struct Args {
   Divisor blocks;  // blocks that share a pixel, where it has more channels than one block holds
   SegmentTable* table;
   Divisor alignment;  // rows of y in a unit
+  Expression expression;
 
   DEVICE Cell cell(Window along_rows, Pixel pixel, int tap) const {
     const i64 row = along_rows.position(pixel.row, tap / KERNEL_COLUMNS);
@@ -61,6 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 one_channel(const Args conv, const SegmentTable header) {
   __shared__ Patch patches[PIXELS];
   __shared__ const T* residuals[RESIDUAL ? PIXELS : 1];
+  __shared__ Expression::Place places[RESULTS ? PIXELS : 1];
 
   if (PACKED) header.publish(conv.table);
   i64 pixel_block = blockIdx.x;
@@ -69,8 +72,9 @@ one_channel(const Args conv, const SegmentTable header) {
   const int first_patch = threadIdx.x / lanes;
   const bool has_work = channel < conv.channels && first_patch < pixels_per_step;
   // The rest of a bucket, past the last item, is left as it is.
-  const i64 packed = header.units * conv.alignment.value * conv.pixels.columns.value;
-  const i64 used = PACKED ? min(packed, conv.pixels.count) : conv.pixels.count;
+  i64 used = conv.pixels.count;
+  if (PACKED) used = min(used, header.units * conv.alignment.value * conv.pixels.columns.value);
+  if (IS_PACKED) used = min(used, conv.expression.used_pixels());
   const int count = min(i64(PIXELS), used - pixel_block * PIXELS);
   if (count <= 0) return;
 
@@ -78,6 +82,7 @@ one_channel(const Args conv, const SegmentTable header) {
     const Pixel pixel = conv.pixels[pixel_block * PIXELS + i];
     patches[i].target = conv.y.at(pixel);
     if (RESIDUAL) residuals[i] = conv.epilogue.residual.at(pixel);
+    if (RESULTS) places[i] = conv.expression.place(pixel_block * PIXELS + i);
     float taps[TAPS];
     conv.gather(header, pixel, taps);
 #pragma unroll
@@ -109,6 +114,12 @@ one_channel(const Args conv, const SegmentTable header) {
     }
     if (RESIDUAL) add(residuals[i] + channel, values);
     activate(values);
-    store(patch.target + channel, values);
+    if (RESULTS) {
+      Expression::Results<VECTOR> results;
+      conv.expression.evaluate(true, places[i], channel, values, results);
+      conv.expression.write(places[i], channel, results);
+    } else {
+      store(patch.target + channel, values);
+    }
   }
 }

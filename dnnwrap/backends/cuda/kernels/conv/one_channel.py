@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
+from dnnwrap.backends.cuda.kernels.expression import Expression, ExpressionArgs, are_pointwise
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Presets
 from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.base import dtypes
@@ -37,13 +38,16 @@ class _Args(NamedTuple):
     blocks: args.Divisor
     table: args.Pointer
     alignment: args.Divisor
+    expression: ExpressionArgs
 
 
 def _build(problem: Problem, gpu: DeviceFacts, pixels: int) -> Built | None:
     feed: Task[Copy | Pack]
+    expression = Expression()
     match problem:
-        case (Task(op=Conv()) as task,):
+        case (Task(op=Conv()) as task, *rest) if are_pointwise(tuple(rest)):
             feed = Task(Copy(task.dtype), task.shape, task.dtype)
+            expression = Expression(problem if rest else ())
         case (Task(op=Copy()) as feed, Task(op=Conv()) as task) if not feed.epilogue:
             pass
         case (Task(op=Pack()) as feed, Task(op=Conv()) as task):
@@ -57,26 +61,28 @@ def _build(problem: Problem, gpu: DeviceFacts, pixels: int) -> Built | None:
     while vector * taps > _MOST_WEIGHTS:
         vector //= 2
     is_packed = isinstance(feed.op, Pack)
-    macros = args.epilogue_macros(task.dtype, task.epilogue)
+    macros = args.epilogue_macros(task.dtype, task.epilogue) | expression.macros()
     macros["SOURCE"] = feed.dtype.name
     macros |= {"PACKED": is_packed, "NORMALIZE": feed.op.normalize, "VECTOR": vector}
     macros |= {"KERNEL_ROWS": conv.rows.size, "KERNEL_COLUMNS": conv.columns.size}
-    bytes_per_pixel = 4 * taps + 32  # with its two pointers and its alignment
+    bytes_per_pixel = 4 * taps + 48  # with its two pointers, its place and its alignment
     if pixels * bytes_per_pixel > _SHARED_BYTES:
         return None
     kernel = args.kernel(_SOURCE, "one_channel", _Args, macros | {"PIXELS": pixels})
-    return [upload.PASS] * is_packed + [Pass(kernel, partial(_bind, feed, task, vector, pixels))], 0
+    bind = partial(_bind, feed, task, expression, vector, pixels)
+    return [upload.of("x")] * is_packed + [Pass(kernel, bind)], 0
 
 
 def _bind(
     feed: Task[Copy | Pack],
     task: Task[Conv],
+    expression: Expression,
     vector: int,
     pixels: int,
     function: Any,
     tensors: TensorArgs,
 ) -> Launch:
-    source, conv, y = tensors[0], tensors[-1], task.y.shape
+    source, conv, y = tensors[0], tensors[0 if expression.tasks else -1], task.y.shape
     lanes = min(y.channels // vector, _THREADS)
     blocks_per_pixel = args.ceil_div(y.channels // vector, lanes)
     is_packed = isinstance(feed.op, Pack)
@@ -88,7 +94,7 @@ def _bind(
         scale=args.pointer(source, "scale"),
         weight=args.pointer(conv, "weight"),
         epilogue=args.epilogue(conv),
-        y=args.tensor(conv, "y"),
+        y=args.tensor(tensors[-1], "y"),
         rows=rows,
         columns=columns,
         pixels=args.pixels(y),
@@ -97,6 +103,7 @@ def _bind(
         blocks=args.divisor(blocks_per_pixel),
         table=args.pointer(source, "table"),
         alignment=args.divisor(alignment),
+        expression=expression.fields(tensors),
     )
     blocks = args.ceil_div(math.prod(y[:3]), pixels) * blocks_per_pixel
     return args.launcher(

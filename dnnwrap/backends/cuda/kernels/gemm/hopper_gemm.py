@@ -13,7 +13,6 @@ from dnnwrap.backends.cuda.kernels import args, output, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
-from dnnwrap.base.arrays import dense_strides
 from dnnwrap.ir.window import Window
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task, with_columns_as_channels
@@ -165,7 +164,7 @@ def _bind(
     (top, bottom), (left, right) = map(_corners, conv.windows())
     im2col = tensor_maps.Im2col(
         x[::-1],
-        dense_strides(x)[2::-1],
+        task.operands["x"].strides[2::-1],
         (left, top),
         (right, bottom),
         (conv.columns.stride, conv.rows.stride),

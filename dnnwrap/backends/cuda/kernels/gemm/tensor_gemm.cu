@@ -30,7 +30,7 @@ struct Args {
   Window rows, columns;
   Pixels pixels;
   Divisor in_channels, kernel_columns, channel_tiles;
-  i64 fan_in;
+  i64 fan_in, x_pitch;
   Output output;
 };
 
@@ -70,7 +70,7 @@ DEVICE void fetch_step(const Args& conv, const Corner* corners, int first_channe
     const int channel = conv.in_channels.divmod(tap);
     const int right = conv.kernel_columns.divmod(tap) * conv.columns.dilation;
     const int down = tap * conv.rows.dilation;
-    const i64 offset = (down * conv.columns.length + right) * conv.in_channels.value + channel;
+    const i64 offset = (down * conv.columns.length + right) * conv.x_pitch + channel;
 #pragma unroll 8
     for (int i = 0; i < BLOCK_M / ROWS_TOGETHER; ++i) {
       const int row = first_row + i * ROWS_TOGETHER;
@@ -135,7 +135,7 @@ tensor_gemm(const Args conv, const SegmentTable header) {
     const i64 row = conv.rows.position(pixel.row, 0);
     const i64 column = conv.columns.position(pixel.column, 0);
     const i64 index = (pixel.item * conv.rows.length + row) * conv.columns.length + column;
-    corners[i] = {conv.x + index * conv.in_channels.value, int(row), int(column)};
+    corners[i] = {conv.x + index * conv.x_pitch, int(row), int(column)};
   }
   __syncthreads();
 

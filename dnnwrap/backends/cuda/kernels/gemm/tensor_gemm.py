@@ -69,6 +69,7 @@ class _Args(NamedTuple):
     kernel_columns: args.Divisor
     channel_tiles: args.Divisor
     fan_in: int
+    x_pitch: int
     output: OutputArgs
 
 
@@ -147,6 +148,7 @@ def _bind(
         kernel_columns=args.divisor(conv.columns.size),
         channel_tiles=args.divisor(across),
         fan_in=conv.fan_in,
+        x_pitch=args.pitch(task, "x"),
         output=out.fields(tensors),
     )
     blocks, threads = down * across * knobs.split_k, knobs.warps * 32

@@ -7,6 +7,14 @@ namespace activation {
 
 DEVICE Number identity(Number x) { return x; }
 DEVICE int relu(int x) { return max(x, 0); }
+
+// For a result that is rounded to a half, the hardware's approximations are enough.
+DEVICE float sine(float x) { return sizeof(T) == 2 ? approximate_sine(x) : sinf(x); }
+DEVICE float exp_minus_one(float x) {
+  if (sizeof(T) != 2) return expm1f(x);
+  return fabsf(x) < 0.004f ? fmaf(0.5f * x, x, x) : power_of_two(x * 1.44269504f) - 1;
+}
+
 // A float function for each row of ops/activations.py.
 BUILT_IN_ACTIVATIONS
 

@@ -29,20 +29,19 @@ struct Item {
 };
 
 struct Items {
-  const SegmentTable* table;
+  Packing packing;
   Pixels pixels;
   i64 batch;
-  i64 offset, stride;  // a segment has (length + offset) / stride rows
-  i64 alignment;       // rows in a unit
 
-  DEVICE int count() const { return ITEMS == RAGGED ? table->items : batch; }
+  DEVICE int count() const { return ITEMS == RAGGED ? packing.table->items : batch; }
 
   DEVICE Item operator[](int number) const {
     const i64 columns = pixels.columns.value, whole = pixels.rows.value * columns;
     if (ITEMS == BATCH) return {number, number * whole, whole};
-    const Segment segment = table->item(number);
-    if (ITEMS == WINDOW) return {0, segment.skip * columns, segment.valid * columns};
-    return {number, segment.start * alignment * columns, segment.rows(offset, stride) * columns};
+    const Segment& window = packing.table->first;
+    if (ITEMS == WINDOW) return {0, window.skip * columns, window.valid * columns};
+    const Packing::Item item = packing[number];
+    return {number, item.start * columns, item.rows * columns};
   }
 
   DEVICE Item last_from(i64 chunk) const {

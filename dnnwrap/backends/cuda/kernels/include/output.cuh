@@ -1,10 +1,11 @@
-// Where the tensor cores' accumulators go: through the epilogue to a dense y, or with UNPACK to a
-// micro-batch's targets. With WRITES_PARTIALS, each split's partial sums go to the workspace, and
-// split_k_reduce.cu does the rest.
+// Where the tensor cores' accumulators go: through the epilogue to y, on through an expression if
+// that has RESULTS, or with UNPACK to a micro-batch's targets. With WRITES_PARTIALS, each split's
+// partial sums go to the workspace, and split_k_reduce.cu does the rest.
 // Macros: UNPACK, POSITIONS, WRITES_PARTIALS, VECTOR (that divides y's channels), and the
-// epilogue's.
+// epilogue's and the expression's.
 #include "common.cuh"
 #include "epilogue.cuh"
+#include "expression.cuh"
 #include "segment_table.cuh"
 
 // The tensor cores leave a lane 2 of every 8 columns. With the weights in this order, those are 8
@@ -21,13 +22,15 @@ struct Output {
   const T* positions;
   Number* partial_sums;  // (split, pixel, channel), with whole runs of channels
   const SegmentTable* table;    // null unless the tensors are packed
-  i64 pixels, channels, unit_pixels;
+  i64 pixels, channels, unit_pixels, y_pitch, residual_pitch;
   Divisor columns, split_k;
+  Expression expression;
 
   struct Target {
     i64 pixel;
     char* start;  // null for a pixel that goes nowhere
     const T* positions;
+    Expression::Place place;
   };
 
   // The rest of a bucket, past the last item, is left as it is.
@@ -38,7 +41,10 @@ struct Output {
 
   DEVICE Target target(const SegmentTable& header, i64 pixel, i64 used) const {
     if (pixel >= used) return {};
-    if (!UNPACK) return {pixel, reinterpret_cast<char*>(y + pixel * channels)};
+    if (!UNPACK) {
+      char* start = reinterpret_cast<char*>(y + pixel * y_pitch);
+      return {pixel, start, nullptr, expression.place(pixel)};
+    }
     i64 row = pixel;
     const i64 column = columns.divmod(row);
     const Segment segment = header.holding(table, row);
@@ -69,6 +75,7 @@ struct Output {
                     Number (&acc)[COUNT][N]) const {
     constexpr int VECTORS = N / VECTOR;
     Number values[COUNT * VECTORS][VECTOR];
+    Expression::Results<VECTOR> results[COUNT * VECTORS];
 #pragma unroll
     for (int i = 0; i < COUNT * VECTORS; ++i) {
       const int channel = first + i / VECTORS * SPAN + i % VECTORS * VECTOR;
@@ -76,14 +83,20 @@ struct Output {
 #pragma unroll
       for (int v = 0; v < VECTOR; ++v) values[i][v] = acc[i / VECTORS][i % VECTORS * VECTOR + v];
       if (BIAS && !HAS_BIAS) add_if(exists, bias + channel, values[i]);
-      if (RESIDUAL) add_if(exists, residual + to.pixel * channels + channel, values[i]);
+      if (RESIDUAL) add_if(exists, residual + to.pixel * residual_pitch + channel, values[i]);
       activate(values[i]);
       if (POSITIONS) add_if(exists, to.positions + channel, values[i]);
+      if constexpr (RESULTS > 0) {
+        expression.evaluate(exists, to.place, channel, values[i], results[i]);
+      }
     }
 #pragma unroll
     for (int i = 0; i < COUNT * VECTORS; ++i) {
       const int channel = first + i / VECTORS * SPAN + i % VECTORS * VECTOR;
-      if (channel < int(channels)) put(header, to.start, channel, values[i]);
+      if (channel < int(channels)) {
+        if constexpr (RESULTS > 0) expression.write(to.place, channel, results[i]);
+        else put(header, to.start, channel, values[i]);
+      }
       memcpy(&acc[i / VECTORS][i % VECTORS * VECTOR], values[i], sizeof values[i]);
     }
   }

@@ -1,5 +1,5 @@
 // A micro-batch's table, as lowering/segment_table.py writes it. Strides are in bytes.
-// Macros: HEADER_WORDS, SEGMENT_WORDS.
+// Macros: HEADER_WORDS, SEGMENT_WORDS, RULE_STAGES.
 
 enum SourceType { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
 
@@ -18,9 +18,6 @@ struct Segment {
   const float* saved_state;
   i64 saved_rows;
   i64 start, padded_length, written_before;
-
-  // In a tensor whose length rule has this offset and stride.
-  DEVICE i64 rows(i64 offset, i64 stride) const { return length ? (length + offset) / stride : 0; }
 
   // Reads cell(0) to cell(N - 1). The type is settled first, so that the loads go out together.
   template <int N, typename Cells>
@@ -92,25 +89,67 @@ struct SegmentTable {
     if (segment_count == 1) {
       return repeat(items > 1 ? unsigned(unit) / unsigned(first.padded_length) : 0);
     }
-    return table->last_from<&Segment::start>(segment_count, unit);
+    return table->segments()[table->last_from<&Segment::start>(segment_count, unit)];
   }
 
   // The item that writes a row, where the rows of all targets are counted in order.
   DEVICE Segment writing(const SegmentTable* table, i64 row) const {
     if (segment_count == 1) return repeat(items > 1 ? unsigned(row) / unsigned(first.written) : 0);
-    return table->last_from<&Segment::written_before>(segment_count, row);
+    return table->segments()[table->last_from<&Segment::written_before>(segment_count, row)];
   }
 
   template <i64 Segment::*FIELD>
-  DEVICE const Segment& last_from(int count, i64 value) const {
+  DEVICE int last_from(int count, i64 value) const {
     int low = 0;
     for (; count > 1; count -= count / 2) {
       if (segments()[low + count / 2].*FIELD <= value) low += count / 2;
     }
-    return segments()[low];
+    return low;
   }
 };
 
 static_assert(sizeof(Segment) == 8 * SEGMENT_WORDS, "Segment differs from segment_table.py's");
 static_assert(OFFSET_OF(SegmentTable, first) == 8 * HEADER_WORDS,
               "the header differs from segment_table.py's");
+
+// From a segment's length to its rows in some tensor, as ir/window.py has it.
+struct LengthRule {
+  struct Stage { i64 scale, offset; Divisor stride; } stages[RULE_STAGES];
+
+  DEVICE i64 operator()(i64 length) const {
+    if (length == 0) return 0;
+#pragma unroll
+    for (int i = 0; i < RULE_STAGES; ++i) {
+      length = stages[i].stride.quotient(length * stages[i].scale + stages[i].offset);
+    }
+    return length;
+  }
+};
+
+// Where the items lie in one packed tensor.
+struct Packing {
+  const SegmentTable* table;
+  LengthRule rule;
+  Divisor alignment;  // rows in a unit
+
+  // Its halo follows its rows, up to `end`.
+  struct Item { i64 number, start, rows, end; };
+
+  DEVICE i64 used_rows() const { return table->units * alignment.value; }
+
+  DEVICE Item operator[](i64 number) const {
+    const bool is_repeat = table->segment_count == 1;
+    const Segment& segment = table->segments()[is_repeat ? 0 : number];
+    const i64 unit = is_repeat ? number * segment.padded_length : segment.start;
+    return {number, unit * alignment.value, rule(segment.length),
+            (unit + segment.padded_length) * alignment.value};
+  }
+
+  DEVICE Item in_unit(i64 unit) const {
+    const int count = table->segment_count;
+    return (*this)[count == 1 ? unsigned(unit) / unsigned(table->first.padded_length)
+                              : table->last_from<&Segment::start>(count, unit)];
+  }
+
+  DEVICE Item holding(i64 row) const { return in_unit(alignment.quotient(row)); }
+};

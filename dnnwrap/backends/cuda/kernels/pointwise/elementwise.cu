@@ -37,11 +37,11 @@ DEVICE VALUE computed(Element x) {
 
 struct Operand {
   void* data;
-  i64 strides[RANK];
+  i64 start, strides[RANK];
 
   template <typename Element>
   DEVICE Element* at(const i64 (&index)[RANK]) const {
-    i64 offset = 0;
+    i64 offset = start;
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) offset += index[axis] * strides[axis];
     return static_cast<Element*>(data) + offset;

@@ -22,6 +22,7 @@ _THREADS = 256
 
 class _Operand(NamedTuple):
     data: args.Pointer
+    start: int
     strides: Annotated[Sequence[int], "RANK"]
 
 
@@ -76,7 +77,7 @@ def _bind(op: StridedLoop, vector: int, function: Any, tensors: TensorArgs) -> L
     [by_role], words = tensors, op.function.words
     sizes = (*op.dims[:-1], args.ceil_div(op.dims[-1], vector))
     operands = [
-        _Operand(args.pointer(by_role, role), each.strides)
+        _Operand(args.pointer(by_role, role), op.start * (role == "x"), each.strides)
         for role, each in zip(op.roles, op.walks, strict=True)
     ]
     given = by_role.get("scalars")

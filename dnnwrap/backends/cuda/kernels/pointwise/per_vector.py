@@ -1,4 +1,4 @@
-"""GLU, batch norm, pooling and padding, whose kernels make one vector in each thread."""
+"""GLU, batch norm and pooling, whose kernels make one vector in each thread."""
 
 from functools import partial
 from pathlib import Path
@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
-from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.ops.norms import BatchNorm
 from dnnwrap.ops.pointwise import Glu
-from dnnwrap.ops.pooling import AvgPool, MaxPool, Pad, Pool
+from dnnwrap.ops.pooling import AvgPool, MaxPool, Pool
 
 _THREADS = 256
 
@@ -47,9 +46,7 @@ class _AvgPoolArgs(NamedTuple):
     rows: _Counted
     columns: _Counted
     divisor: int
-    table: args.Pointer
-    offset: int
-    stride: int
+    packing: args.Packing
     alignment: args.Divisor
 
 
@@ -62,7 +59,7 @@ class _Function(NamedTuple):
 _FUNCTIONS = {
     "glu": _Function((Glu,), "glu.cu", _PerVectorArgs),
     "batch_norm": _Function((BatchNorm,), "batch_norm.cu", _BatchNormArgs),
-    "pool": _Function((MaxPool, Pad), "pool.cu", _PoolArgs),
+    "pool": _Function((MaxPool,), "pool.cu", _PoolArgs),
     "avg_pool": _Function((AvgPool,), "pool.cu", _AvgPoolArgs),
 }
 
@@ -73,7 +70,7 @@ def _build(function: str, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) ->
         return None
     vector = args.widest_vector(task.y.shape.channels, task.dtype)
     macros = args.epilogue_macros(task.dtype, task.epilogue) | {"VECTOR": vector}
-    macros |= {"ZERO_PADDING": isinstance(task.op, Pad), "RAGGED": task.rule is not None}
+    macros |= args.packing_macros(task) | {"RAGGED": task.rule is not None}
     kernel = args.kernel(Path(__file__).with_name(source), function, layout, macros)
     return [Pass(kernel, partial(_bind, task, vector))], 0
 
@@ -91,15 +88,12 @@ def _bind(task: Task[Any], vector: int, function: Any, tensors: TensorArgs) -> L
     )
     fields: args.Struct = out
     if isinstance(op, AvgPool):
-        rule = task.rule or LengthRule()
         fields = _AvgPoolArgs(
             pool=_PoolArgs(out, *args.windows(op, task.shape)),
             rows=_Counted(*op.counted[0]),
             columns=_Counted(*op.counted[1]),
             divisor=op.divisor,
-            table=args.pointer(by_role, "table"),
-            offset=rule.offset,
-            stride=rule.stride,
+            packing=args.packing(by_role, task),
             alignment=args.divisor(task.y_alignment or 1),
         )
     elif isinstance(op, Pool):

@@ -1,5 +1,5 @@
-// The largest value or the mean of each window. With windows of size one and ZERO_PADDING, `pool`
-// only pads. With RAGGED, `avg_pool` counts a window's taps within its own packed item.
+// The largest value or the mean of each window. With RAGGED, `avg_pool` counts a window's taps
+// within its own packed item.
 #include "per_vector.cuh"
 #include "../include/segment_table.cuh"
 
@@ -28,9 +28,9 @@ struct PoolArgs {
 extern "C" __global__ void __launch_bounds__(THREADS) pool(const PoolArgs args) {
   args.out.write([&](i64 index, i64 channel, Values& values) {
 #pragma unroll
-    for (int i = 0; i < VECTOR; ++i) values[i] = ZERO_PADDING ? 0 : -infinity();
+    for (int i = 0; i < VECTOR; ++i) values[i] = -infinity();
     args.fold(args.out.pixels[index], channel, values,
-              [](float most, float tap) { return ZERO_PADDING ? tap : larger(most, tap); });
+              [](float most, float tap) { return larger(most, tap); });
   });
 }
 
@@ -48,9 +48,8 @@ struct AvgPoolArgs {
   PoolArgs pool;
   Counted rows, columns;
   i64 divisor;  // of every window, unless it is zero
-  const SegmentTable* table;
-  i64 offset, stride;  // a segment has (length + offset) / stride rows in x
-  Divisor alignment;   // rows of y in a unit
+  Packing packing;    // of x
+  Divisor alignment;  // rows of y in a unit
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) avg_pool(const AvgPoolArgs args) {
@@ -63,9 +62,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) avg_pool(const AvgPoolArgs
 
     i64 row = pixel.row, length = pool.rows.length;
     if (RAGGED) {
-      const Segment item = args.table->holding(args.table, args.alignment.quotient(row));
-      row -= item.start * args.alignment.value;
-      length = item.rows(args.offset, args.stride);
+      const Packing::Item item = args.packing.in_unit(args.alignment.quotient(row));
+      row -= args.packing.alignment.quotient(item.start) * args.alignment.value;
+      length = item.rows;
     }
     const i64 taps = args.rows.taps(pool.rows, row, length) *
                      args.columns.taps(pool.columns, pixel.column, pool.columns.length);

@@ -1,26 +1,29 @@
-// Put padding in the halo: the rows between the items of a packed tensor. Macro: T.
+// Put padding in the halo: the rows between the items of a packed tensor. Macros: T, VECTOR.
 #include "../include/common.cuh"
 #include "../include/segment_table.cuh"
 
+constexpr int THREADS = 256, SLICES = 4;  // blocks that share an item
+
 struct Args {
   T* y;
-  i64 rows, row_size;
-  const SegmentTable* table;
-  i64 offset, stride;  // y has (length + offset) / stride rows for a segment of that length
-  i64 alignment;       // rows of y in a unit
+  i64 rows, columns, pitch;
+  Divisor vectors;  // in a pixel
+  Packing packing;
   double value;
 };
 
-// A block takes an item at a time. The grid cannot depend on the items, since a replay keeps it.
-extern "C" __global__ void fill_halo(const Args halo) {
-  const SegmentTable& header = *halo.table;
-  const float value[1] = {float(halo.value)};
-  for (i64 item = blockIdx.x; item < header.items; item += gridDim.x) {
-    const Segment segment = header.item(item);
-    const i64 rows = segment.rows(halo.offset, halo.stride);
-    const i64 start = (segment.start * halo.alignment + rows) * halo.row_size;
-    const i64 end =
-        min((segment.start + segment.padded_length) * halo.alignment, halo.rows) * halo.row_size;
-    for (i64 i = start + threadIdx.x; i < end; i += blockDim.x) store(halo.y + i, value);
+// The grid cannot depend on the items, since a replay keeps it.
+extern "C" __global__ void __launch_bounds__(THREADS) fill_halo(const Args halo) {
+  float values[VECTOR];
+  for (float& each : values) each = halo.value;
+  const i64 row_size = halo.columns * halo.vectors.value, items = halo.packing.table->items;
+  for (i64 number = blockIdx.x / SLICES; number < items; number += gridDim.x / SLICES) {
+    const Packing::Item item = halo.packing[number];
+    i64 index = (item.start + item.rows) * row_size + blockIdx.x % SLICES * THREADS + threadIdx.x;
+    for (; index < min(item.end, halo.rows) * row_size; index += SLICES * THREADS) {
+      i64 pixel = index;
+      const i64 channel = halo.vectors.divmod(pixel) * VECTOR;
+      store(halo.y + pixel * halo.pitch + channel, values);
+    }
   }
 }

@@ -12,38 +12,36 @@ from dnnwrap.lowering.tasks import Problem, Task, only
 from dnnwrap.ops.movement import FillHalo
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_BLOCKS, _THREADS = 128, 256
+_BLOCKS, _THREADS = 256, 256
 
 
 class _Args(NamedTuple):
     y: args.Pointer
     rows: int
-    row_size: int
-    table: args.Pointer
-    offset: int
-    stride: int
-    alignment: int
+    columns: int
+    pitch: int
+    vectors: args.Divisor
+    packing: args.Packing
     value: float
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     if not (task := only(problem, FillHalo)):
         return None
-    kernel = args.kernel(_SOURCE, "fill_halo", _Args, {"T": task.dtype.name})
-    return [Pass(kernel, partial(_bind, task))], 0
+    vector = args.widest_vector(task.shape.channels, task.dtype)
+    macros: args.Macros = {**args.packing_macros(task), "T": task.dtype.name, "VECTOR": vector}
+    return [Pass(args.kernel(_SOURCE, "fill_halo", _Args, macros), partial(_bind, task, vector))], 0
 
 
-def _bind(task: Task[FillHalo], function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[FillHalo], vector: int, function: Any, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
-    assert task.rule is not None
     fields = _Args(
         y=args.pointer(by_role, "y"),
         rows=task.shape.rows,
-        row_size=task.shape.columns * task.shape.channels,
-        table=args.pointer(by_role, "table"),
-        offset=task.rule.offset,
-        stride=task.rule.stride,
-        alignment=task.alignment,
+        columns=task.shape.columns,
+        pitch=args.pitch(task, "y"),
+        vectors=args.divisor(task.shape.channels // vector),
+        packing=args.packing(by_role, task),
         value=task.op.value,
     )
     return args.launcher(function, _BLOCKS, _THREADS, fields)

@@ -33,7 +33,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     vector = args.widest_vector(_alignment(task) if is_samples else row_size, task.dtype)
     macros: args.Macros = {"T": task.dtype.name, "NORMALIZE": task.op.normalize, "VECTOR": vector}
     kernel = args.kernel(_SOURCE, "pack_samples" if is_samples else "pack", _Args, macros)
-    return [upload.PASS, Pass(kernel, partial(_bind, task, vector))], 0
+    return [upload.of("x"), Pass(kernel, partial(_bind, task, vector))], 0
 
 
 def _alignment(task: Task[Pack]) -> int:

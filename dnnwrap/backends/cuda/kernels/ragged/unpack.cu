@@ -1,6 +1,6 @@
 // Scatter the packed result to a micro-batch's targets: epilogue(x) + positions, and zero as
 // padding.
-// Macros: POSITIONS, VECTOR, STEPS, and the epilogue's.
+// Macros: POSITIONS, PER_ITEM, VECTOR, STEPS, and the epilogue's.
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
 #include "../include/segment_table.cuh"
@@ -11,7 +11,7 @@ struct Args {
   const T* x;
   Divisor lanes;  // threads that share a pixel; each takes STEPS vectors of its channels
   Divisor columns;
-  i64 channels;
+  i64 channels, alignment;
   Epilogue epilogue;
   const T* positions;
   const SegmentTable* table;
@@ -31,8 +31,10 @@ unpack(const Args unpack, const SegmentTable header) {
 
     float values[STEPS][VECTOR] = {};
     if (row < segment.valid) {
-      const Pixel pixel = {0, segment.start + segment.skip + row, column};
-      const T* source = unpack.x + (pixel.row * unpack.columns.value + column) * unpack.channels;
+      // With one row for each item, those that are written before it count the items.
+      const i64 from = PER_ITEM ? written : segment.start * unpack.alignment + segment.skip + row;
+      const Pixel pixel = PER_ITEM ? Pixel{from, 0, 0} : Pixel{0, from, column};
+      const T* source = unpack.x + (from * unpack.columns.value + column) * unpack.channels;
       const T* positions = unpack.positions + (segment.position + row) * unpack.channels;
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Presets
+from dnnwrap.backends.cuda.kernels.ragged import upload
 from dnnwrap.lowering.protocols import Launch, TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task, only
 from dnnwrap.ops.movement import Unpack
@@ -23,6 +24,7 @@ class _Args(NamedTuple):
     lanes: args.Divisor
     columns: args.Divisor
     channels: int
+    alignment: int
     epilogue: args.EpilogueArgs
     positions: args.Pointer
     table: args.Pointer
@@ -37,7 +39,9 @@ def _build(problem: Problem, gpu: DeviceFacts, steps: int) -> Built | None:
         return None
     macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"POSITIONS": task.op.positions, "VECTOR": vector, "STEPS": steps}
-    return [Pass(args.kernel(_SOURCE, "unpack", _Args, macros), partial(_bind, task, lanes))], 0
+    macros["PER_ITEM"] = task.op.is_per_item
+    unpack = Pass(args.kernel(_SOURCE, "unpack", _Args, macros), partial(_bind, task, lanes))
+    return [upload.of("y")] * task.op.has_own_table + [unpack], 0
 
 
 def _bind(task: Task[Unpack], lanes: int, function: Any, tensors: TensorArgs) -> Launch:
@@ -47,6 +51,7 @@ def _bind(task: Task[Unpack], lanes: int, function: Any, tensors: TensorArgs) ->
         lanes=args.divisor(lanes),
         columns=args.divisor(task.shape.columns),
         channels=task.shape.channels,
+        alignment=task.alignment,
         epilogue=args.epilogue(by_role),
         positions=args.pointer(by_role, "positions"),
         table=args.pointer(by_role, "table"),

@@ -1,7 +1,8 @@
-"""Getting a micro-batch's table to the arena, before the launch that packs."""
+"""Getting a micro-batch's table to the arena, before a launch that packs or unpacks."""
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -26,10 +27,10 @@ class _Args(NamedTuple):
 _KERNEL = args.kernel(Path(__file__).with_suffix(".cu"), "upload", _Args, {"CAPACITY": _WORDS})
 
 
-def _bind(function: Any, tensors: TensorArgs) -> Launch:
-    pack, words = tensors[0], (ctypes.c_uint64 * (2 + _WORDS))()
+def _bind(role: str, function: Any, tensors: TensorArgs) -> Launch:
+    by_role, words = tensors[0], (ctypes.c_uint64 * (2 + _WORDS))()
     upload = driver.launcher(function, 1, _THREADS, (ctypes.c_void_p * 1)(ctypes.addressof(words)))
-    source, read_word = pack["x"].slot, ctypes.c_int64.from_address
+    source, read_word = by_role[role].slot, ctypes.c_int64.from_address
 
     def launch(addresses: Sequence[int], stream: int) -> None:
         segments = read_word(addresses[source]).value
@@ -38,7 +39,7 @@ def _bind(function: Any, tensors: TensorArgs) -> Launch:
         total = segment_table.table_words(segments)
         for done in range(0, total, _WORDS):
             count, offset = min(_WORDS, total - done), done * _WORD_BYTES
-            words[0], words[1] = addresses[pack["table"].slot] + offset, count
+            words[0], words[1] = addresses[by_role["table"].slot] + offset, count
             start = ctypes.addressof(words) + 2 * _WORD_BYTES
             ctypes.memmove(start, addresses[source] + offset, count * _WORD_BYTES)
             upload(stream)
@@ -46,4 +47,6 @@ def _bind(function: Any, tensors: TensorArgs) -> Launch:
     return launch
 
 
-PASS = Pass(_KERNEL, _bind)
+def of(role: str) -> Pass:
+    """For the table whose address stands for this operand of the first task."""
+    return Pass(_KERNEL, partial(_bind, role))

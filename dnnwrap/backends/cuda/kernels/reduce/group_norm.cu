@@ -124,7 +124,7 @@ item_statistics(const Args norm) {
         total = {total.values + part.values, total.squares + part.squares};
       }
       if (ITEMS == WINDOW) {
-        const i64 rows_before = norm.items.table->first.position;
+        const i64 rows_before = norm.items.packing.table->first.position;
         double* values = norm.totals + first / norm.group_width + threadIdx.x;
         double* squares = values + norm.channels() / norm.group_width;
         if (rows_before) total = {total.values + *values, total.squares + *squares};

@@ -39,10 +39,10 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
         return None
     vector = args.widest_vector(task.shape.channels, task.dtype)
     functions = {"chunk_moments": Epilogue(), "item_statistics": Epilogue()}
-    items = "WINDOW"
     if isinstance(task.op, GroupNorm):
-        functions["standardize"], items = task.epilogue, "RAGGED" if task.rule else "BATCH"
-    macros: args.Macros = {"ITEMS": items, "VECTOR": vector, "CHUNK": CHUNK_PIXELS}
+        functions["standardize"] = task.epilogue
+    macros = args.items_macros(task, CHUNK_PIXELS, isinstance(task.op, PartialStats))
+    macros["VECTOR"] = vector
     passes = [
         Pass(
             args.kernel(_SOURCE, name, _Args, macros | args.epilogue_macros(task.dtype, epilogue)),
@@ -64,9 +64,7 @@ def _bind(
     vectors, group_width = op.channels // vector, op.channels // op.groups
     tile_width = max(1, _LANES // group_width) * group_width
     tiles = args.ceil_div(op.channels, tile_width)
-    rule, alignment, items = None, 0, 1
-    if isinstance(task.op, GroupNorm):
-        rule, alignment, items = task.rule, task.alignment, task.most_items
+    items = task.most_items if isinstance(op, GroupNorm) else 1
     fields = _Args(
         x=args.pointer(by_role, "x"),
         y=args.pointer(by_role, "y"),
@@ -74,7 +72,7 @@ def _bind(
         scale=args.pointer(by_role, "scale"),
         shift=args.pointer(by_role, "shift"),
         totals=args.pointer(by_role, "totals"),
-        items=args.items(by_role, task.shape, rule, alignment),
+        items=args.items(by_role, task),
         vectors=args.divisor(vectors),
         group_width=group_width,
         tile_width=tile_width,

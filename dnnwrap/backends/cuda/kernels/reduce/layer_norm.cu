@@ -1,7 +1,8 @@
-// Standardize each pixel's channels, then scale and shift them.
+// Standardize each pixel's channels, then scale and shift them. With RMS, scale them by the root
+// mean square of their distances from `shift`, and subtract nothing.
 // LANES threads of one warp share a pixel. Each keeps its first KEPT vectors in registers, and
 // reads any further ones again from the cache.
-// Macros: VECTOR, LANES, KEPT, and the epilogue's.
+// Macros: RMS, VECTOR, LANES, KEPT, and the epilogue's.
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
 
@@ -68,10 +69,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) layer_norm(const Args norm
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) sum += values[v];
   });
-  const float mean = sum_of_lanes(sum) / norm.channels;
-  share.for_each_vector([&](i64, Values& values) {
+  const float mean = RMS ? 0 : sum_of_lanes(sum) / norm.channels;
+  share.for_each_vector([&](i64 channel, Values& values) {
+    Values centers;
+    load_or_zero(RMS, norm.shift + channel, centers);
 #pragma unroll
-    for (int v = 0; v < VECTOR; ++v) squares += (values[v] - mean) * (values[v] - mean);
+    for (int v = 0; v < VECTOR; ++v) {
+      const float distance = values[v] - (RMS ? centers[v] : mean);
+      squares += distance * distance;
+    }
   });
   const float factor = rsqrtf(sum_of_lanes(squares) / norm.channels + float(norm.eps));
 
@@ -80,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) layer_norm(const Args norm
     load(norm.scale + channel, scale);
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) values[v] = (values[v] - mean) * factor * scale[v];
-    add(norm.shift + channel, values);
+    if (!RMS) add(norm.shift + channel, values);
     norm.epilogue.apply(norm.pixels[pixel], channel, values);
     store(norm.y + pixel * channels + channel, values);
   });

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.kernels import args, output
 from dnnwrap.base import dtypes
-from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering.protocols import TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.ops.activations import ACTIVATIONS
@@ -31,10 +30,7 @@ class StemReader(NamedTuple):
     rows: args.Window
     columns: args.Window
     pixels: args.Pixels
-    table: args.Pointer
-    offset: int
-    stride: int
-    stem_alignment: int
+    packing: args.Packing
     alignment: args.Divisor
 
 
@@ -50,6 +46,11 @@ def is_stem(task: Task[Any]) -> bool:
         and operands["x"].nbytes <= operands["y"].nbytes
         and output.has_32_bit_positions(task)
     )
+
+
+def has_one_stage(task: Task[Any] | None) -> bool:
+    """Whether its length rule is as short as the blank one in the kernel's output."""
+    return not (task and task.rule and task.rule.inner)
 
 
 def macros(task: Task[Conv]) -> args.Macros:
@@ -92,7 +93,6 @@ class Reading(NamedTuple):
 
     def fields(self, tensors: TensorArgs) -> StemReader:
         conv, halo = self.reader.op, self.halo
-        rule = (halo and halo.rule) or LengthRule()
         alignment = halo.alignment if halo else conv.rows.stride
         rows, columns = args.windows(conv, self.reader.shape)
         return StemReader(
@@ -100,10 +100,7 @@ class Reading(NamedTuple):
             rows=rows,
             columns=columns,
             pixels=args.pixels(conv.output_shape(self.reader.shape)),
-            table=args.pointer(tensors[1], "table"),
-            offset=rule.offset,
-            stride=rule.stride,
-            stem_alignment=alignment,
+            packing=args.packing(tensors[1], halo),
             alignment=args.divisor(alignment // conv.rows.stride),
         )
 
@@ -122,5 +119,5 @@ def reading(problem: Problem) -> Reading | None:
             return None
     name = stem.epilogue.activation
     keeps_zero = name is None or (isinstance(name, str) and ACTIVATIONS[name].keeps_zero)
-    is_fit = is_stem(stem) and keeps_zero
+    is_fit = is_stem(stem) and keeps_zero and has_one_stage(halo)
     return Reading(stem, halo, reader) if is_fit and output.has_32_bit_positions(reader) else None

@@ -67,19 +67,16 @@ class _Fused(NamedTuple):
     def output(self) -> Output:
         # A group norm's chunks already end with their items.
         alignment = self.conv.y_alignment if self.is_layer_norm else 0
-        return Output(self.norm.shape, self.norm.dtype, self.norm.epilogue, alignment)
+        return Output(self.norm, alignment)
 
     def chunks(self, pixels: int) -> int:
         return math.prod(self.norm.shape[:3]) // pixels + self.norm.most_items
 
     def macros(self, pixels: int) -> args.Macros:
-        return stem.macros(self.conv) | {
-            "ITEMS": "RAGGED" if self.norm.rule else "BATCH",
-            "CHUNK": pixels,
-        }
+        return stem.macros(self.conv) | args.items_macros(self.norm, pixels)
 
     def items(self, tensors: TensorArgs) -> args.Items:
-        return args.items(tensors[1], self.norm.shape, self.norm.rule, self.norm.alignment)
+        return args.items(tensors[1], self.norm)
 
 
 def _fused(problem: Problem) -> _Fused | None:
@@ -92,7 +89,8 @@ def _fused(problem: Problem) -> _Fused | None:
             found = _Fused(task, layer_norm, eps)
         case _:
             return None
-    return found if stem.is_stem(task) and not task.epilogue.activation else None
+    is_fit = stem.is_stem(task) and stem.has_one_stage(found.norm)
+    return found if is_fit and not task.epilogue.activation else None
 
 
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:

@@ -16,10 +16,8 @@ struct StemReader {
   Stem stem;
   Window rows, columns;
   Pixels pixels;
-  const SegmentTable* table;
-  i64 offset, stride;  // the stem has (length + offset) / stride rows for a segment of that length
-  i64 stem_alignment;  // its rows in a unit
-  Divisor alignment;   // the reader's rows in a unit
+  Packing packing;    // of the stem's result
+  Divisor alignment;  // the reader's rows in a unit
 
   // An output's window, and the rows of the stem's result that it may read.
   struct ReceptiveField { int item, top, left, begin, end; };
@@ -29,9 +27,9 @@ struct StemReader {
     const Pixel pixel = pixels[index];
     i64 begin = 0, end = stem.height;
     if (HALO) {
-      const Segment segment = table->holding(table, alignment.quotient(pixel.row));
-      begin = segment.start * stem_alignment;
-      end = min(end, begin + segment.rows(offset, stride));
+      const Packing::Item item = packing.in_unit(alignment.quotient(pixel.row));
+      begin = item.start;
+      end = min(end, begin + item.rows);
     }
     return {int(pixel.item), int(rows.position(pixel.row, 0)),
             int(columns.position(pixel.column, 0)), int(begin), int(end)};

@@ -1,0 +1,75 @@
+// The pointwise tasks of a fusion group, on values that are still in registers. It stores those
+// results that the group keeps, with zeros in the halo of any that a padded op will read.
+// Macros: OPERANDS, RESULTS, NEEDS_ITEM, IS_PACKED, and the epilogue's;
+// EACH_OPERAND(X): X(number, extent) for each; EACH_RESULT(X): X(number, has a halo) for each;
+// EXPRESSION: statements that set the array `out` from the value `x` and the array `in`.
+#include "epilogue.cuh"
+#include "segment_table.cuh"
+
+enum Extent { FULL, CHANNEL, ITEM };
+
+struct Expression {
+  struct View { char* data; i64 pitch; };
+
+  View operands[OPERANDS + 1], results[RESULTS + 1];  // C++ has no empty array
+  Packing packing;
+  Divisor group_pixels;  // in a row of a packed tensor, and else in an item
+
+  struct Place { i64 pixel; int item; bool is_halo; };
+
+  template <int N>
+  using Results = float[RESULTS + 1][N];
+
+  DEVICE i64 used_pixels() const { return packing.used_rows() * group_pixels.value; }
+
+  DEVICE Place place(i64 pixel) const {
+    if (!NEEDS_ITEM) return {pixel};
+    const i64 group = group_pixels.quotient(pixel);
+    if (!IS_PACKED) return {pixel, int(group)};
+    const Packing::Item item = packing.holding(group);
+    return {pixel, int(item.number), group >= item.start + item.rows};
+  }
+
+  template <int N>
+  DEVICE void evaluate(bool exists, Place at, int channel, const Number (&values)[N],
+                       Results<N>& found) const {
+    using namespace activation;
+    float loaded[OPERANDS + 1][N];
+#define LOAD(number, extent) \
+  load_operand<extent>(exists, operands[number], at, channel, loaded[number]);
+    EACH_OPERAND(LOAD)
+#undef LOAD
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float x = values[i];
+      float in[OPERANDS + 1], out[RESULTS + 1];
+#pragma unroll
+      for (int number = 0; number < OPERANDS; ++number) in[number] = loaded[number][i];
+      EXPRESSION
+#define KEEP(number, has_halo) found[number][i] = has_halo && at.is_halo ? 0 : out[number];
+      EACH_RESULT(KEEP)
+#undef KEEP
+    }
+  }
+
+  template <int N>
+  DEVICE void write(Place at, int channel, const Results<N>& found) const {
+#pragma unroll
+    for (int number = 0; number < RESULTS; ++number) {
+      const View& y = results[number];
+      store(reinterpret_cast<T*>(y.data) + at.pixel * y.pitch + channel, found[number]);
+    }
+  }
+
+ private:
+  template <Extent EXTENT, int N>
+  DEVICE static void load_operand(bool exists, const View& view, Place at, int channel,
+                                  float (&values)[N]) {
+    if constexpr (EXTENT == CHANNEL) {
+      load_or_zero(exists, reinterpret_cast<const float*>(view.data) + channel, values);
+    } else {
+      const i64 start = (EXTENT == ITEM ? at.item : at.pixel) * view.pitch;
+      load_or_zero(exists, reinterpret_cast<const T*>(view.data) + start + channel, values);
+    }
+  }
+};

@@ -1,0 +1,154 @@
+// Each item's mean and standard deviation in two launches, with no atomics, so that the sums have
+// one order. `chunk_stats` finds each channel's moments in each chunk of an item's pixels, and
+// `item_stats` joins those in float64.
+// Macros: T, VECTOR, HAS_MEAN, HAS_STD, WEIGHTED, PLANES, and the items'.
+#include "../include/common.cuh"
+#include "../include/items.cuh"
+
+constexpr int THREADS = 128;
+constexpr int LANES = 32, WALKERS = 8;       // of item_stats, across channels and along chunks
+constexpr int IN_FLIGHT = WEIGHTED ? 4 : 8;  // pixels that a thread loads before it uses one
+constexpr float LOWEST = -3.40282347e38f;    // as the largest logit, it gives -inf no weight
+
+struct Args {
+  const T* x;
+  const T* logits;
+  float* moments;  // (chunk, plane, channel)
+  double* totals;  // (plane, channel), of the windows so far
+  T* y;
+  Items items;
+  i64 channels;
+  Divisor vectors, tiles;  // of a pixel's channels
+  i64 correction;
+  double eps, least_variance;
+};
+
+// The weights are exp(logit - top). The squares are of the distances from the mean.
+template <typename Real>
+struct Moments {
+  Real mean = 0, squares = 0, weight = 0, top = LOWEST;
+
+  DEVICE void join(const Moments& other) {
+    const Real most = larger(top, other.top);
+    const Real kept = WEIGHTED ? expf(top - most) : 1;
+    const Real taken = WEIGHTED ? expf(other.top - most) : 1;
+    const Real own = weight * kept, added = other.weight * taken, distance = other.mean - mean;
+    weight = own + added, top = most;
+    const Real share = weight == 0 ? 0 : added / weight;
+    mean += distance * share;
+    squares = squares * kept + other.squares * taken + distance * distance * own * share;
+  }
+};
+
+// Adds the first `count` of some values. Their squares are taken around the new mean, so that they
+// do not cancel even where one value has all the weight.
+DEVICE void add_values(Moments<float>& sum, const float (&values)[IN_FLIGHT],
+                       const float (&logits)[IN_FLIGHT], int count) {
+  float top = sum.top, weights[IN_FLIGHT], moved = 0;
+#pragma unroll
+  for (int i = 0; i < IN_FLIGHT; ++i) top = larger(top, logits[i]);
+  const auto weight_of = [&](float logit) {
+    return !WEIGHTED ? 1 : sizeof(T) == 2 ? power_of_two((logit - top) * 1.44269504f)
+                                          : expf(logit - top);
+  };
+  const float kept = weight_of(sum.top), own = sum.weight * kept;
+  sum.weight = own;
+#pragma unroll
+  for (int i = 0; i < IN_FLIGHT; ++i) {
+    weights[i] = i < count ? weight_of(logits[i]) : 0;
+    sum.weight += weights[i];
+    moved += weights[i] * (values[i] - sum.mean);
+  }
+  moved = sum.weight == 0 ? 0 : moved / sum.weight;
+  sum.mean += moved, sum.top = top;
+  sum.squares = sum.squares * kept + own * moved * moved;
+#pragma unroll
+  for (int i = 0; i < IN_FLIGHT; ++i) {
+    sum.squares += weights[i] * (values[i] - sum.mean) * (values[i] - sum.mean);
+  }
+}
+
+// A thread takes VECTOR channels of one chunk.
+extern "C" __global__ void __launch_bounds__(THREADS) chunk_stats(const Args args) {
+  i64 chunk = thread_index();
+  const i64 channel = args.vectors.divmod(chunk) * VECTOR;
+  const Span pixels = args.items.last_from(chunk).share(chunk);
+  if (pixels.end <= pixels.begin) return;
+  Moments<float> sums[VECTOR];
+  for (i64 pixel = pixels.begin; pixel < pixels.end; pixel += IN_FLIGHT) {
+    float values[IN_FLIGHT][VECTOR], logits[IN_FLIGHT][VECTOR];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      const i64 at = min(pixel + i, pixels.end - 1) * args.channels + channel;
+      load(args.x + at, values[i]);
+      load_or_zero(WEIGHTED, args.logits + at, logits[i]);
+    }
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) {
+      float own[IN_FLIGHT], own_logits[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; ++i) own[i] = values[i][v], own_logits[i] = logits[i][v];
+      add_values(sums[v], own, own_logits, pixels.end - pixel);
+    }
+  }
+  float* moments = args.moments + chunk * PLANES * args.channels + channel;
+  constexpr int WORD = VECTOR < 4 ? VECTOR : 4;
+#pragma unroll
+  for (int i = 0; i < PLANES * VECTOR; i += WORD) {
+    float word[WORD];
+#pragma unroll
+    for (int v = 0; v < WORD; ++v) {
+      const Moments<float>& sum = sums[i % VECTOR + v];
+      const float planes[] = {sum.mean, sum.squares, sum.weight, sum.top};
+      word[v] = planes[i / VECTOR];
+    }
+    store(moments + i / VECTOR * args.channels + i % VECTOR, word);
+  }
+}
+
+DEVICE void write_result(const Args& args, i64 item, i64 channel, const Moments<double>& sum) {
+  T* y = args.y + item * (HAS_MEAN + HAS_STD) * args.channels + channel;
+  const float variance = sum.squares / (sum.weight - args.correction);
+  const float mean[1] = {float(sum.mean * (sum.weight / sum.weight))};  // NaN with no weight at all
+  const float deviation[1] = {sqrtf(larger(variance, args.least_variance) + float(args.eps))};
+  if (HAS_MEAN) store(y, mean);
+  if (HAS_STD) store(y + HAS_MEAN * args.channels, deviation);
+}
+
+// A block takes LANES channels, of one item at a time.
+extern "C" __global__ void __launch_bounds__(LANES * WALKERS) item_stats(const Args args) {
+  __shared__ double shares[WALKERS][4][LANES];
+  const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
+  i64 number = blockIdx.x;
+  const i64 channel = args.tiles.divmod(number) * LANES + lane, step = args.channels;
+  for (; number < args.items.count(); number += gridDim.x / args.tiles.value) {
+    const Item item = args.items[number];
+    const i64 pixels = channel < args.channels ? item.pixels.end - item.pixels.begin : 0;
+    Moments<double> sum;
+#pragma unroll 4
+    for (i64 i = walker; i * CHUNK < pixels; i += WALKERS) {
+      const float* found = args.moments + (item.first_chunk + i) * PLANES * step + channel;
+      const float weight = WEIGHTED ? found[2 * step] : min(i64(CHUNK), pixels - i * CHUNK);
+      sum.join({found[0], PLANES > 1 ? found[step] : 0, weight, WEIGHTED ? found[3 * step] : 0});
+    }
+    double (&own)[4][LANES] = shares[walker];
+    own[0][lane] = sum.mean, own[1][lane] = sum.squares;
+    own[2][lane] = sum.weight, own[3][lane] = sum.top;
+    __syncthreads();
+    if (walker == 0 && pixels) {
+      for (int i = 1; i < WALKERS; ++i) {
+        sum.join({shares[i][0][lane], shares[i][1][lane], shares[i][2][lane], shares[i][3][lane]});
+      }
+      if (ITEMS == WINDOW) {
+        double* totals = args.totals + channel;
+        if (args.items.packing.table->first.position) {
+          sum.join({totals[0], totals[step], totals[2 * step], totals[3 * step]});
+        }
+        totals[0] = sum.mean, totals[step] = sum.squares;
+        totals[2 * step] = sum.weight, totals[3 * step] = sum.top;
+      }
+      write_result(args, number, channel, sum);
+    }
+    __syncthreads();
+  }
+}

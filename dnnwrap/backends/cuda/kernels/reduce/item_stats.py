@@ -1,0 +1,73 @@
+"""Each item's mean and standard deviation, over a batch, a micro-batch or an item's windows."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels import args
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.reductions import STATS_CHUNK, ItemStats
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_THREADS, _LANES, _WALKERS = 128, 32, 8
+_ITEM_BLOCKS = 1024  # a replay keeps its grid, however many items a micro-batch has
+
+
+class _Args(NamedTuple):
+    x: args.Pointer
+    logits: args.Pointer
+    moments: args.Pointer
+    totals: args.Pointer
+    y: args.Pointer
+    items: args.Items
+    channels: int
+    vectors: args.Divisor
+    tiles: args.Divisor
+    correction: int
+    eps: float
+    least_variance: float
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
+    if not (task := only(problem, ItemStats)):
+        return None
+    op, vector = task.op, args.widest_vector(task.shape.channels, task.dtype)
+    macros = args.items_macros(task, STATS_CHUNK, op.is_partial)
+    macros |= {"T": task.dtype.name, "VECTOR": vector, "PLANES": op.planes}
+    macros |= {"HAS_MEAN": op.has_mean, "HAS_STD": op.has_std, "WEIGHTED": op.is_weighted}
+    return [
+        Pass(args.kernel(_SOURCE, name, _Args, macros), partial(_bind, task, vector, by_item))
+        for name, by_item in (("chunk_stats", False), ("item_stats", True))
+    ], 0
+
+
+def _bind(
+    task: Task[ItemStats], vector: int, by_item: bool, function: Any, tensors: TensorArgs
+) -> Launch:
+    [by_role], channels = tensors, task.shape.channels
+    tiles = args.ceil_div(channels, _LANES)
+    fields = _Args(
+        x=args.pointer(by_role, "x"),
+        logits=args.pointer(by_role, "logits"),
+        moments=args.pointer(by_role, "moments"),
+        totals=args.pointer(by_role, "totals"),
+        y=args.pointer(by_role, "y"),
+        items=args.items(by_role, task),
+        channels=channels,
+        vectors=args.divisor(channels // vector),
+        tiles=args.divisor(tiles),
+        correction=task.op.correction,
+        eps=float(task.op.eps),
+        least_variance=float(task.op.least_variance),
+    )
+    if by_item:
+        blocks = tiles * min(task.most_items, args.ceil_div(_ITEM_BLOCKS, tiles))
+        return args.launcher(function, blocks, _LANES * _WALKERS, fields)
+    threads = task.operands["moments"].shape.rows * channels // vector
+    return args.launcher(function, args.ceil_div(threads, _THREADS), _THREADS, fields)
+
+
+FAMILY = Family("item_stats", _build)

@@ -1,0 +1,102 @@
+"""The two ends of a ragged call: reading the caller's input, and laying out each result."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from dnnwrap.base.arrays import ArrayMeta, ArrayView
+from dnnwrap.base.errors import InputError
+from dnnwrap.ir.receptive_field import ReceptiveField
+from dnnwrap.ir.types import MemoryFormat, Shape, TensorType
+from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.lowering.program import Program, Result
+from dnnwrap.lowering.segment_table import Strides
+
+_TYPES = {dtype: (index, dtype.itemsize) for index, dtype in enumerate(segment_table.SOURCE_TYPES)}
+
+
+class Source(NamedTuple):
+    """A checked input. The fields after the first are a `Segment`'s."""
+
+    item_stride: int
+    type: int
+    row_stride: int
+    inner_stride: int
+    length: int
+
+
+class Reader:
+    """Checks an input's arrays. It runs on every call, so it works little out."""
+
+    def __init__(self, layer: str, spec: IOSpec) -> None:
+        self._layer, self._spec = layer, spec
+        self._rank, self._time = len(spec.axes), spec.axes.index("H")
+        self._inner = max(spec.axes.find("W"), spec.axes.find("C"))
+        self._size = spec.columns or spec.channels
+
+    def __call__(self, meta: ArrayMeta, name: str = "") -> Source:
+        dims, strides, dtype, _ = meta
+        inner, found = self._inner, _TYPES.get(dtype)
+        if found is None or len(dims) != self._rank or (inner >= 0 and dims[inner] != self._size):
+            replace(self._spec, name=name or self._spec.name).check(self._layer, meta)
+        assert found is not None
+        type, size = found
+        time = self._time
+        return Source(
+            strides[0] * size, type, strides[time] * size, strides[inner] * size, dims[time]
+        )
+
+
+class Output:
+    """One of a packed program's: rows that follow the input's, or one vector for each item."""
+
+    def __init__(
+        self, program: Program, spec: IOSpec, type: TensorType, field: ReceptiveField
+    ) -> None:
+        self.field, self.is_per_item = field, type.is_per_item
+        self._program, self._spec, self._dtype = program, spec, type.dtype
+        *_, self._columns, self._channels = type.at(Shape(1, 1, 1, 1))
+        size, self._axes = type.dtype.itemsize, spec.axes
+        self._row = (self._columns * self._channels * size, self._channels * size, size, True)
+        self.item_strides = Strides(0, 0, *self._row)
+
+    def rows(self, length: int) -> int:
+        """Of an item."""
+        return (
+            int(length >= self.field.shortest) if self.is_per_item else self.field.outputs(length)
+        )
+
+    def rows_of_each(self, lengths: list[int]) -> list[int]:
+        if self.is_per_item:
+            return list(map(self.rows, lengths))
+        return self.field.outputs_of_each(lengths)
+
+    def batch_rows(self, length: int) -> int:
+        """Of a padded batch. A vector keeps its place even where every item is too short."""
+        return 1 if self.is_per_item else self.field.outputs(length)
+
+    def item_result(self, rows: int) -> Result:
+        columns, channels, dtype, axes = self._columns, self._channels, self._dtype, self._axes
+        if axes == "NHC":
+            return (rows, channels), (channels, 1), dtype
+        if axes == "NCHW":
+            return (channels, rows, columns), (1, columns * channels, channels), dtype
+        return (rows * channels,), (1,), dtype
+
+    def batch_result(
+        self, x: ArrayView, source: Source, rows: int, out: ArrayView | None
+    ) -> tuple[Result, Strides]:
+        dims, strides, dtype = self.item_result(rows)
+        dims, step = (x.meta[0][0], *dims), max(rows, 1) * self._columns * self._channels
+        program, size = self._program, dtype.itemsize
+        if out is None:
+            result = (dims, (step, *strides), dtype)
+            return result, Strides(source.item_stride, step * size, *self._row)
+        program.check_out(out.meta, dims)
+        if out.overlaps(x):
+            raise InputError(f"{program.name}: out overlaps the input. Pass another array.")
+        given = self._spec.strides_from(out.meta[1])
+        layout = MemoryFormat.of(self._spec.shape_from(dims), given, out.meta[3])
+        in_bytes = (stride * size for stride in given)
+        steps = Strides._make((source.item_stride, *in_bytes, layout is MemoryFormat.DENSE))
+        return (dims, out.meta[1], dtype), steps

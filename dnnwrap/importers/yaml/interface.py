@@ -1,0 +1,82 @@
+"""A model file's input and outputs."""
+
+from collections.abc import Iterator
+
+from dnnwrap.base import checks
+from dnnwrap.base.strict_yaml import Section
+from dnnwrap.importers.yaml import limits
+from dnnwrap.importers.yaml.blocks import as_key
+from dnnwrap.importers.yaml.layer_types import Frame
+from dnnwrap.lowering.io_spec import IOSpec
+
+# An item's axes, and the graph's name for each.
+_INPUTS: dict[tuple[str, ...], str] = {
+    ("time", "freq"): "HW",
+    ("channels", "time"): "CH",
+    ("time", "channels"): "HC",
+    ("time",): "H",
+    ("channels", "height", "width"): "CHW",
+}
+_MOST_OUTPUTS, _MOST_RATE = 64, 768_000
+
+
+def source(section: Section) -> IOSpec:
+    section.check_keys(("axes", "freq", "channels", "kernel_axes"), required=["axes"])
+    axes = section["axes"]
+    names = _names(axes)
+    if names not in _INPUTS:
+        choices = ", ".join(f"[{', '.join(each)}]" for each in _INPUTS)
+        raise section.error(f"axes must be one of {choices}, not {checks.shown(axes)}.", "axes")
+    sized = [name for name in names if name in ("freq", "channels")]
+    section.check_keys(("axes", *sized, *["kernel_axes"] * ("freq" in names)), required=sized)
+    sizes = {}
+    for name in sized:
+        with section.blamed(name):
+            sizes[name] = checks.integer(name, section[name])
+            limits.check_frame(sizes[name], None)
+    axes = "N" + _INPUTS[names]
+    return IOSpec("input", axes, ("batch", *names), sizes.get("channels"), sizes.get("freq"))
+
+
+def is_freq_first(section: Section) -> bool:
+    axes = section.get("kernel_axes", ["time", "freq"])
+    if _names(axes) not in (("time", "freq"), ("freq", "time")):
+        message = f"kernel_axes must be [time, freq] or [freq, time], not {checks.shown(axes)}."
+        raise section.error(message, "kernel_axes")
+    return _names(axes)[0] == "freq"
+
+
+def _names(axes: object) -> tuple[str, ...]:
+    return tuple(str(axis).lower() for axis in axes) if isinstance(axes, list) else ()
+
+
+def outputs(file: Section) -> Iterator[tuple[str, Section]]:
+    """The names in the key `outputs`, each with its options."""
+    given = file["outputs"]
+    if not isinstance(given, list | Section) or not 0 < len(given) <= _MOST_OUTPUTS:
+        message = f"outputs must be 1 to {_MOST_OUTPUTS} tensors' names, not {checks.shown(given)}."
+        raise file.error(message, "outputs")
+    with file.blamed("outputs"):
+        names = [checks.text("an output's name", as_key(name)) for name in given]
+    if len(set(names)) < len(names):
+        raise file.error("outputs names a tensor twice.", "outputs")
+    for name in names:
+        yield name, given[name] if isinstance(given, Section) else Section(file.path, file.line)
+
+
+def result(name: str, options: Section, frame: Frame, source: IOSpec) -> IOSpec:
+    options.check_keys(("sample_rate",))
+    rate = None
+    if "sample_rate" in options:
+        with options.blamed("sample_rate"):
+            rate = checks.integer("sample_rate", options["sample_rate"])
+        if rate > _MOST_RATE or not (frame.is_flat and frame.type.is_ragged):
+            message = f"audio has time and channels alone, at up to {_MOST_RATE} samples a second."
+            raise options.error(message, "sample_rate")
+    if frame.type.is_per_item:
+        return IOSpec(name, "NC", ("batch", "features"))
+    if rate and frame.channels == 1:
+        return IOSpec(name, "NH", ("batch", "time"), sample_rate=rate)
+    if frame.is_flat:
+        return IOSpec(name, "NHC", ("batch", "time", "features"), sample_rate=rate)
+    return IOSpec(name, "NCHW", ("batch", "channels", *source.axis_names[-2:]))
