@@ -24,6 +24,8 @@ ACTIVATIONS = {
     "elu": lambda x: np.where(x < 0, np.exp(np.minimum(x, 0)) - 1, x),
     "hardswish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "swoosh_l": lambda x: np.logaddexp(0, x - 4) - 0.08 * x - 0.035,
+    "swoosh_r": lambda x: np.logaddexp(0, x - 1) - 0.08 * x - 0.313261687,
 }
 
 
@@ -78,6 +80,26 @@ def conv2d(
 def conv1d(x, weight, bias=None, stride=1, padding=(0, 0), dilation=1, groups=1, activation=None):
     geometry = ((1, stride), ((0, 0), padding), (1, dilation), groups)
     return conv2d(x[:, :, None], weight[:, :, None], bias, *geometry, activation)[:, :, 0]
+
+
+def conv_transpose2d(x, weight, bias, stride, padding, output_padding, dilation, groups):
+    """Each input pixel adds the whole kernel to the result."""
+    x, weight = f64(x), f64(weight)
+    inputs, depth, *kernel = weight.shape
+    spans = [(n - 1) * s + 1 for n, s in zip(x.shape[2:], stride, strict=True)]
+    whole = [n + d * (k - 1) for n, d, k in zip(spans, dilation, kernel, strict=True)]
+    y = np.zeros((len(x), depth * groups, *np.add(whole, output_padding)))
+    for group, i, j in np.ndindex(groups, *kernel):
+        ins = slice(group * inputs // groups, (group + 1) * inputs // groups)
+        tap = y[:, group * depth : (group + 1) * depth, i * dilation[0] :, j * dilation[1] :]
+        product = np.einsum("nchw,co->nohw", x[:, ins], weight[ins, :, i, j])
+        tap[:, :, : spans[0] : stride[0], : spans[1] : stride[1]] += product
+    return crop(y, padding) + (0 if bias is None else by_channel(bias))
+
+
+def crop(x, sides):
+    (top, bottom), (left, right) = sides
+    return x[..., top : max(x.shape[2] - bottom, 0), left : max(x.shape[3] - right, 0)]
 
 
 def by_channel(values):

@@ -117,8 +117,9 @@ class Graph:
     def add(self, layer: str, op: Op, *operands: Value | None, label: str = "") -> Value:
         """Append a node, and return its first result. None stands for a weight not yet loaded."""
         given = {role: each for role, each in zip(op.inputs, operands, strict=True) if each}
+        types = [v.type for v in given.values() if not (isinstance(v, Stored) and v.type.is_static)]
         try:
-            type = op.infer(*[each.type for each in given.values() if not isinstance(each, Stored)])
+            type = op.infer(*types)
         except InputError as error:
             raise InputError(f"layer {layer!r}: {error}") from None
         results = {role: Value(type) for role in op.outputs}

@@ -50,14 +50,20 @@ class ReceptiveField:
         return max(0, min(self.outputs(length), settled)) if length >= self.head else 0
 
     def span(self, first: int, end: int, length: int) -> tuple[int, int]:
-        """Rows that, run as an input by themselves, give the outputs from `first` up to `end`.
+        return joint_span([(self, range(first, end))], length)
 
-        Outputs outside that range may have read padding in place of rows, and must be dropped.
-        """
-        step, unit, least = self.rule.step, self.unit, max(self.shortest, self.edge)
-        start = max(0, min(first * step - self.before, length - least)) // unit * unit
-        stop = max(math.floor((end - 1) * step + self.after) + 1, start + least)
-        return start, min(stop, length)
+
+def joint_span(wanted: Sequence[tuple[ReceptiveField, range]], length: int) -> tuple[int, int]:
+    """Rows that, run as an input by themselves, give these rows of each output.
+
+    Other outputs may have read padding in place of rows, and must be dropped.
+    """
+    common = wanted[0][0]
+    unit, least = common.unit, max(common.shortest, common.edge)
+    first = min(rows.start * field.rule.step - field.before for field, rows in wanted)
+    last = max((rows.stop - 1) * field.rule.step + field.after for field, rows in wanted)
+    start = max(0, min(first, length - least)) // unit * unit
+    return start, min(max(math.floor(last) + 1, start + least), length)
 
 
 def longest_span(fields: Sequence[ReceptiveField]) -> int:

@@ -78,7 +78,8 @@ class Program:
         self.graph = _through_the_passes(graph, packed)
         self.packer = Packer(graph, self.graph) if packed else None
         # In a micro-batch, where some tensor has a vector for each.
-        self.most_items = most_items * any(node.y.type.is_per_item for node in self.graph.nodes)
+        values = (*self.graph.readers(), *(node.y for node in self.graph.nodes))
+        self.most_items = most_items * any(value.type.is_per_item for value in values)
         self.is_model = is_model or packed  # which an audit may be asked about
         self.is_static = graph.inputs[0].type.is_static
         self.dtype = graph.outputs[-1].type.dtype

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from dnnwrap.base import dtypes
-from dnnwrap.ir.receptive_field import ReceptiveField, longest_span
+from dnnwrap.ir.receptive_field import ReceptiveField, joint_span, longest_span
 from dnnwrap.lowering.packing import Packer
 
 MOST_SEGMENTS = 1024
@@ -166,7 +166,9 @@ def windows(
     row_size: int,
 ) -> Iterator[tuple[int, list[Segment]]]:
     """Items of at most `longest` rows that write what this one would, each with where it starts."""
-    step, outputs = (longest - longest_span(fields)) // fields[0].unit + 1, range(len(segments))
+    if not any(segment.valid for segment in segments):
+        yield 0, list(segments)  # which only clears its targets
+    step = (longest - longest_span(fields)) // fields[0].unit + 1
     wanted = [(s, field.alignment) for s, field in zip(segments, fields, strict=True) if s.valid]
     end = max((-(-(s.skip + s.valid) // alignment) for s, alignment in wanted), default=0)
     for unit in range(min((s.skip // alignment for s, alignment in wanted), default=0), end, step):
@@ -176,11 +178,9 @@ def windows(
             )
             for s, f in zip(segments, fields, strict=True)
         ]
-        length = segments[0].length
-        spans = [fields[n].span(rows[n].start, rows[n].stop, length) for n in outputs if rows[n]]
-        if not spans:
+        if not (needed := [(field, own) for field, own in zip(fields, rows, strict=True) if own]):
             continue
-        start, stop = min(span[0] for span in spans), max(span[1] for span in spans)
+        start, stop = joint_span(needed, segments[0].length)
         window = []
         for segment, field, own, steps in zip(segments, fields, rows, strides, strict=True):
             done = min(own.start - segment.skip, segment.valid)

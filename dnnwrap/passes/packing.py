@@ -15,7 +15,8 @@ def with_packing(graph: Graph) -> Graph:
     packed.nodes += graph.nodes
     for index, y in enumerate(graph.outputs):
         unpack = Unpack(has_own_table=index > 0, is_per_item=y.type.is_per_item)
-        if index or not isinstance(y, Stored):  # a pass leaves what it gathers where it is
+        is_gathered = isinstance(y, Stored) and any(node.y is y for node in graph.nodes)
+        if index or not is_gathered:  # which stays where it is
             target = Value(y.type)
             packed.nodes.append(Node("output", unpack, {"x": y}, {"y": target}, ("unpack",)))
             packed.outputs.append(target)

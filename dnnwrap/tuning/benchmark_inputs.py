@@ -133,7 +133,7 @@ def _item(problem: Problem) -> tuple[int, int]:
             rows = min(units * task.alignment, task.shape.rows) - 1
             length = task.rule.shortest_input(rows)
             length -= task.rule(length) > rows  # where a step of the input adds several rows
-            is_whole = length > 0 and task.rule(length) >= task.op.least_size[0]
+            is_whole = length > 0 and task.rule(length) >= max(1, task.op.least_size[0])
             return length * is_whole, units
     first = problem[0]
     if first.is_segmented("x"):

@@ -20,6 +20,7 @@ from dnnwrap.backends.cuda.driver import USUAL_STACK_BYTES, DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, probe, provider
 from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.base.promotion import ELEMENTS
+from dnnwrap.ir.expression import Expr, sin
 from dnnwrap.ir.graph import Epilogue
 from dnnwrap.ir.types import MemoryFormat, Shape
 from dnnwrap.ir.window import LengthRule, Window
@@ -28,10 +29,11 @@ from dnnwrap.ops.activations import ACTIVATIONS
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.elementwise import StridedLoop
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
-from dnnwrap.ops.norms import BatchNorm, GroupNorm, LayerNorm, PartialStats
-from dnnwrap.ops.pointwise import Glu
-from dnnwrap.ops.pooling import AvgPool, MaxPool, Pad
-from dnnwrap.ops.reductions import Statistics
+from dnnwrap.ops.norms import BatchNorm, GroupNorm, LayerNorm, PartialStats, RmsNorm
+from dnnwrap.ops.padding import MODES, Pad, Padding
+from dnnwrap.ops.pointwise import Extent, Glu, Pointwise
+from dnnwrap.ops.pooling import AvgPool, MaxPool
+from dnnwrap.ops.reductions import ItemStats, Statistics
 from tests import sources
 
 FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
@@ -65,6 +67,22 @@ def tensor_core_problems():
     yield (Task(Conv(24, 40), WIDE._replace(channels=24), BFLOAT16, FULL),)
     yield (Task(Conv(256, 24, Window(3), may_sum_in_float16=True), WIDE, FLOAT16, FULL),)
     yield (Task(Conv(3, 5, Window(3)), WIDE._replace(channels=3), INT8, FULL),)
+
+
+def network_problems():
+    packed = {"alignment": 2, "rule": LengthRule(0, 1, 2, LengthRule(1, 2))}
+    steps = (sin(Expr("x") * Expr("x1")) + Expr("x2"), Expr("t0") * Expr("x3"))
+    gate = Pointwise(steps, tuple(Extent)[::-1], is_side_output=True)
+    for dtype in (FLOAT32, FLOAT16):
+        tail = Task(gate, WIDE, dtype, items=4, **packed), Task(FillHalo(), WIDE, dtype, **packed)
+        yield tail
+        for inputs in (1, 256):
+            yield Task(Conv(inputs, 256), WIDE._replace(channels=inputs), dtype, FULL), *tail
+        yield (Task(RmsNorm(256, 1e-5), WIDE, dtype),)
+        yield (Task(ItemStats(), WIDE, dtype),)
+        yield (Task(ItemStats(True, True, True), WIDE, dtype, items=4, **packed),)
+    yield (Task(ItemStats(False, True, is_partial=True), WIDE, BFLOAT16, items=1, **packed),)
+    yield from ((Task(Pad(Padding(1, 2), mode=mode), WIDE, FLOAT16, **packed),) for mode in MODES)
 
 
 def strided_loop(function, metas):
@@ -121,7 +139,7 @@ def all_problems():
     problems += [
         (Task(Statistics(), Shape(8, 100, 80, 24), dtype),) for dtype in (FLOAT32, BFLOAT16)
     ]
-    problems += user_problems()
+    problems += [*network_problems(), *user_problems()]
     return problems
 
 

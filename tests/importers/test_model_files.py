@@ -38,7 +38,9 @@ def shapes(model):
 def test_the_shipped_models():
     summaries = {summary.name: summary for summary in dw.list_models()}
     causal = {"nemo-dw-striding", "conformer-conv"}
-    others = {"wav2vec2-base", "wav2vec2-large", "wespeaker-resnet34", "resnet18"}
+    others = {"wav2vec2-base", "wav2vec2-large", "wespeaker-resnet34", "resnet18", "moonshine"}
+    others |= {"wespeaker-resnet34-embedding", "ecapa-tdnn", "hifigan", "hifigan-v1", "zipformer"}
+    others |= {f"{codec}-{half}" for codec in ("dac", "mimi") for half in ("encoder", "decoder")}
     assert set(summaries) == {*WENET, *WHISPER, *causal, *(f"{n}-causal" for n in causal), *others}
     assert summaries["wenet-conv2d6"].params == {"mels": 80, "width": 256}
     for name, (mels, _) in WHISPER.items():

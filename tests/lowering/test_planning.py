@@ -62,6 +62,6 @@ def test_a_length_rule_counts_the_windows_that_fit(seed):
     rule = LengthRule()
     for _ in range(3):
         size, stride, dilation, before, after = (int(n) for n in rng.integers(1, 4, 5))
-        rule = rule.then(Window(size, stride, dilation, before - 1, after - 1))
+        rule = rule.then(LengthRule.of(Window(size, stride, dilation, before - 1, after - 1)))
         length = len(range(0, length + before + after - 2 - (size - 1) * dilation, stride))
         assert rule(first) == length

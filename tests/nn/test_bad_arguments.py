@@ -38,7 +38,7 @@ def refused(words):
         ({"layout": "NHCW"}, "unknown layout 'NHCW'"),
         ({"dtype": "float64"}, "'float64' is not supported. The widest is float32"),
         ({"bias": "no"}, "bias must be true or false"),
-        ({"padding_mode": "reflect"}, "padding_mode='reflect' is not supported"),
+        ({"padding_mode": "circular"}, "padding_mode='circular' is not supported"),
         ({"runtime": "cpu"}, "runtime must be a dnnwrap.Runtime"),
     ],
 )
@@ -51,7 +51,7 @@ def test_a_layers_arguments(options, words):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"x": ones(2, 5, 5)}, "must have 4 axes: (batch, channels, height, width)"),
+        ({"x": ones(5, 5)}, "must have 4 axes: (batch, channels, height, width)"),
         ({"x": ones(1, 3, 5, 5)}, "its channels axis is 3, but it must be 2"),
         ({"x": ones(1, 2, 5, 5, dtype=np.int32)}, "has dtype int32, but it must hold floats"),
         ({"x": ones(1, 2, 5, 2)}, "an input of 2 columns is shorter than the kernel; at least 3"),

@@ -40,7 +40,7 @@ def rows_a_tile(*tensors: Array) -> int:
 
 def tiles(batch: int, rows: int, rows_a_tile: int) -> Iterator[Tile]:
     """Whole items where they fit in a tile, and else parts of one."""
-    items = max(1, rows_a_tile // rows)
+    items = max(1, rows_a_tile // max(rows, 1))
     for item in range(0, batch, items):
         for row in range(0, rows, rows_a_tile):
             yield slice(item, min(item + items, batch)), slice(row, min(row + rows_a_tile, rows))

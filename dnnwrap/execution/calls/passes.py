@@ -42,7 +42,8 @@ class Passes:
     def spilled(self, length: int) -> tuple[dict[Value, int], int]:
         """Each saved tensor's offset, and their total, for an item of this length."""
         blocks = [
-            Lifetime(_spec(value, length).nbytes, *span) for value, span in self._lifetimes.items()
+            Lifetime(_spec(value, length).nbytes * (length > 0), *span)
+            for value, span in self._lifetimes.items()
         ]
         offsets, total = lay_out(blocks)
         return dict(zip(self._lifetimes, offsets, strict=True)), total
@@ -59,7 +60,7 @@ class Passes:
                 for value, output in zip(
                     packed.program.source.outputs, packed.outputs, strict=True
                 ):
-                    rows = output.field.rule(first.length)
+                    rows = output.field.outputs(first.length)
                     own = first._replace(target=addresses.get(value, 0), valid=rows, written=rows)
                     whole.append((own, output.item_strides))
                 if packed is self.programs[-1]:
@@ -93,7 +94,7 @@ def _in_windows(
             size, kind = spec.dtype.itemsize, segment_table.SOURCE_TYPES.index(spec.dtype)
             row = spec.strides[1] * size
             source = addresses[value] + start // rule.step * row
-            saved = Segment(source, kind, row, size, rule(length), 0, 0, 0, 0)
+            saved = Segment(source, kind, row, size, length and rule(length), 0, 0, 0, 0)
             read.append(segment_table.repeated(saved, units, 1, strides[0]))
         tables = read + written[gathers:]
         yield packed.plan(plans, units), None, [table.buffer_info()[0] for table in tables]

@@ -34,14 +34,14 @@ def check_frame(channels: int, frequencies: int | None) -> None:
 
 
 def check_node(node: Node) -> None:
-    windows, x, y = node.op.windows(), node.x.type, node.y.type
+    windows, x = node.op.windows(), node.x.type
     taps = math.prod(window.size for window in windows)
     _check(taps, MAX_TAPS, "its kernel has {} taps", "Lower kernel_size.")
     spans = [max(each.extent, each.stride, abs(each.before) + abs(each.after)) for each in windows]
     _check(math.prod(spans), MAX_SPAN, "its window or padding covers {} positions", _LOWER_WINDOW)
-    for span, *sizes in zip(spans, x[2:4], y[2:4], node.op.rules(), strict=True):
-        before, after = sizes[:2] if isinstance(sizes[0], LengthRule) else (LengthRule(), sizes[2])
-        assert isinstance(before, LengthRule) and isinstance(after, LengthRule)
+    for span, size, rule in zip(spans, x[2:4], node.op.rules(), strict=True):
+        before = size if isinstance(size, LengthRule) else LengthRule()
+        after = before.then(rule)
         reach = max(math.ceil(span * before.step), abs(after.shortest_input(0)), after.period)
         words = "with the layers before it, it spans {} steps of the input"
         _check(reach, MAX_SPAN, words, _LOWER_WINDOW)

@@ -1,0 +1,23 @@
+"""Our kernels on graphs with branches, views, upsampling and pooling."""
+
+import pytest
+
+import dnnwrap as dw
+from tests.conformance.test_lengths import least_arena
+from tests.networks import RandomNetwork
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_networks(forced, tmp_path, seed):
+    family = ["tensor_gemm", "hopper_gemm", "hopper_gemm"][seed % 3]
+    dtype, widths = ("float16", (32, 64)) if seed % 6 else ("float32", (3, 8))
+    network = RandomNetwork(seed, tmp_path, seed % 2 == 0, dtype, widths)
+    lengths = [70, 0, 1, 9, 33]
+    items = [network.item(length) for length in lengths]
+    needed = least_arena("cpu", lambda runtime: network.load(runtime)(items))
+    for limit in ("1GiB", 2 * dw.Runtime(arena_limit=needed).settings.arena_limit):
+        with forced.runtime(family, arena_limit=limit) as runtime:
+            model = network.load(runtime)
+            network.check_batches(model, lengths)
+            if seed % 2:
+                network.check_stream(model, 40, [0, 1, 7])
