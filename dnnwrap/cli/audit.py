@@ -92,6 +92,8 @@ def _show_sizes(report: Audit) -> None:
         "the arena never has to grow. A process that runs any sizes up to these takes at most "
         f"{format_size(report.peak_bytes)}."
     )
+    if spill := max(row.spill_bytes for row in report.rows):
+        print(f"The passes over the longest item keep {format_size(spill)} in the host's memory.")
 
 
 def _row(row: Row) -> tuple[object, ...]:

@@ -16,15 +16,16 @@ from dnnwrap import runtime as runtimes
 from dnnwrap.base import files, strict_yaml
 from dnnwrap.base.settings import Settings, merged
 from dnnwrap.cli import options, output
-from dnnwrap.io import manifests
+from dnnwrap.io import manifests, results
 from dnnwrap.io.audio import channels
-from dnnwrap.io.inputs import as_npy
+from dnnwrap.nn.model import Model
 from dnnwrap.tools.corpus.jobs import Outcome
 from dnnwrap.tools.corpus.listing import by_suffix
 from dnnwrap.tools.corpus.run import BATCH
 
 _SECONDS_BETWEEN_LINES = 10  # of progress, where stderr is not a terminal
 _FAILURES_REPEATED = 20
+_SUFFIXES = (".npy", ".npz", ".wav")
 
 
 @options.with_settings
@@ -40,7 +41,8 @@ def run(
         ),
     ],
     out: Annotated[
-        str, typer.Option("--out", "-o", help="A .npy file for one input, or else a folder.")
+        str,
+        typer.Option("--out", "-o", help="A .npy, .npz or .wav file for one input, or a folder."),
     ],
     channel: Annotated[
         str | None,
@@ -57,9 +59,9 @@ def run(
         str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster there.")
     ] = None,
 ) -> None:
-    """Run a model on audio or on features, and save each result as .npy."""
+    """Run a model on audio or on features, and save each result."""
     is_corpus = len(inputs) > 1 or dask is not None or _is_list(inputs[0])
-    target = _target(inputs[0], out, is_corpus)
+    is_folder = _is_folder(inputs[0], out, is_corpus)
     wanted = None
     if channel is not None:
         wanted = channels.parse("--channel", strict_yaml.value(channel, "--channel"))
@@ -73,15 +75,13 @@ def run(
         source += "".join(f" and no {name}" for name in model.origin.left_out)
         output.note(f"{model.name} with {source}, in {model.dtype} on {place}")
         if not is_corpus:
-            result = dnnwrap.run(model, inputs[0], channel=wanted)
-            _save(target, as_npy(result))
-            (output.note if _is_special(target) else output.result)(f"{target}: {result.shape}")
+            _run_one(model, inputs[0], _target(model, inputs[0], out, is_folder), wanted)
             return
         with _Display() as display:
             report = dnnwrap.run_corpus(
                 model,
                 inputs,
-                target,
+                Path(out),
                 channel=wanted,
                 batch=batch,
                 decoders=decoders,
@@ -102,6 +102,16 @@ def run(
             if report.failed > _FAILURES_REPEATED:
                 output.note("  and the others that are named above")
         raise typer.Exit(output.FAILED)
+
+
+def _run_one(model: Model, source: Path, target: Path, channel: channels.Channel | None) -> None:
+    result, rate = (
+        dnnwrap.run(model, source, channel=channel),
+        model.interface.results[0].sample_rate,
+    )
+    is_audio = target.suffix.lower() == ".wav"
+    _save(target, results.as_wav(result, rate) if rate and is_audio else results.as_arrays(result))
+    (output.note if _is_special(target) else output.result)(f"{target}: {results.shape(result)}")
 
 
 class _Display(ExitStack):
@@ -136,20 +146,32 @@ def _is_list(path: Path) -> bool:
     return os.path.isdir(path) or manifests.is_manifest(path)  # noqa: PTH112 (Path.is_dir can raise)
 
 
-def _target(first: Path, out: str, is_corpus: bool) -> Path:
-    """The folder for a corpus, or else the one input's file."""
+def _is_folder(first: Path, out: str, is_corpus: bool) -> bool:
     is_folder = is_corpus or not out or out.endswith(os.sep) or os.path.isdir(out)  # noqa: PTH112
-    if is_folder and (out.endswith(".npy") or os.path.isfile(out)):  # noqa: PTH113
+    is_result = out.lower().endswith(_SUFFIXES)
+    if is_folder and (os.path.isfile(out) or (is_result and not os.path.isdir(out))):  # noqa: PTH112, PTH113
         raise dnnwrap.InputError(
             "with several inputs, a folder, a manifest or --dask, -o must be a folder, not the "
             f"file {out}."
         )
-    if not is_folder and not out.endswith(".npy") and not _is_special(Path(out)):
+    if not (is_folder or is_result or _is_special(Path(out))):
         absent = "" if os.path.lexists(first) else f"{first} does not exist. For one file, "
-        raise dnnwrap.InputError(f"{absent}-o must name a .npy file or end in {os.sep}, not {out}.")
-    if is_corpus:
-        return Path(out)
-    target = Path(out, f"{first.stem}.npy") if is_folder else Path(out)
+        raise dnnwrap.InputError(
+            f"{absent}-o must name a .npy file (or .npz or .wav) or end in {os.sep}, not {out}."
+        )
+    return is_folder
+
+
+def _target(model: Model, first: Path, out: str, is_folder: bool) -> Path:
+    """The one input's file."""
+    suffixes = results.suffixes(model.interface)
+    target = Path(out, first.stem + suffixes[0]) if is_folder else Path(out)
+    if not (target.name.lower().endswith(tuple(suffixes)) or _is_special(target)):
+        why = "has several outputs" if ".npz" in suffixes else "has one output"
+        why += " with no sample rate" * (suffixes == [".npy"] and out.lower().endswith(".wav"))
+        raise dnnwrap.InputError(
+            f"{model.name} {why}, so -o must name a {' or '.join(suffixes)} file, not {out}."
+        )
     if os.path.realpath(target) == os.path.realpath(first):
         raise dnnwrap.InputError(f"{target} is an input, and would be overwritten. Change -o.")
     return target

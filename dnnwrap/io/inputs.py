@@ -3,21 +3,22 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dnnwrap.base import checks, dtypes, settings
+from dnnwrap.base import checks, settings
 from dnnwrap.base.errors import InputError
-from dnnwrap.io import faults
+from dnnwrap.io import faults, results
 from dnnwrap.io.audio import channels
 from dnnwrap.io.audio.channels import Channel
 from dnnwrap.io.audio.reader import Item, Reader, Source
 from dnnwrap.io.audio.recording import Segment
 from dnnwrap.io.audio.samples import Samples
+from dnnwrap.io.results import Result
 from dnnwrap.nn.model import Interface, Model, checked
 
 Given = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | tuple[Any, int]
@@ -32,7 +33,7 @@ def read_input(model: Model, path: Given, *, channel: Channel | None = None) -> 
         return item.array
 
 
-def run(model: Model, path: Given, *, channel: Channel | None = None) -> NDArray[Any]:
+def run(model: Model, path: Given, *, channel: Channel | None = None) -> Any:
     """The model's result for what `read_input` takes, without a batch axis."""
     with _reading(checked(model).interface, path, channel) as item:
         return run_alone(model, item)
@@ -69,21 +70,7 @@ def _named(given: Any) -> tuple[str, Source | IO[bytes] | Samples]:
     )
 
 
-def run_alone(model: Model, item: Item) -> NDArray[Any]:
-    if item.pieces == 1:
-        return model(item.array[np.newaxis])[0]
-    return joined(model.interface, model(np.stack(item.split(model.interface))))
-
-
-def joined(interface: Interface, results: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """An item's result, from those of its pieces."""
-    time = interface.results[0].axes.index("H") - 1
-    return results[0] if len(results) == 1 else np.concatenate(results, time)
-
-
-def as_npy(result: NDArray[Any]) -> memoryview:
-    """A .npy file has no bfloat16, so that is widened."""
-    dtype = dtypes.FLOAT32 if result.dtype == dtypes.BFLOAT16 else result.dtype
-    content = io.BytesIO()
-    np.save(content, np.ascontiguousarray(result, dtype))
-    return content.getbuffer()
+def run_alone(model: Model, item: Item) -> Result:
+    interface = model.interface
+    batch = item.array[np.newaxis] if item.pieces == 1 else np.stack(item.split(interface))
+    return results.joined(interface, results.of_each(interface, model(batch)))

@@ -12,7 +12,7 @@ from tests import reference, sources
 from tests.reference import assert_close, f64, normal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-ZIPFORMER = EXAMPLES / "zipformer.yaml"
+ZIPFORMER = Path(__file__).parents[1] / "stored" / "zipformer.yaml"
 LEAKY = """format: 1
 params: {slope: 0.5}
 input: {axes: [time, channels], channels: 1}
@@ -35,7 +35,7 @@ def zipformer(state, x):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_the_example_in_a_padded_batch_and_in_a_stream(runtime, compiler, dtype):
+def test_a_files_own_activation_in_a_padded_batch_and_in_a_stream(runtime, compiler, dtype):
     model = dw.load(ZIPFORMER, "random", dtype, runtime, trust_source=True)
     x = normal(np.random.default_rng(0), (2, 31, 80), dtype)
     y, lengths = model(x, [31, 18])

@@ -149,7 +149,9 @@ def test_a_model_keeps_its_features_and_no_path(runtime, tmp_path, name):
 
 def test_custom_activations(runtime, compiler):
     x = normal(np.random.default_rng(0), (1, 20, 80))
-    model = dw.load(ROOT / "examples/zipformer.yaml", "random", runtime=runtime, trust_source=True)
+    model = dw.load(
+        ROOT / "tests/stored/zipformer.yaml", "random", runtime=runtime, trust_source=True
+    )
     assert_close(unpickled(model)(x), model(x))
     pool = dw.MaxPool1d(1, activation=dw.elementwise(sources.SWOOSH, slope=0.5), runtime=runtime)
     assert_close(unpickled(pool)(x), sources.swoosh(reference.f64(x), 0.5))

@@ -64,6 +64,8 @@ def tensor_core_problems():
         yield dense, Task(Statistics(), dense.y.shape, dtype)
         yield dense, Task(Unpack(positions=True), dense.y.shape, dtype, alignment=1)
         yield depthwise, pointwise
+    narrow = Conv(64, 64, *[Window(3, 1, 1, 1, 1)] * 2)
+    yield (Task(narrow, Shape(8, 100, 40, 64), FLOAT16, FULL),)
     yield (Task(Conv(24, 40), WIDE._replace(channels=24), BFLOAT16, FULL),)
     yield (Task(Conv(256, 24, Window(3), may_sum_in_float16=True), WIDE, FLOAT16, FULL),)
     yield (Task(Conv(3, 5, Window(3)), WIDE._replace(channels=3), INT8, FULL),)

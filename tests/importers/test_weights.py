@@ -12,7 +12,7 @@ import dnnwrap as dw
 from tests.reference import wenet_checkpoint
 
 NAME = "wenet-conv2d8"
-ZIPFORMER = Path(__file__).parents[2] / "examples" / "zipformer.yaml"
+ZIPFORMER = Path(__file__).parents[1] / "stored" / "zipformer.yaml"
 
 
 @pytest.fixture

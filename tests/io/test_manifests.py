@@ -205,7 +205,9 @@ def test_wav_files_in_a_kaldi_archive():
     run("wav.scp", "a wav.ark:2", f"b wav.ark:{len(first) + 2}")
     for name in "ab":
         assert_as_alone(MODEL, f"{name}.wav", OUT / f"{name}.npy")
-    with Listing(OUT) as listing:  # the sizes decide how far the decoders read ahead
+    with Listing(
+        OUT, ".npy", None, "average"
+    ) as listing:  # the sizes decide how far the decoders read ahead
         listing.add(Path("wav.scp"), may_be_pipe=False)
         assert [job.size for job in listing.jobs()] == [9644, 6444]
 

@@ -9,14 +9,15 @@ from tests.networks import RandomNetwork
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_networks(forced, tmp_path, seed):
-    family = ["tensor_gemm", "hopper_gemm", "hopper_gemm"][seed % 3]
+    family = ["tensor_gemm", "hopper_gemm", "narrow_gemm"][seed % 3]
     dtype, widths = ("float16", (32, 64)) if seed % 6 else ("float32", (3, 8))
     network = RandomNetwork(seed, tmp_path, seed % 2 == 0, dtype, widths)
+    knobs = {"warpgroups": 2, "bands": 1, "stages": 2} if family == "narrow_gemm" else None
     lengths = [70, 0, 1, 9, 33]
     items = [network.item(length) for length in lengths]
     needed = least_arena("cpu", lambda runtime: network.load(runtime)(items))
     for limit in ("1GiB", 2 * dw.Runtime(arena_limit=needed).settings.arena_limit):
-        with forced.runtime(family, arena_limit=limit) as runtime:
+        with forced.runtime(family, knobs and network.rng, knobs, arena_limit=limit) as runtime:
             model = network.load(runtime)
             network.check_batches(model, lengths)
             if seed % 2:

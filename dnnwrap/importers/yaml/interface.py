@@ -1,5 +1,6 @@
 """A model file's input and outputs."""
 
+import re
 from collections.abc import Iterator
 
 from dnnwrap.base import checks
@@ -17,6 +18,7 @@ _INPUTS: dict[tuple[str, ...], str] = {
     ("time",): "H",
     ("channels", "height", "width"): "CHW",
 }
+_OUTPUT_NAME = re.compile(r"\w[\w.-]*")  # it names a file within a .npz
 _MOST_OUTPUTS, _MOST_RATE = 64, 768_000
 
 
@@ -58,6 +60,9 @@ def outputs(file: Section) -> Iterator[tuple[str, Section]]:
         raise file.error(message, "outputs")
     with file.blamed("outputs"):
         names = [checks.text("an output's name", as_key(name)) for name in given]
+    if odd := [name for name in names if not _OUTPUT_NAME.fullmatch(name)]:
+        message = f"an output's name takes only letters, digits, _, - and dots, not {odd[0]!r}."
+        raise file.error(message, "outputs")
     if len(set(names)) < len(names):
         raise file.error("outputs names a tensor twice.", "outputs")
     for name in names:

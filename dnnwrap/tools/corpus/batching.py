@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dnnwrap.base.errors import DeviceError, Error, InputError
 from dnnwrap.execution.calls.ragged import DenseCall
 from dnnwrap.io import inputs
 from dnnwrap.io.audio.reader import Item
+from dnnwrap.io.results import Result, arrays, joined, of_each
 from dnnwrap.nn.model import Model
 from dnnwrap.tools.corpus import results
 from dnnwrap.tools.corpus.decoding import Decoded
@@ -19,7 +18,7 @@ from dnnwrap.tools.corpus.jobs import Done, Job
 
 _MOST_VALUES = 1 << 22  # of input: 9 minutes of 80 bins, or 4 of samples
 
-_Result = NDArray[Any] | str  # or why there is none
+_Result = Result | str  # or why there is none
 
 
 class Batcher:
@@ -68,19 +67,20 @@ class Batcher:
             is_for_room = not isinstance(error, InputError)
         else:
             # One that is too short gives nothing in a batch, and alone an error that says why.
-            return [y if y.size else self._alone(x) for x, y in zip(items, together, strict=True)]
+            pairs = zip(items, together, strict=True)
+            return [y if arrays(y)[0].size else self._alone(x) for x, y in pairs]
         half = len(items) // 2
         found = self._results(items[:half]) + self._results(items[half:])
         if is_for_room and not any(isinstance(each, str) for each in found):
             self._most_values = min(self._most_values, sum(x.array.size for x in items) // 2)
         return found
 
-    def _together(self, items: list[Item]) -> list[NDArray[Any]]:
+    def _together(self, items: list[Item]) -> list[Result]:
         model, interface = self._model, self._model.interface
         if not interface.has_time:
-            return list(model(np.stack([item.array for item in items])))
+            return of_each(interface, model(np.stack([item.array for item in items])))
         pieces = iter(model([piece for item in items for piece in item.split(interface)]))
-        return [inputs.joined(interface, [*islice(pieces, item.pieces)]) for item in items]
+        return [joined(interface, [*islice(pieces, item.pieces)]) for item in items]
 
     def _alone(self, item: Item) -> _Result:
         try:

@@ -11,6 +11,7 @@ from dnnwrap.io.audio.reader import Source
 from dnnwrap.io.audio.recording import Segment
 
 Stamp = tuple[int, int]  # a result's size, and the time of its last change
+Shapes = tuple[int, ...] | dict[str, tuple[int, ...]]  # by name where there are several outputs
 
 
 class Job(NamedTuple):
@@ -36,7 +37,7 @@ def passes(jobs: Iterable[Job]) -> Iterator[list[Job]]:
 class Done(NamedTuple):
     job: Job
     error: str | None
-    shape: tuple[int, ...] = ()
+    shape: Shapes = ()
     stamp: Stamp = (0, 0)
     warnings: Sequence[str] = ()
 
@@ -48,5 +49,5 @@ class Outcome:
     input: str
     status: Literal["written", "kept", "failed"]
     path: Path | None = None  # of its result
-    shape: tuple[int, ...] | None = None  # where it was written
+    shape: Shapes | None = None  # where it was written
     error: str | None = None

@@ -12,7 +12,7 @@ from typing import Self
 
 from dnnwrap.base.errors import InputError, LimitError
 from dnnwrap.io import manifests
-from dnnwrap.io.audio.channels import AVERAGE, Channel
+from dnnwrap.io.audio.channels import Channel
 from dnnwrap.io.audio.reader import Source, archived_size
 from dnnwrap.io.manifests.utterances import Utterance
 from dnnwrap.tools.corpus import record, results
@@ -29,13 +29,14 @@ CREATE TABLE recorded (name BLOB PRIMARY KEY, line TEXT);
 
 class Listing:
     def __init__(
-        self, out: Path, channel: Channel | None = None, models_channel: Channel = AVERAGE
+        self, out: Path, suffix: str, channel: Channel | None, models_channel: Channel
     ) -> None:
         import sqlite3
 
         self.count = 0  # of jobs and faults
         self.is_resumable = False
         self.passed_over = Counter[str]()  # files in folders, by suffix
+        self._suffix = suffix  # of the results
         self._channel = channel  # for utterances that name none
         self._usual_channel = models_channel if channel is None else channel
         self._out, self._real_out = out, os.path.realpath(out)
@@ -129,7 +130,7 @@ class Listing:
             if utterance.channel is None:
                 utterance = utterance._replace(channel=self._channel)
             try:
-                job = _job(utterance, path, may_be_pipe)
+                job = _job(utterance, self._suffix, path, may_be_pipe)
             except InputError as error:
                 fault = str(error)
             else:
@@ -171,9 +172,9 @@ def by_suffix(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {suffix or 'with no suffix'}" for suffix, count in ordered)
 
 
-def _job(utterance: Utterance, real_path: str, may_be_pipe: bool) -> Job:
+def _job(utterance: Utterance, suffix: str, real_path: str, may_be_pipe: bool) -> Job:
     label, _, source, segment, channel, *_ = utterance
-    name, size, state = results.name_for(utterance.id), 0, []
+    name, size, state = results.name_for(utterance.id, suffix), 0, []
     with suppress(OSError):  # reading it will say why
         status = Path(source.path).stat()
         if not stat.S_ISREG(status.st_mode):

@@ -6,13 +6,10 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
 
 from dnnwrap.base import files
 from dnnwrap.base.errors import InputError
-from dnnwrap.io import inputs
+from dnnwrap.io.results import Result, as_arrays, shape
 from dnnwrap.tools.corpus.jobs import Done, Job, Stamp
 
 _LONGEST_NAME = 255  # bytes, on Linux's file systems
@@ -20,9 +17,9 @@ _PARTIAL = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(files.PARTIAL_SUFFIX)}")
 _HOPELESS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
-def name_for(utterance_id: str) -> str:
+def name_for(utterance_id: str, suffix: str) -> str:
     """Slashes make folders."""
-    name = f"{utterance_id}.npy"
+    name = utterance_id + suffix
     if {"", ".", ".."} & set(utterance_id.split("/")) or "\0" in name:
         raise InputError(
             f"the id {utterance_id!r:.200} cannot name a file within the output folder. Give one "
@@ -45,7 +42,7 @@ def stamp(path: Path) -> Stamp | None:
     return status.st_size, status.st_mtime_ns
 
 
-def save(out: Path, job: Job, result: NDArray[Any]) -> Done:
+def save(out: Path, job: Job, result: Result) -> Done:
     """Whole or not at all. A full disk is raised, since every other result would fail too."""
     folder = Path(os.path.realpath(out))
     target = folder / job.name
@@ -54,8 +51,8 @@ def save(out: Path, job: Job, result: NDArray[Any]) -> Done:
             cause = "it is a link or lies behind one, or is not a regular file. Move that away"
         else:
             target.parent.mkdir(parents=True, exist_ok=True)
-            files.write_whole(target, inputs.as_npy(result))
-            return Done(job, None, result.shape, stamp(target) or (0, 0))
+            files.write_whole(target, as_arrays(result))
+            return Done(job, None, shape(result), stamp(target) or (0, 0))
     except OSError as error:
         if error.errno in _HOPELESS:
             raise InputError(f"cannot write {target}: {error.strerror}.") from None

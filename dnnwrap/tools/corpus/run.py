@@ -17,6 +17,7 @@ from dnnwrap.io.audio import channels, reader
 from dnnwrap.io.audio.channels import Channel
 from dnnwrap.io.audio.ffmpeg import NO_TRACK
 from dnnwrap.io.audio.recording import DEFAULT_READING
+from dnnwrap.io.results import suffixes
 from dnnwrap.nn.model import Model, checked
 from dnnwrap.tools.corpus import results
 from dnnwrap.tools.corpus.batching import Batcher
@@ -57,9 +58,10 @@ def run_corpus(
     dask: str | None = None,
     progress: Callable[[Outcome, int, int], object] | None = None,
 ) -> Report:
-    """Save a .npy in `out` for each utterance of folders, manifests and files. See docs/corpus.md.
+    """Save in `out` a result for each utterance of folders, manifests and files.
 
-    `progress` is called with each outcome, the number so far and the number in all.
+    `progress` is called with each outcome, the number so far and the number in all. See
+    docs/corpus.md.
     """
     model, folder = checked(model), settings.parse_path("out", out)
     paths = _paths(inputs)
@@ -72,7 +74,8 @@ def run_corpus(
         _check_dask(dask)
 
     with ExitStack() as owner:
-        listing = owner.enter_context(Listing(folder, channel, _reading(model)[0]))
+        suffix = suffixes(model.interface)[0]
+        listing = owner.enter_context(Listing(folder, suffix, channel, _reading(model)[0]))
         for path in paths:
             listing.add(path, may_be_pipe=dask is None)
         listing.check_no_input_is_overwritten()

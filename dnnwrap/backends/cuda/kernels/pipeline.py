@@ -47,10 +47,11 @@ class Pipeline(NamedTuple):
     stage_rows: int = 0  # besides the weights'
     spare_bytes: int = 0
     keeps_channels: bool = False  # all of a block's tiles must have the same
+    keeps_weights: bool = False  # in its spare bytes, and not in the stages
 
     @property
     def shared_bytes(self) -> int:
-        rows = self.stages * (self.block_n + self.stage_rows)
+        rows = self.stages * (self.block_n * (not self.keeps_weights) + self.stage_rows)
         return _RING_BYTES + rows * ROW_BYTES + self.spare_bytes
 
     def fits(self, gpu: DeviceFacts) -> bool:

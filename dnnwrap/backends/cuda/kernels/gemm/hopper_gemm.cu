@@ -53,12 +53,14 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
   const Output& output = conv.scheduler.output;
   const i64 used = output.used_pixels(header);
   unsigned turn = 0;
+  Expression::Run run = {};
   if (STATISTICS) partial_stats_of(ring).open();
   conv.scheduler.for_each(used, [&](const WorkTile& work) {
     if (turn++ % PINGPONG_GROUPS != group) {
       ring.count += work.end - work.begin;
       return;
     }
+    output.expression.advance(run, work.first_pixel);
     float acc[BANDS][BLOCK_N / 2] = {};
     for (auto& band : acc) {
       if (work.begin == 0) output.start_tile<SPANS>(work.first_channel, band);
@@ -95,8 +97,9 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
     for (int band = 0; band < BANDS; ++band) {
       fence_operands(acc[band]);
       const int row = first_row + band * 64 + threadIdx.x % 128 / 32 * 16;
+      float* results = STATISTICS ? acc[band] : nullptr;
       if (SPLIT_K > 1) cluster_reduce_of(ring).scatter(row, acc[band]);
-      else write_acc(output, header, used, work, row, acc[band], STATISTICS ? acc[band] : nullptr);
+      else write_acc(output, header, used, work, row, acc[band], run, results);
       if (STATISTICS) partial_stats_of(ring).add(used - work.first_pixel - row, acc[band]);
     }
     if (SPLIT_K > 1) cluster_reduce_of(ring).reduce(output, header, used, work);

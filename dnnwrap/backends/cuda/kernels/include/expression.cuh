@@ -22,8 +22,17 @@ struct Expression {
 
   DEVICE i64 used_pixels() const { return packing.used_rows() * group_pixels.value; }
 
-  DEVICE Place place(i64 pixel) const {
-    if (!NEEDS_ITEM) return {pixel};
+  // The pixels from some earlier one up to `end` are this item's, so they need no search.
+  struct Run { i64 end; int item; };
+
+  DEVICE void advance(Run& run, i64 pixel) const {
+    if (!NEEDS_ITEM || !IS_PACKED || pixel < run.end) return;
+    const Packing::Item item = packing.holding(group_pixels.quotient(pixel));
+    run = {(item.start + item.rows) * group_pixels.value, int(item.number)};
+  }
+
+  DEVICE Place place(i64 pixel, Run run = {}) const {
+    if (!NEEDS_ITEM || pixel < run.end) return {pixel, run.item};
     const i64 group = group_pixels.quotient(pixel);
     if (!IS_PACKED) return {pixel, int(group)};
     const Packing::Item item = packing.holding(group);

@@ -39,11 +39,12 @@ struct Output {
     return min(pixels, (UNPACK ? header.units : table->units) * unit_pixels);
   }
 
-  DEVICE Target target(const SegmentTable& header, i64 pixel, i64 used) const {
+  DEVICE Target target(const SegmentTable& header, i64 pixel, i64 used,
+                       Expression::Run run = {}) const {
     if (pixel >= used) return {};
     if (!UNPACK) {
       char* start = reinterpret_cast<char*>(y + pixel * y_pitch);
-      return {pixel, start, nullptr, expression.place(pixel)};
+      return {pixel, start, nullptr, expression.place(pixel, run)};
     }
     i64 row = pixel;
     const i64 column = columns.divmod(row);
@@ -110,13 +111,13 @@ struct Output {
   // epilogue.
   template <int WIDTH, bool HAS_BIAS = false, typename Acc>
   DEVICE void write_tile(const SegmentTable& header, i64 used, i64 split, i64 pixel, int channel,
-                         Acc acc_at, Number* results = nullptr) const {
+                         Acc acc_at, Expression::Run run = {}, Number* results = nullptr) const {
     constexpr int TOGETHER = WIDTH % 2 ? 1 : WIDTH % 4 ? 2 : 4;
     pixel += threadIdx.x % 32 / 4;
     channel += threadIdx.x % 4 * RUN;
 #pragma unroll
     for (int half = 0; half < 2; ++half, pixel += 8) {
-      const Target to = WRITES_PARTIALS ? Target{} : target(header, pixel, used);
+      const Target to = WRITES_PARTIALS ? Target{} : target(header, pixel, used, run);
       if (WRITES_PARTIALS ? pixel >= used : !to.start) continue;
 #pragma unroll
       for (int span = 0; span < WIDTH; span += TOGETHER) {

@@ -48,12 +48,12 @@ struct TileScheduler {
 // A warp's 16 pixels from this row of the tile, whose accumulators began with `start_tile`.
 DEVICE void write_acc(const Output& output, const SegmentTable& header, i64 used,
                       const WorkTile& work, int row, const float (&acc)[BLOCK_N / 2],
-                      float* results = nullptr) {
+                      Expression::Run run = {}, float* results = nullptr) {
   output.write_tile<SPANS, true>(header, used, 0, work.first_pixel + row, work.first_channel,
-                                 [&](int i) { return acc[i]; }, results);
+                                 [&](int i) { return acc[i]; }, run, results);
 }
 
-// Each stage starts with its weights. Producer and consumers count the same steps.
+// Producer and consumers count the same steps.
 // The kernel has SPARE_BYTES of its own at `spare()`.
 template <int STAGE_BYTES, int SPARE_BYTES>
 struct Ring {
@@ -87,10 +87,15 @@ struct Ring {
 
   DEVICE void wait_until_full() const { full().wait(count / STAGES & 1); }
 
-  // Claims the next stage, and starts the copy of its weights from this point of their line.
-  DEVICE void begin_stage(const TensorMap& weights, const WorkTile& work, int along) const {
+  // The next stage, which is full once so many bytes have landed.
+  DEVICE void claim(int bytes) const {
     barriers().empty[count % STAGES].wait(~(count / STAGES) & 1);
-    full().arrive_expecting(STAGE_BYTES);
+    full().arrive_expecting(bytes);
+  }
+
+  // Claims a stage that starts with its weights, and copies those from this point of their line.
+  DEVICE void begin_stage(const TensorMap& weights, const WorkTile& work, int along) const {
+    claim(STAGE_BYTES);
     tma_load_tile(stage(), weights, full(), along, work.first_channel / SPAN);
   }
 
@@ -125,12 +130,13 @@ struct Ring {
 // 0 for the producer's. Read from one lane, it is known to be the same in the whole warp.
 DEVICE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
-// Three warpgroups start with 168 registers each. The consumers take what the producer gives up.
+// All start with equal shares of the registers. The consumers take what the producer gives up.
 template <int PRODUCER_REGISTERS>
 DEVICE void become_producer() {
   if (WARPGROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
 }
 template <int PRODUCER_REGISTERS>
 DEVICE void become_consumer() {
-  if (WARPGROUPS > 1) grow_registers<(3 * 168 - PRODUCER_REGISTERS) / 16 * 8>();
+  constexpr int ALL = 65536 / THREADS / 8 * 8 * (1 + WARPGROUPS);
+  if constexpr (WARPGROUPS > 1) grow_registers<(ALL - PRODUCER_REGISTERS) / WARPGROUPS / 8 * 8>();
 }

@@ -1,0 +1,68 @@
+"""An item's result, and the files that hold one."""
+
+import io
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dnnwrap.base import dtypes
+from dnnwrap.nn.model import Interface
+
+Result = NDArray[Any] | dict[str, NDArray[Any]]  # by name where a model has several outputs
+
+
+def arrays(result: Result) -> list[NDArray[Any]]:
+    return list(result.values()) if isinstance(result, dict) else [result]
+
+
+def shape(result: Result) -> Any:
+    return {k: y.shape for k, y in result.items()} if isinstance(result, dict) else result.shape
+
+
+def of_each(interface: Interface, batch: Result) -> list[Result]:
+    return [interface.named(each) for each in zip(*arrays(batch), strict=True)]
+
+
+def joined(interface: Interface, pieces: Sequence[Result]) -> Result:
+    """Along time. An output that has none gets a first axis for the pieces."""
+    if len(pieces) == 1:
+        return pieces[0]
+    outputs = zip(interface.results, zip(*map(arrays, pieces), strict=True), strict=True)
+    return interface.named(
+        [
+            np.concatenate(parts, spec.axes.index("H") - 1) if "H" in spec.axes else np.stack(parts)
+            for spec, parts in outputs
+        ]
+    )
+
+
+def suffixes(interface: Interface) -> list[str]:
+    """Of the files that can hold its results, the usual one first."""
+    if len(interface.results) > 1:
+        return [".npz"]
+    return [".npy", ".wav"] if interface.results[0].sample_rate else [".npy"]
+
+
+def as_arrays(result: Result) -> memoryview:
+    """A .npy file, or for several outputs a .npz. Neither has bfloat16, so that is widened."""
+    content = io.BytesIO()
+    if isinstance(result, dict):
+        with zipfile.ZipFile(content, "w") as archive:  # np.savez keeps some names for itself
+            for name, each in result.items():
+                archive.writestr(zipfile.ZipInfo(f"{name}.npy"), as_arrays(each))
+    else:
+        dtype = dtypes.FLOAT32 if result.dtype == dtypes.BFLOAT16 else result.dtype
+        np.save(content, np.ascontiguousarray(result, dtype))
+    return content.getbuffer()
+
+
+def as_wav(samples: NDArray[Any], rate: int) -> memoryview:
+    """In float32, which rounds and clips nothing."""
+    import soundfile
+
+    content = io.BytesIO()
+    soundfile.write(content, samples.astype(np.float32), rate, "FLOAT", format="WAV")
+    return content.getbuffer()
