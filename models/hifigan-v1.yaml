@@ -1,7 +1,7 @@
 format: 1
 description: The original HiFi-GAN vocoder, V1
 extends: hifigan
-params: {strides: [8, 8, 2, 2], kernels: [16, 16, 4, 4], standardize: 0, upsampler: ups, rate: 22050, low: 0, high: 8000, hop: 256}
+params: {strides: [8, 8, 2, 2], kernels: [16, 16, 4, 4], standardize: 0, upsampler: ups, rate: 22050, low: 0, high: 8000}
 weights: null
 features:
   type: mel

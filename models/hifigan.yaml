@@ -13,11 +13,12 @@ params:
   rate: 16000
   fft_size: 1024
   window_size: 1024
+  hop: 256
   low: 80
   high: 7600
 weights: hf:microsoft/speecht5_hifigan
 stops_before: [mean, scale]  # which a checkpoint holds even where they are not used
-features: {type: mel, sample_rate: $rate, fft_size: $fft_size, window_size: $window_size, hop: product($strides), low: $low, high: $high}
+features: {type: mel, sample_rate: $rate, fft_size: $fft_size, window_size: $window_size, hop: $hop, low: $low, high: $high}
 input: {axes: [time, channels], channels: $mels}
 output: {sample_rate: $rate}
 blocks:

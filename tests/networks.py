@@ -11,6 +11,20 @@ import dnnwrap as dw
 from tests import reference
 from tests.reference import DTYPES, by_channel, f64, normal
 
+_RESNET = {"width": 4, **{f"depth{stage}": 1 for stage in (1, 2, 3, 4)}}
+_HIFIGAN = {"width": 16, "branch_kernels": [3, 7], "dilations": [[1, 3], [2]]}
+NARROW = {  # the shipped networks' parameters, for tests that are about their shape alone
+    "wespeaker-resnet34-embedding": _RESNET | {"mels": 16},
+    "ecapa-tdnn": {"width": 32, "scale": 4, "squeeze": 8, "attention": 8},
+    "dac-encoder": {"width": 2, "latent": 8, "strides": [2, 5]},
+    "dac-decoder": {"width": 16, "latent": 8, "strides": [5, 2]},
+    "mimi-encoder": {"width": 4, "latent": 8, "strides": [5, 4]},
+    "mimi-decoder": {"width": 4, "latent": 8, "strides": [5, 4]},
+    "hifigan": _HIFIGAN | {"strides": [4, 2], "kernels": [8, 4]},
+    "hifigan-v1": _HIFIGAN | {"strides": [8], "kernels": [16]},
+    "zipformer": {"mels": 16, "width": 8},
+    "moonshine": {"width": 8},
+}
 MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge"}
 
 

@@ -43,5 +43,5 @@ def random_state(weights: Mapping[str, Weight]) -> dict[str, NDArray[Any]]:
         usual = math.prod(weight.shape[1:]) * ("N" in weight.axes)
         fan_in = usual if weight.fan_in is None else weight.fan_in
         bound = math.sqrt(3 / fan_in) if fan_in else 0.1
-        state[key] = (2 * values - 1) * bound + weight.typical
+        state[key] = np.asarray((2 * values - 1) * bound + weight.typical)
     return state

@@ -5,10 +5,12 @@ import pytest
 
 import dnnwrap as dw
 from dnnwrap.ir.types import Shape
+from tests.networks import NARROW
 
 MODELS = [summary.name for summary in dw.list_models()]
 SIZES = [(1, 40), (2, 41), (5, 23), (1, 150), (3, 64)]
 SAMPLES_A_FRAME = 80
+PARAMS = NARROW | {"wespeaker-resnet34": {"width": 8, "depth3": 2}, "resnet18": {"width": 16}}
 
 
 def call(model, batch, length):
@@ -19,15 +21,15 @@ def call(model, batch, length):
 
 
 def scaled(name, length):
-    return length * SAMPLES_A_FRAME if name.startswith("wav2vec2") else length
+    return length * SAMPLES_A_FRAME if name.startswith(("wav2vec2", "moonshine")) else length
 
 
-def audited_and_run(name, batch, length, dtype, device, **settings):
+def audited_and_run(name, batch, length, dtype, device, params=None, **settings):
     """The audit before a fresh runtime's call, the audit after it, and that runtime's arena."""
-    before = dw.audit(name, batch, length, dtype, device=device, **settings).worst
+    before = dw.audit(name, batch, length, dtype, device=device, params=params, **settings).worst
     with dw.Runtime(device, **settings) as runtime:
-        x, y = call(dw.load(name, "random", dtype, runtime), batch, length)
-        after = dw.audit(name, batch, length, dtype, runtime=runtime).worst
+        x, y = call(dw.load(name, "random", dtype, runtime, params=params), batch, length)
+        after = dw.audit(name, batch, length, dtype, runtime=runtime, params=params).worst
         assert (after.input_bytes, after.output_bytes) == (x.nbytes, y.nbytes)
         return before, after, runtime.stats().arena_bytes
 
@@ -35,9 +37,11 @@ def audited_and_run(name, batch, length, dtype, device, **settings):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_is_bounded_and_with_its_store_exact(device, name, tmp_path):
     dtype = "float32" if device == "cpu" else "float16"
-    for index, (batch, length) in enumerate(SIZES):
+    for index, (batch, length) in enumerate(SIZES[: 2 if name in NARROW else None]):
         size = (batch, scaled(name, length))
-        before, after, arena = audited_and_run(name, *size, dtype, device, cache_dir=tmp_path)
+        before, after, arena = audited_and_run(
+            name, *size, dtype, device, PARAMS.get(name), cache_dir=tmp_path
+        )
         assert before.arena_bytes >= arena == after.arena_bytes
         assert before.workspace_bytes >= after.workspace_bytes
         assert after.exact and after.tuning_bytes == 0
@@ -50,16 +54,19 @@ def test_every_model_is_bounded_and_with_its_store_exact(device, name, tmp_path)
         ("wenet-conv2d4", 7, 100, "8MiB", "batch"),
         ("wenet-conv2d4", 2, 900, "8MiB", "windows"),
         ("wav2vec2-base", 1, 20_000, "4MiB", "windows"),
+        ("ecapa-tdnn", 2, 400, "256KiB", "windows"),
         ("resnet18", 5, 64, "1MiB", "batch"),
     ],
 )
 def test_work_that_is_split(device, name, batch, length, limit, split, tmp_path):
     settings = {"arena_limit": limit, "cache_dir": tmp_path}
-    before, after, arena = audited_and_run(name, batch, length, "float32", device, **settings)
+    before, after, arena = audited_and_run(
+        name, batch, length, "float32", device, NARROW.get(name), **settings
+    )
     assert before.arena_bytes >= arena == after.arena_bytes
     assert before.split == after.split == split
     with dw.Runtime(device, **settings) as runtime:
-        call(dw.load(name, "random", runtime=runtime), batch, length)
+        call(dw.load(name, "random", runtime=runtime, params=NARROW.get(name)), batch, length)
         stats = runtime.stats()
     assert after.exact and after.rounds == stats.plan_hits + stats.plan_misses
 

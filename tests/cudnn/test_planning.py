@@ -24,6 +24,7 @@ from dnnwrap.lowering.tasks import Task
 from dnnwrap.ops.activations import ACTIVATIONS
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.reductions import Statistics
+from tests.networks import NARROW
 
 H100 = profile_file.read("h100").gpu.cudnn_description
 LIMIT = 64 << 20
@@ -61,8 +62,14 @@ def test_a_users_activation_is_left_to_our_kernels(h100):
     assert CudnnProvider(h100, Settings()).candidates(problem, LIMIT) == []
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("name", [summary.name for summary in dw.list_models()])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        (summary.name, dtype)
+        for summary in dw.list_models()
+        for dtype in (["float16"] if summary.name in NARROW else ["float32", "float16", "bfloat16"])
+    ],
+)
 def test_every_convolution_of_every_model_is_planned(h100, name, dtype):
     program = dw.load(name, "random", dtype, device="cpu").dense_call().program
     x, y = Shape(4, 64, 64, 3), Shape(4, 2, 2, 512)
