@@ -70,11 +70,12 @@ checkpoint_config:
       compute_features.hop_length: 10
       compute_features.f_min: 0
       compute_features.f_max: {null, 8000}
+      compute_features.filter_shape: triangular
       compute_features.deltas: false
       compute_features.context: false
-      mean_var_norm.norm_type: sentence
+      mean_var_norm.norm_type: {sentence: , not set: That is global.}
       mean_var_norm.mean_norm: true
-      mean_var_norm.std_norm: false
+      mean_var_norm.std_norm: {false: , not set: That is true.}
   layers:
     hyperparams.yaml/embedding_model:
       input_size: $mels
@@ -87,4 +88,4 @@ checkpoint_config:
       lin_neurons: $embedding
       global_context: true
       groups: [1, 1, 1, 1, 1]
-      activation: {else: The model has only ReLU, which SpeechBrain takes by default.}
+      activation: torch.nn.ReLU

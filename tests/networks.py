@@ -100,8 +100,10 @@ class Network:
             return reference.conv2d(x, weight, own["bias"], stride, [(0, 0)] * 2, dilation, groups)
         if kind == "pad":
             mode, (before, after) = layer.get("mode", "zeros"), sides[0]
-            if mode == "reflect" and x.shape[2] <= after + multiple[0] - 1:
-                raise TooShort  # for the widest that it can be
+            longer = range(x.shape[2], x.shape[2] + multiple[0])
+            needs = (n <= after + -(n + before + after) % multiple[0] for n in longer)
+            if mode == "reflect" and any(needs):
+                raise TooShort  # as a longer item would be
             after += -(x.shape[2] + before + after) % multiple[0]
             return _padded(x, [(before, after), sides[1]], mode)
         if kind in ("mean_pool", "std_pool", "stats_pool"):

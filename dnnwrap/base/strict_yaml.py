@@ -133,8 +133,15 @@ def value(text: str, place: str) -> Any:
         raise InputError(f"{place}: {text!r} is not a YAML value, such as 3 or [3, 1].") from None
 
 
+class _TextLoader(_LOADER):  # type: ignore[misc, valid-type]
+    """Of the tags, it reads only HyperPyYAML's for a function, which has the value within it."""
+
+
+_TextLoader.add_multi_constructor("!name:", lambda loader, name, node: name)
+
+
 def as_text(text: str) -> Any:
-    """Another program's YAML, with tags ignored and each scalar left as text, or a ValueError."""
+    """Another program's YAML, with each scalar left as text, or a ValueError."""
     text = _BLANK_LINE.sub("", text)
     try:
         depth = 0
@@ -143,7 +150,7 @@ def as_text(text: str) -> Any:
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH}")
-        return yaml.load(text, _LOADER)
+        return yaml.load(text, _TextLoader)
     except yaml.YAMLError as error:
         raise ValueError(
             " ".join(str(error).replace('in "<unicode string>",', "at").split())

@@ -55,7 +55,7 @@ class Capture(PlanSource[BoundPlan]):
     def capacity(self, program: Program) -> int:
         return self._cache.capacity(program)
 
-    def spill(self, owner: ExitStack, nbytes: int) -> int:
+    def spill(self, nbytes: int) -> int:
         return self.backend.allocate_on_host(self._owner, nbytes)
 
     def borrow(self, state: StreamState) -> bool:

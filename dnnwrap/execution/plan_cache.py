@@ -40,6 +40,8 @@ class PlanCache(PlanSource[BoundPlan]):
             self.state_memory = RefCounted()
             owner.callback(self.state_memory.close)
             self.states = StatePool(backend, self.state_memory.stack)
+            self._spill_owner = owner.enter_context(ExitStack())
+            self._spill = self._spill_bytes = 0
             self._grow(settings.arena_size)
             self._owner = owner.pop_all()
 
@@ -115,10 +117,14 @@ class PlanCache(PlanSource[BoundPlan]):
             capacity = self._capacities[program.token] = self._find_capacity(program)
         return capacity
 
-    def spill(self, owner: ExitStack, nbytes: int) -> int:
-        address = self.backend.allocate_on_host(owner, nbytes)
-        owner.callback(self.backend.synchronize)
-        return address
+    def spill(self, nbytes: int) -> int:
+        if nbytes > self._spill_bytes:
+            self.backend.synchronize()
+            self._spill_bytes = 0
+            self._spill_owner.close()
+            self._spill = self.backend.allocate_on_host(self._spill_owner, nbytes)
+            self._spill_bytes = nbytes
+        return self._spill
 
     def close(self) -> None:
         self.backend.synchronize()

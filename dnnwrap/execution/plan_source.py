@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Generic, TypeVar
 
 from dnnwrap.base import checks
@@ -56,7 +55,7 @@ class PlanSource(ABC, Generic[P]):
         """The most units that one micro-batch of a packed program can take; 0 if nothing fits."""
 
     @abstractmethod
-    def spill(self, owner: ExitStack, nbytes: int) -> int:
+    def spill(self, nbytes: int) -> int:
         """Host memory that the device can use, for what a pass over an item leaves the next."""
 
     def fits(self, program: Program, signature: Signature) -> bool:

@@ -41,6 +41,8 @@ def warm_up(
     with executor.planning() as plans:
         wanted = buckets_up_to(plans, model, batch, length)
         plans.states.saving_plan(model.state_shape)
+        if length > model.longest_item(plans) and model.passes:
+            plans.spill(model.passes.spilled(length)[1])
     done = 0
     progress(done, len(wanted))
     for (each, top), members in groupby(wanted, lambda pair: (pair[0], size_class(pair[1]))):

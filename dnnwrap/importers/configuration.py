@@ -36,9 +36,14 @@ def consult(file: ModelFile, checkpoint: Checkpoint) -> Findings:
     configs = _configs(file.config_rules, checkpoint, found.warnings)
     for rule in file.config_rules:
         config = configs.get(rule.file)
-        if config is None or (value := config.get(rule.path)) is ABSENT:
+        if config is None:
             continue
+        value = config.get(rule.path)
         setting = f"sets {rule.path} to {spelled(value)}"
+        if value is ABSENT:
+            if not (rule.has_default and config.has_parent(rule.path)):
+                continue
+            setting = f"leaves {rule.path} at its default"
         try:
             changes = rule.params_for(value, params)
         except InputError as error:

@@ -83,8 +83,13 @@ class Op:
 
     @property
     def least_size(self) -> tuple[int, int]:
-        """The rows and the columns at each end of x that it needs, whatever its result's size."""
+        """The rows and the columns of x that it needs, whatever its result's size."""
         return 0, 0
+
+    @property
+    def copied_rows(self) -> int:
+        """The most rows at each end of x that its padding can copy."""
+        return 0
 
     @property
     def most_rows(self) -> int | None:

@@ -36,6 +36,14 @@ class Padding:
     def widest(self) -> int:
         return max(self.before, self.after + self.multiple - 1, 0)
 
+    @property
+    def least_reflected(self) -> int:
+        """The length from which on there is always enough to reflect."""
+        amounts = self.after + np.arange(self.multiple)
+        # For each amount, the longest that is padded by it and is no longer than it.
+        lengths = amounts - (self.before + 2 * amounts) % self.multiple
+        return max(self.before, int(lengths.max())) + 1
+
     def sources(self, length: int, mode: str) -> Array:
         """The input's index for each output, or -1 for a zero."""
         at, between = np.divmod(np.arange(self.rule(length)) - self.before, self.dilation)
@@ -65,10 +73,15 @@ class Pad(Op):
     @property
     def least_size(self) -> tuple[int, int]:
         rows, columns = (
-            each.widest and {"zeros": 0, "replicate": 1, "reflect": each.widest + 1}[self.mode]
+            each.least_reflected if self.mode == "reflect" else int(self.mode == "replicate")
             for each in (self.rows, self.columns)
         )
-        return rows, columns
+        return self.rows.widest and rows, self.columns.widest and columns
+
+    @property
+    def copied_rows(self) -> int:
+        widest = self.rows.widest
+        return widest + 1 if widest and self.mode == "reflect" else self.least_size[0]
 
     def windows(self) -> tuple[Window, Window]:
         rows, columns = (Window(1, 1, 1, p.before, p.after) for p in (self.rows, self.columns))

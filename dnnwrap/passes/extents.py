@@ -65,7 +65,7 @@ def receptive_fields(graph: Graph) -> list[ReceptiveField]:
             gathered[node.y] = x, before, after
         if not node.y.type.is_ragged:
             continue
-        if least := node.op.least_size[0]:
+        if least := node.op.copied_rows:
             head = max(head, math.floor((least - 1) * x.step + after) + 1)
             edge = max(edge, head, math.ceil(x.lookahead + least * x.step + before))
         window, y = node.op.windows()[0], node.y.type.rule

@@ -143,6 +143,12 @@ def test_a_deviation_survives_a_large_mean_and_one_frame_with_all_the_weight(loa
     assert (y[0, 1], y[0, 3] < 1e-6) == (200, True)
 
 
+def test_a_mean_keeps_an_infinity(load):
+    x = np.ones((1, 300, 2), np.float32)
+    x[0, 1, 0] = np.inf
+    assert load([{"type": "mean_pool"}])(x).tolist() == [[np.inf, 1]]
+
+
 def test_an_image_with_branches(load):
     up = {"type": "conv_transpose2d", "name": "up", "out_channels": 2, "kernel_size": 2}
     down = {"type": "max_pool2d", "kernel_size": 2}

@@ -210,7 +210,8 @@ def test_a_stored_pickle_of_format_1_still_opens(host_compiler):
     """Never write this file again: a new format gets one of its own."""
     with (ROOT / "tests" / "stored" / "format-1.pickle").open("rb") as file:
         cases = PlainValuesOnly(file).load()
-    assert set(LAYERS) - {"AvgPool1d", "AvgPool2d"} < set(cases)  # which came later
+    later = ("AvgPool", "ConvTranspose", "ReflectionPad", "ReplicationPad", "PReLU", "RMSNorm")
+    assert {name for name in LAYERS if not name.startswith(later)} < set(cases)
     for layer, x, y in cases.values():
         assert_close(layer(np.float32(x)), np.array(y), layer.dtype.name)
     fbank = dw.read_input(cases["frames"][0], ROOT / "examples" / "speech.wav")

@@ -285,7 +285,7 @@ from dnnwrap.backends.cuda.kernels.ragged import upload
 
 def staggered(index):
     time.sleep(index / 100)
-    return compile_kernel(upload.PASS.kernel, "sm_90")[1:4].decode()
+    return compile_kernel(upload.of("x").kernel, "sm_90")[1:4].decode()
 
 print(*set(ThreadPoolExecutor(32).map(staggered, range(32))))
 """

@@ -36,7 +36,7 @@ def load(tmp_path):
             "another has (n) // 2",
         ),
         (
-            "layers: [{type: slice, channels: [0, 2]}, {type: multiply, inputs: [input, previous]}]",
+            "layers: [{type: slice, channels: [0, 2]}, {type: add, inputs: [input, previous]}]",
             "4 channels, but another has 2",
         ),
         ("layers: [{type: slice, channels: [2, 5]}]", "has none from 2 to 5"),
@@ -66,6 +66,7 @@ def test_a_bad_file(load, text, words):
     ("layer", "length", "words"),
     [
         ("type: pad, padding: 3, mode: reflect", 3, "too short for its reflection, which needs 4"),
+        ("type: pad, multiple: 16, mode: reflect", 8, "reflection, which needs 9"),
         ("type: std_pool, correction: 1", 1, "too short for its standard deviation, which needs 2"),
         ("type: crop, crop: [2, 1]", 3, "shorter than the crop; at least 4"),
     ],

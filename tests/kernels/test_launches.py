@@ -29,7 +29,7 @@ def test_a_refused_launch_is_a_rejection(owner, blocks, threads, shared_bytes):
     words = (ctypes.c_uint64 * 512)()
     arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
     architecture = "sm_{}{}".format(*driver.device_facts(0).capability)
-    function = Loader(owner, architecture, dw.Runtime().store).load(upload.PASS.kernel)
+    function = Loader(owner, architecture, dw.Runtime().store).load(upload.of("x").kernel)
     call = "cuFuncSetAttribute" if shared_bytes else "cuLaunchKernelEx"
     with pytest.raises(Rejected, match=f"{call} failed with CUDA_ERROR_INVALID"):
         driver.launcher(function, blocks, threads, arguments, shared_bytes)(0)

@@ -51,8 +51,11 @@ UNUSUAL = {
 
 
 @pytest.fixture(scope="module")
-def loaded(runtime, tmp_path_factory):
-    return functools.cache(lambda name: NETWORKS[name].load(tmp_path_factory.mktemp("in"), runtime))
+def loaded(device, tmp_path_factory):
+    with dw.Runtime(device, tune="heuristic") as runtime:
+        yield functools.cache(
+            lambda name: NETWORKS[name].load(tmp_path_factory.mktemp("in"), runtime)
+        )
 
 
 def assert_equal_alone(model, network, length):

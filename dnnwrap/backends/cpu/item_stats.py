@@ -41,11 +41,10 @@ def _with_rows(moments: Array | None, tensors: Tensors, item: int, rows: range) 
         earlier, top = top, np.maximum(top, logits.max(axis=0))
         kept, weights = np.exp(earlier - top), np.exp(logits - top)
         total = weight * kept + weights.sum(axis=0)
-        shift = (weights * (values - mean)).sum(axis=0) / np.where(total == 0, 1, total)
-        mean = mean + shift
-        squares = (squares + weight * shift**2) * kept + (weights * (values - mean) ** 2).sum(
-            axis=0
-        )
+        before, own = mean, weight * kept
+        mean = (own * mean + (weights * values).sum(axis=0)) / np.where(total == 0, 1, total)
+        added = (weights * (values - mean) ** 2).sum(axis=0)
+        squares = squares * kept + own * (mean - before) ** 2 + added
         weight = total
     return np.array([mean, squares, weight, top])
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_uint, c_void_p
 from typing import Any, NamedTuple
 
-from dnnwrap.base.errors import DeviceError
+from dnnwrap.base.errors import DeviceError, LimitError
 from dnnwrap.lowering.protocols import OutOfMemory, Rejected
 
 with suppress(ImportError):  # an audit lists our kernels without the CUDA extra, and calls nothing
@@ -205,7 +205,13 @@ def allocate(owner: ExitStack, nbytes: int) -> int:
 
 def allocate_on_host(owner: ExitStack, nbytes: int) -> int:
     """Pinned, and with unified addressing at the same address on the device."""
-    address = call(cu.cuMemHostAlloc, max(nbytes, 1), cu.CU_MEMHOSTALLOC_DEVICEMAP)
+    try:
+        address = call(cu.cuMemHostAlloc, max(nbytes, 1), cu.CU_MEMHOSTALLOC_DEVICEMAP)
+    except OutOfMemory:
+        raise LimitError(
+            f"the passes over this item need {nbytes >> 20} MiB of pinned host memory, which is "
+            "not free. Cut the item, or raise arena_limit so that it runs whole."
+        ) from None
     owner.callback(call, cu.cuMemFreeHost, address)
     return int(address)
 

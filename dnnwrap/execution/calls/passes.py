@@ -1,7 +1,6 @@
 """A long item of a model that reduces over time: several passes, each in windows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 
 from dnnwrap.execution.calls.invocation import Dispatch
 from dnnwrap.execution.calls.packed import PackedProgram
@@ -52,20 +51,17 @@ class Passes:
         self, plans: PlanSource[P], segments: Sequence[Segment], strides: Sequence[Strides]
     ) -> Iterator[Dispatch[P]]:
         first, (offsets, total) = segments[0], self.spilled(segments[0].length)
-        with ExitStack() as owner:
-            start = plans.spill(owner, total) if total else 0
-            addresses = {value: start + offset for value, offset in offsets.items()}
-            for packed, gathers in zip(self.programs, self._gathers, strict=True):
-                whole = []
-                for value, output in zip(
-                    packed.program.source.outputs, packed.outputs, strict=True
-                ):
-                    rows = output.field.outputs(first.length)
-                    own = first._replace(target=addresses.get(value, 0), valid=rows, written=rows)
-                    whole.append((own, output.item_strides))
-                if packed is self.programs[-1]:
-                    whole[gathers:] = zip(segments, strides, strict=True)
-                yield from _in_windows(plans, packed, gathers, whole, addresses)
+        start = plans.spill(total) if total else 0
+        addresses = {value: start + offset for value, offset in offsets.items()}
+        for packed, gathers in zip(self.programs, self._gathers, strict=True):
+            whole = []
+            for value, output in zip(packed.program.source.outputs, packed.outputs, strict=True):
+                rows = output.field.outputs(first.length)
+                own = first._replace(target=addresses.get(value, 0), valid=rows, written=rows)
+                whole.append((own, output.item_strides))
+            if packed is self.programs[-1]:
+                whole[gathers:] = zip(segments, strides, strict=True)
+            yield from _in_windows(plans, packed, gathers, whole, addresses)
 
 
 def _in_windows(

@@ -11,13 +11,13 @@ from dnnwrap.base.errors import InputError
 from dnnwrap.base.strict_yaml import Section
 from dnnwrap.importers.yaml import parameters
 from dnnwrap.importers.yaml.parameters import Params
-from dnnwrap.io.checkpoints.configs import ENDINGS
+from dnnwrap.io.checkpoints.configs import ABSENT, ENDINGS
 from dnnwrap.io.features import READING
 
 KEY = "checkpoint_config"
 PARTS = ("features", "layers")
 
-_ELSE = "else"
+_ELSE, _NOT_SET = "else", "not set"
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Rule:
     cases: list[tuple[Any, _Outcome]]
     otherwise: _Outcome | None
     pinned: frozenset[str]  # parameters that the user has set
+
+    @property
+    def has_default(self) -> bool:
+        """Whether it means something that the setting is not there."""
+        return any(case is ABSENT for case, _ in self.cases)
 
     def params_for(self, value: Any, params: Params) -> dict[str, Any]:
         """The parameters that the value sets. An InputError's words follow the value."""
@@ -88,6 +93,8 @@ def rules(
 
 def spelled(value: Any) -> str:
     """As JSON and YAML spell it."""
+    if value is ABSENT:
+        return "its default"
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, list):
@@ -109,7 +116,10 @@ def _parsed(table: Section, part: str, pinned: frozenset[str], params: Params) -
             if isinstance(meaning, Section):
                 outcomes = {case: _outcome(meaning, case, params) for case in meaning}
                 otherwise = outcomes.pop(_ELSE, None)
-                cases = [(strict_yaml.plain_scalar(case), then) for case, then in outcomes.items()]
+                cases = [
+                    (ABSENT if case == _NOT_SET else strict_yaml.plain_scalar(case), then)
+                    for case, then in outcomes.items()
+                ]
             elif not (otherwise := _take(settings, key, params)):
                 cases = [(meaning, Section(settings.path, settings.line))]
             yield Rule(part, file, f"{parent}.{key}".lstrip("."), cases, otherwise, pinned)
@@ -135,7 +145,7 @@ def _take(section: Section, key: str, params: Params) -> _Take | None:
 
 
 def _taken(take: _Take, value: Any) -> dict[str, Any]:
-    if value is None:
+    if value is None or value is ABSENT:
         return {}
     items = value if isinstance(value, list) else [value]
     items = items[: len(items) - take.skipped] if take.from_list else items

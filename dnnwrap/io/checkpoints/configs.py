@@ -34,12 +34,20 @@ class Config:
 
     def get(self, path: str) -> Any:
         """The value at a dotted path, or ABSENT."""
-        value = self._at(path)
+        value = self._resolved(self._at(path))
+        if isinstance(value, list):
+            return [self._typed(self._resolved(item)) for item in value]
+        return self._typed(value)
+
+    def has_parent(self, path: str) -> bool:
+        return isinstance(self._at(path.rpartition(".")[0]) if "." in path else self._root, dict)
+
+    def _resolved(self, value: Any) -> Any:
         for _ in range(_MAX_HOPS):
             match = _INTERPOLATION.fullmatch(value) if isinstance(value, str) else None
             if match and (target := self._at(match[1] or match[2])) is not ABSENT:
                 value = target
-        return list(map(self._typed, value)) if isinstance(value, list) else self._typed(value)
+        return value
 
     def _at(self, path: str) -> Any:
         node = self._root

@@ -61,9 +61,11 @@ class PReLU(Module):
     ) -> None:
         with checks.blamed("PReLU"):
             self.num_parameters = checks.integer("num_parameters", num_parameters)
+            slope = checks.number("init", init)
             self._is_channels_last = geometry.is_channels_last(layout)
             super().__init__(dtype, runtimes.choose(runtime, device))
-            self._weights["weight"] = _vector(self.num_parameters, checks.number("init", init))
+            self._weights["weight"] = _vector(self.num_parameters, slope)
+            self.load_state_dict({"weight": np.full(self.num_parameters, slope)})
 
     def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
         channels = self.num_parameters if self.num_parameters > 1 else None

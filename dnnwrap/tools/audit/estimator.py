@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache
 from typing import NoReturn
 
@@ -54,7 +54,7 @@ class MemoryEstimator(PlanSource[AbstractPlan]):
     def capacity(self, program: Program) -> int:
         return self._capacity(program)
 
-    def spill(self, owner: ExitStack, nbytes: int) -> int:
+    def spill(self, nbytes: int) -> int:
         return 0
 
     def of_buckets(

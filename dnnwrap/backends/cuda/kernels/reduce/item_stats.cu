@@ -35,7 +35,7 @@ struct Moments {
     const Real own = weight * kept, added = other.weight * taken, distance = other.mean - mean;
     weight = own + added, top = most;
     const Real share = weight == 0 ? 0 : added / weight;
-    mean += distance * share;
+    mean = mean * (1 - share) + other.mean * share;  // which keeps an infinity
     squares = squares * kept + other.squares * taken + distance * distance * own * share;
   }
 };
@@ -44,7 +44,7 @@ struct Moments {
 // do not cancel even where one value has all the weight.
 DEVICE void add_values(Moments<float>& sum, const float (&values)[IN_FLIGHT],
                        const float (&logits)[IN_FLIGHT], int count) {
-  float top = sum.top, weights[IN_FLIGHT], moved = 0;
+  float top = sum.top, weights[IN_FLIGHT], moved = 0, total = 0;
 #pragma unroll
   for (int i = 0; i < IN_FLIGHT; ++i) top = larger(top, logits[i]);
   const auto weight_of = [&](float logit) {
@@ -58,9 +58,12 @@ DEVICE void add_values(Moments<float>& sum, const float (&values)[IN_FLIGHT],
     weights[i] = i < count ? weight_of(logits[i]) : 0;
     sum.weight += weights[i];
     moved += weights[i] * (values[i] - sum.mean);
+    total += i < count ? weights[i] * values[i] : 0;
   }
   moved = sum.weight == 0 ? 0 : moved / sum.weight;
-  sum.mean += moved, sum.top = top;
+  // The second form keeps an infinite mean, which has no deviation.
+  sum.mean = HAS_STD || sum.weight == 0 ? sum.mean + moved : (sum.mean * own + total) / sum.weight;
+  sum.top = top;
   sum.squares = sum.squares * kept + own * moved * moved;
 #pragma unroll
   for (int i = 0; i < IN_FLIGHT; ++i) {
