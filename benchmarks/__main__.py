@@ -89,6 +89,8 @@ def main() -> int:
         rows.append(measure(workload, precision, options.device, peers))
         times = {name: round(time) for name, time in rows[-1].microseconds.items()}
         output.note(f"{workload.name} {precision.name}: {times}")
+        for name, failure in rows[-1].failures.items():  # a long run may be cut before its table
+            output.note(f"  {name}: {failure}")
     torch.backends.cudnn.benchmark = False  # which is PyTorch's faster way on a new shape
     for name in scenarios:
         with torch.no_grad():

@@ -82,11 +82,13 @@ class ItemStats(Reduction):
 
     def tensors(self, x: TensorSpec, items: int) -> dict[str, TensorSpec]:
         channels, chunks = x.shape.channels, math.prod(x.shape[:3]) // STATS_CHUNK + items
+        # Around a large mean, a deviation needs more digits than x has.
+        wider = dtypes.FLOAT64 if x.dtype == dtypes.FLOAT32 else dtypes.FLOAT32
         specs = {
             "x": x,
             "logits": x,
             "totals": TensorSpec(Shape(1, 1, MOMENTS, channels), dtypes.FLOAT64),
-            "moments": TensorSpec(Shape(1, chunks, self.planes, channels), dtypes.FLOAT32),
+            "moments": TensorSpec(Shape(1, chunks, self.planes, channels), wider),
             "y": TensorSpec(Shape(items, 1, 1, channels * (self.has_mean + self.has_std)), x.dtype),
         }
         return {role: specs[role] for role in (*self.inputs, "moments", "y")}

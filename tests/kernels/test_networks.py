@@ -1,10 +1,12 @@
 """Our kernels on graphs with branches, views, upsampling and pooling."""
 
+import numpy as np
 import pytest
 
 import dnnwrap as dw
 from tests.conformance.test_lengths import least_arena
-from tests.networks import RandomNetwork
+from tests.networks import Network, RandomNetwork
+from tests.reference import assert_close, f64
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 6, 8, 10, 11])
@@ -22,3 +24,15 @@ def test_random_networks(forced, tmp_path, seed):
             network.check_batches(model, lengths)
             if seed % 2:
                 network.check_stream(model, 40, [0, 1, 7])
+
+
+def test_statistics_keep_a_small_deviation_and_an_infinite_mean(gpu, tmp_path):
+    rng, names = np.random.default_rng(0), ["mean_pool", "std_pool"]
+    layers = [{"type": name, "input": "input", "output": name} for name in names]
+    network = Network(layers, names, 4, "float32", tmp_path, rng)
+    x = 1000 + network.item(500) / 100
+    x[1, 3] = np.inf
+    with dw.Runtime("cuda", providers=["kernels"], tune="heuristic") as runtime:
+        [y] = network.load(runtime)([x])
+    assert_close(y["std_pool"][:3], f64(x[:, :3]).std(0))
+    assert y["mean_pool"][3] == np.inf

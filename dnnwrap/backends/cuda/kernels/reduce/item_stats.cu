@@ -1,7 +1,7 @@
 // Each item's mean and standard deviation in two launches, with no atomics, so that the sums have
 // one order. `chunk_stats` finds each channel's moments in each chunk of an item's pixels, and
 // `item_stats` joins those in float64.
-// Macros: T, VECTOR, HAS_MEAN, HAS_STD, WEIGHTED, PLANES, and the items'.
+// Macros: T, MOMENT (the type of a chunk's), VECTOR, HAS_MEAN, HAS_STD, WEIGHTED, PLANES, and the items'.
 #include "../include/common.cuh"
 #include "../include/items.cuh"
 
@@ -13,8 +13,8 @@ constexpr float LOWEST = -3.40282347e38f;    // as the largest logit, it gives -
 struct Args {
   const T* x;
   const T* logits;
-  float* moments;  // (chunk, plane, channel)
-  double* totals;  // (plane, channel), of the windows so far
+  MOMENT* moments;  // (chunk, plane, channel)
+  double* totals;   // (plane, channel), of the windows so far
   T* y;
   Items items;
   i64 channels;
@@ -42,16 +42,17 @@ struct Moments {
 
 // Adds the first `count` of some values. Their squares are taken around the new mean, so that they
 // do not cancel even where one value has all the weight.
-DEVICE void add_values(Moments<float>& sum, const float (&values)[IN_FLIGHT],
+DEVICE void add_values(Moments<MOMENT>& sum, const float (&values)[IN_FLIGHT],
                        const float (&logits)[IN_FLIGHT], int count) {
-  float top = sum.top, weights[IN_FLIGHT], moved = 0, total = 0;
+  float top = sum.top, weights[IN_FLIGHT];
+  MOMENT moved = 0, total = 0;
 #pragma unroll
   for (int i = 0; i < IN_FLIGHT; ++i) top = larger(top, logits[i]);
   const auto weight_of = [&](float logit) {
     return !WEIGHTED ? 1 : sizeof(T) == 2 ? power_of_two((logit - top) * 1.44269504f)
                                           : expf(logit - top);
   };
-  const float kept = weight_of(sum.top), own = sum.weight * kept;
+  const MOMENT kept = weight_of(sum.top), own = sum.weight * kept;
   sum.weight = own;
 #pragma unroll
   for (int i = 0; i < IN_FLIGHT; ++i) {
@@ -77,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) chunk_stats(const Args arg
   const i64 channel = args.vectors.divmod(chunk) * VECTOR;
   const Span pixels = args.items.last_from(chunk).share(chunk);
   if (pixels.end <= pixels.begin) return;
-  Moments<float> sums[VECTOR];
+  Moments<MOMENT> sums[VECTOR];
   for (i64 pixel = pixels.begin; pixel < pixels.end; pixel += IN_FLIGHT) {
     float values[IN_FLIGHT][VECTOR], logits[IN_FLIGHT][VECTOR];
 #pragma unroll
@@ -94,18 +95,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) chunk_stats(const Args arg
       add_values(sums[v], own, own_logits, pixels.end - pixel);
     }
   }
-  float* moments = args.moments + chunk * PLANES * args.channels + channel;
-  constexpr int WORD = VECTOR < 4 ? VECTOR : 4;
+  struct alignas(VECTOR * sizeof(MOMENT)) Plane { MOMENT values[VECTOR]; };
+  MOMENT* moments = args.moments + chunk * PLANES * args.channels + channel;
 #pragma unroll
-  for (int i = 0; i < PLANES * VECTOR; i += WORD) {
-    float word[WORD];
+  for (int number = 0; number < PLANES; ++number) {
+    Plane plane;
 #pragma unroll
-    for (int v = 0; v < WORD; ++v) {
-      const Moments<float>& sum = sums[i % VECTOR + v];
-      const float planes[] = {sum.mean, sum.squares, sum.weight, sum.top};
-      word[v] = planes[i / VECTOR];
+    for (int v = 0; v < VECTOR; ++v) {
+      const MOMENT all[] = {sums[v].mean, sums[v].squares, sums[v].weight, sums[v].top};
+      plane.values[v] = all[number];
     }
-    store(moments + i / VECTOR * args.channels + i % VECTOR, word);
+    *reinterpret_cast<Plane*>(moments + number * args.channels) = plane;
   }
 }
 
@@ -130,8 +130,8 @@ extern "C" __global__ void __launch_bounds__(LANES * WALKERS) item_stats(const A
     Moments<double> sum;
 #pragma unroll 4
     for (i64 i = walker; i * CHUNK < pixels; i += WALKERS) {
-      const float* found = args.moments + (item.first_chunk + i) * PLANES * step + channel;
-      const float weight = WEIGHTED ? found[2 * step] : min(i64(CHUNK), pixels - i * CHUNK);
+      const MOMENT* found = args.moments + (item.first_chunk + i) * PLANES * step + channel;
+      const double weight = WEIGHTED ? found[2 * step] : min(i64(CHUNK), pixels - i * CHUNK);
       sum.join({found[0], PLANES > 1 ? found[step] : 0, weight, WEIGHTED ? found[3 * step] : 0});
     }
     double (&own)[4][LANES] = shares[walker];

@@ -37,6 +37,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     op, vector = task.op, args.widest_vector(task.shape.channels, task.dtype)
     macros = args.items_macros(task, STATS_CHUNK, op.is_partial)
     macros |= {"T": task.dtype.name, "VECTOR": vector, "PLANES": op.planes}
+    macros["MOMENT"] = task.operands["moments"].dtype.name
     macros |= {"HAS_MEAN": op.has_mean, "HAS_STD": op.has_std, "WEIGHTED": op.is_weighted}
     return [
         Pass(args.kernel(_SOURCE, name, _Args, macros), partial(_bind, task, vector, by_item))
