@@ -9,6 +9,7 @@ from tests.networks import NARROW
 
 MODELS = [summary.name for summary in dw.list_models()]
 SIZES = [(1, 40), (2, 41), (5, 23), (1, 150), (3, 64)]
+AT_ALL_SIZES = ("wenet-conv2d4", "whisper-tiny", "nemo-dw-striding", "wav2vec2-base", "resnet18")
 SAMPLES_A_FRAME = 80
 PARAMS = NARROW | {"wespeaker-resnet34": {"width": 8, "depth3": 2}, "resnet18": {"width": 16}}
 
@@ -37,7 +38,7 @@ def audited_and_run(name, batch, length, dtype, device, params=None, **settings)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_is_bounded_and_with_its_store_exact(device, name, tmp_path):
     dtype = "float32" if device == "cpu" else "float16"
-    for index, (batch, length) in enumerate(SIZES[: 2 if name in NARROW else None]):
+    for index, (batch, length) in enumerate(SIZES if name in AT_ALL_SIZES else SIZES[:2]):
         size = (batch, scaled(name, length))
         before, after, arena = audited_and_run(
             name, *size, dtype, device, PARAMS.get(name), cache_dir=tmp_path

@@ -36,7 +36,9 @@ def test_random_stacks(device, tmp_path, seed, has_blocks):
     for limit in ("1GiB", needed, 3 * dw.Runtime(arena_limit=needed).settings.arena_limit):
         with dw.Runtime(device, arena_limit=limit, tune="heuristic") as runtime:
             model = stack.load(runtime)
-            stack.check_every_way_in(model, lengths)
+            # The least arena gives one row in each window, so a shorter item has plenty.
+            longest = max(150, model.dense_call().packed.shortest) if limit == needed else 400
+            stack.check_every_way_in(model, [longest, *lengths[1:]])
             for item in items[1:6] if stack.can_stream else ():
                 stack.check(stack.streamed(model, item, [0, 1, 1, 2]), item)
             assert runtime.stats().arena_bytes <= runtime.settings.arena_limit
