@@ -35,7 +35,7 @@ _PRIMITIVES = {
     "maximum": _Primitive(np.maximum, "larger({}, {})"),
     "minimum": _Primitive(np.minimum, "(-larger(-({}), -({})))"),
     "exp": _Primitive(np.exp, "expf({})"),
-    "expm1": _Primitive(np.expm1, "exp_minus_one({})"),
+    "elu": _Primitive(lambda x: _if_positive(x, x, np.expm1(x)), "exponential_linear({})"),
     "log1p": _Primitive(np.log1p, "log1pf({})"),
     "sin": _Primitive(np.sin, "sine({})"),
     "tanh": _Primitive(np.tanh, "tanhf({})"),
@@ -101,5 +101,5 @@ def _primitive(name: str) -> Callable[..., Expr]:
 
 
 maximum, minimum, if_positive = map(_primitive, ("maximum", "minimum", "if_positive"))
-exp, expm1, log1p = map(_primitive, ("exp", "expm1", "log1p"))
+exp, elu, log1p = map(_primitive, ("exp", "elu", "log1p"))
 sin, tanh, normal_cdf = map(_primitive, ("sin", "tanh", "normal_cdf"))

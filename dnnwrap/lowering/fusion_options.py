@@ -13,7 +13,7 @@ from dnnwrap.lowering.schedule import Buffer, ScheduleItem, with_pitches
 from dnnwrap.lowering.tasks import Problem, Task, is_link
 from dnnwrap.ops.elementwise import copy_between
 
-_LONGEST_GROUP = 4  # a convolution, the halo of its result, and the two convolutions after it
+_LONGEST_GROUP = 8  # two convolutions, with an activation and its halo before, between and after
 
 
 @dataclass(frozen=True)

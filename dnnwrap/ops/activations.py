@@ -48,7 +48,7 @@ ACTIVATIONS = {
     "tanh": BuiltIn(e.tanh(x), "TANH_FWD"),
     "sigmoid": BuiltIn(_sigmoid(x), "SIGMOID_FWD"),
     "leaky_relu": BuiltIn(leaky_relu(0.01)),
-    "elu": BuiltIn(e.if_positive(x, x, e.expm1(x))),
+    "elu": BuiltIn(e.elu(x)),
     "hardswish": BuiltIn(x * (e.minimum(e.maximum(x + 3, 0), 6) * (1 / 6))),
     "mish": BuiltIn(x * e.tanh(e.log1p(e.exp(x)))),
     "swoosh_l": BuiltIn(_softplus(x - 4) - 0.08 * x - 0.035),

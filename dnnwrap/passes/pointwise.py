@@ -9,7 +9,7 @@ from dnnwrap.ir.op import numbered
 from dnnwrap.ops.activations import ACTIVATIONS
 from dnnwrap.ops.norms import BatchNorm
 from dnnwrap.ops.pointwise import EpilogueOp, Extent, Pointwise
-from dnnwrap.ops.views import Slice
+from dnnwrap.ops.views import DepthToTime, Slice
 
 _MOST_STEPS, _MOST_OPERANDS = 16, 8  # that merging makes; a thread keeps them all in registers
 
@@ -107,14 +107,15 @@ def _merged(first: Node, second: Node) -> Node | None:
 def _early(nodes: Sequence[Node]) -> Iterator[Node]:
     """Each expression runs right after its last operand is made, and takes that as its x.
 
-    Tuning can then join the two. A slice is no work, so it must not come between them.
+    Tuning can then join the two. A slice is no work, so it must not come between them. After a
+    reshape there is nothing to join, so an expression stays before its reader.
     """
     places: dict[Value, tuple[int, ...]] = {}
-    placed = []
+    placed, reshaped = [], {node.y for node in nodes if isinstance(node.op, DepthToTime)}
     for index, node in enumerate(nodes):
         place: tuple[int, ...] = (index,)
         last = max(node.operands.values(), key=lambda each: places.get(each, ()), default=None)
-        if last in places and isinstance(node.op, Pointwise | Slice):
+        if last in places and last not in reshaped and isinstance(node.op, Pointwise | Slice):
             place = (*places[last], index)
             is_alike = last.type.is_ragged == node.y.type.is_ragged and not last.type.is_static
             if isinstance(node.op, Pointwise) and _is_plain(node) and is_alike:

@@ -5,13 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from dnnwrap.base import dtypes
 from dnnwrap.ir.expression import Expr
 from dnnwrap.ir.graph import Constant, Graph, Node, Stored, Value
 from dnnwrap.ir.window import Window
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.movement import Pack
-from dnnwrap.ops.pointwise import Activation, Extent, Pointwise
+from dnnwrap.ops.pointwise import Activation, Add, Extent, Pointwise
 from dnnwrap.ops.views import Concat, DepthToTime
+
+_NARROW = 192  # channels, up to which memory and not arithmetic bounds a residual unit of halves
 
 
 def simplified(graph: Graph) -> Graph:
@@ -22,13 +25,23 @@ def simplified(graph: Graph) -> Graph:
     return graph.with_nodes(graph.leading_to([*graph.outputs, *kept]).nodes)
 
 
+def _inputs_of_narrow_units(graph: Graph) -> set[Value]:
+    """An activation of one stays with its convolution, whose kernel then reads a single tensor."""
+    added = (x for node in graph.nodes if isinstance(node.op, Add) for x in node.operands.values())
+    return {
+        x for x in added if x.type.dtype in dtypes.HALVES and (x.type.channels or 0) <= _NARROW
+    } & {node.y for node in graph.nodes if isinstance(node.op, DepthToTime)}
+
+
 def _without_repeats(graph: Graph) -> Iterator[Node]:
     """Branches that begin with the same activation share it."""
     seen, same = dict[object, Value](), dict[Value, Value]()
+    kept = _inputs_of_narrow_units(graph)
     for node in graph.nodes:
         if not same.keys().isdisjoint(node.operands.values()):
             node = replace(node, operands={r: same.get(v, v) for r, v in node.operands.items()})
-        if isinstance(node.op, Activation | Pointwise) and node.y not in graph.outputs:
+        is_free = node.y not in graph.outputs and node.x not in kept
+        if isinstance(node.op, Activation | Pointwise) and is_free:
             first = seen.setdefault((node.op, *node.operands.values()), node.y)
             if first is not node.y:
                 same[node.y] = first
@@ -74,7 +87,7 @@ def _broadcast_of(node: Node | None) -> Value | None:
 
 def _with_pointwise_before_reshapes(graph: Graph) -> Iterator[Node]:
     """An activation after a transposed convolution goes to the convolution that computes it."""
-    reshapes: dict[Value, Node] = {}
+    reshapes, kept = dict[Value, Node](), _inputs_of_narrow_units(graph)
     for node in graph.nodes:
         reshape, op = reshapes.get(node.x), node.op
         is_unary = isinstance(op, Activation) or (
@@ -89,6 +102,6 @@ def _with_pointwise_before_reshapes(graph: Graph) -> Iterator[Node]:
             wide = Value(reshape.x.type)
             yield replace(node, operands={"x": reshape.x, **tables}, results={"y": wide})
             node = replace(reshape, operands={"x": wide}, results=node.results)
-        if isinstance(node.op, DepthToTime):
+        if isinstance(node.op, DepthToTime) and node.y not in kept:
             reshapes[node.y] = node
         yield node

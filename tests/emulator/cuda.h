@@ -15,7 +15,7 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-enum Group { WARP, BLOCK, CLUSTER_OF_BLOCKS };
+enum Group { WARP, WARPGROUP, BLOCK, CLUSTER_OF_BLOCKS };
 enum Queue { COPIES, WGMMAS };
 
 // Work that a thread has started. It is done as late as the thread's waits allow.

@@ -9,7 +9,7 @@ using emulator::Map;
 static_assert(sizeof(Map) <= 128);
 
 static bool describe(Map* map, int type, int rank, const char* data, const uint64_t* sizes,
-                     const uint64_t* strides, int interleave, int swizzle, int fill) {
+                     const uint64_t* strides, int row, int interleave, int swizzle, int fill) {
   bool is_valid = uintptr_t(map) % 64 == 0 && uintptr_t(data) % 16 == 0;
   *map = {data, {2}};
   for (int axis = 0; axis < rank; ++axis) {
@@ -18,20 +18,20 @@ static bool describe(Map* map, int type, int rank, const char* data, const uint6
     if (axis) map->strides[axis] = strides[axis - 1];
     is_valid &= !axis || (strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ull << 40);
   }
-  // Only 16-bit values, in rows of 128 swizzled bytes and with zeros around them, are emulated.
-  return is_valid && type == 1 && interleave == 0 && swizzle == 3 && fill == 0;
+  // Only 16-bit values, in rows as wide as their swizzle and with zeros around them, are emulated.
+  return is_valid && type == 1 && interleave == 0 && row == 8 << swizzle && fill == 0;
 }
 
 extern "C" int cuTensorMapEncodeTiled(Map* map, int type, int rank, const char* data,
                                       const uint64_t* sizes, const uint64_t* strides,
                                       const unsigned* box, const unsigned* steps, int interleave,
                                       int swizzle, int, int fill) {
-  bool is_valid = describe(map, type, rank, data, sizes, strides, interleave, swizzle, fill);
+  bool is_valid = describe(map, type, rank, data, sizes, strides, box[0], interleave, swizzle, fill);
   for (int axis = 0; axis < rank; ++axis) {
     map->box[axis] = box[axis];
     is_valid &= 0 < box[axis] && box[axis] <= 256 && steps[axis] == 1;
   }
-  return !(is_valid && rank == 5 && box[0] == 64);
+  return !(is_valid && rank >= 4 && swizzle >= 2);
 }
 
 extern "C" int cuTensorMapEncodeIm2col(Map* map, int type, int rank, const char* data,
@@ -39,7 +39,7 @@ extern "C" int cuTensorMapEncodeIm2col(Map* map, int type, int rank, const char*
                                        const int* lower, const int* upper, unsigned channels,
                                        unsigned pixels, const unsigned* steps, int interleave,
                                        int swizzle, int, int fill) {
-  bool is_valid = describe(map, type, rank, data, sizes, strides, interleave, swizzle, fill);
+  bool is_valid = describe(map, type, rank, data, sizes, strides, channels, interleave, swizzle, fill);
   map->box[0] = channels, map->box[1] = pixels;
   for (int axis = 0; axis < 2; ++axis) {
     map->first_corner[axis] = lower[axis], map->last_corner[axis] = upper[axis];

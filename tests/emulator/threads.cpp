@@ -29,7 +29,7 @@ struct Warp {
 };
 
 struct Block {
-  Meeting meeting;
+  Meeting meeting, warpgroups[8];
   Warp warps[32];
   alignas(1024) char memory[SHARED];
 };
@@ -56,6 +56,7 @@ const char* fault;
 
 Meeting& meeting_of(Group group) {
   Block& block = blocks[current->rank];
+  if (group == WARPGROUP) return block.warpgroups[current->index / 128];
   return group == WARP ? block.warps[current->index / 32].meeting
                        : group == BLOCK ? block.meeting : whole_cluster;
 }
@@ -72,7 +73,7 @@ void live() {
     require(current->open[WGMMAS].empty() && current->committed[WGMMAS].empty(),
             "a thread ended with wgmmas running");
     current->is_done = true;
-    for (Group group : {WARP, BLOCK, CLUSTER_OF_BLOCKS}) {
+    for (Group group : {WARP, WARPGROUP, BLOCK, CLUSTER_OF_BLOCKS}) {
       --meeting_of(group).alive;
       open_if_full(meeting_of(group));
     }
@@ -97,6 +98,7 @@ void run_cluster(int first_block, std::mt19937& shuffler) {
   whole_cluster = {};
   for (int rank = 0; rank < cluster_size; ++rank) {
     blocks[rank].meeting = {};
+    for (Meeting& each : blocks[rank].warpgroups) each = {};
     for (Warp& warp : blocks[rank].warps) warp.meeting = {};
     memset(blocks[rank].memory + FIRST_ADDRESS, 0xff, shared_bytes);  // NaN
     for (unsigned index = 0; index < blockDim.x; ++index) {
@@ -106,7 +108,7 @@ void run_cluster(int first_block, std::mt19937& shuffler) {
       for (Queue queue : {COPIES, WGMMAS}) {
         current->open[queue].clear(), current->committed[queue].clear();
       }
-      for (Group group : {WARP, BLOCK, CLUSTER_OF_BLOCKS}) ++meeting_of(group).alive;
+      for (Group group : {WARP, WARPGROUP, BLOCK, CLUSTER_OF_BLOCKS}) ++meeting_of(group).alive;
       left.push_back(current);
     }
   }

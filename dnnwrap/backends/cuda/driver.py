@@ -50,6 +50,10 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
+# A CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION, and from its third word the value.
+_EARLY_LAUNCH = (c_uint * 18)(6, 0, 1)
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
@@ -289,13 +293,19 @@ def load_function(owner: ExitStack, cubin: bytes, name: str) -> Any:
 def launcher(
     function: Any, blocks: int, threads: int, arguments: Any, shared_bytes: int = 0
 ) -> Callable[[int], None]:
-    """A launch on a stream. `arguments` is a ctypes array of pointers, read at each launch."""
+    """A launch on a stream. `arguments` is a ctypes array of pointers, read at each launch.
+
+    The kernel may start early, so it must call `wait_for_prior_grid`.
+    """
     if shared_bytes > _USUAL_SHARED_BYTES:
         most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if status := cu.cuFuncSetAttribute(function, most, shared_bytes)[0]:
             raise launch_failure(cu.cuFuncSetAttribute, status)
     # Too many blocks must reach the driver as too many, and not wrap around.
     config = _LaunchConfig((min(blocks, 2**32 - 1), 1, 1), (threads, 1, 1), shared_bytes)
+    generation = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_BINARY_VERSION
+    if call(cu.cuFuncGetAttribute, generation, function) >= 90:
+        config.attributes, config.attribute_count = ctypes.addressof(_EARLY_LAUNCH), 1
     launch_kernel = library().cuLaunchKernelEx
     given = byref(config), c_void_p(int(function)), byref(arguments), None
 

@@ -1,7 +1,7 @@
 """Tensor maps, which tell sm_90's TMA how a tensor of halves lies and what to take.
 
-Axes are listed from the fastest. Each copy lands as rows of 128 swizzled bytes, and what lies
-outside the tensor reads as zero.
+Axes are listed from the fastest. Each copy lands as rows of 128 or 64 swizzled bytes, and
+what lies outside the tensor reads as zero.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ MOST_STEP, MOST_CORNER, MOST_OFFSET = 8, 127, 255  # of windows over a tensor wi
 
 _BYTES, _ALIGNMENT, _ELEMENT_BYTES = 128, 64, 2
 _UINT16 = 1
-_OPTIONS = (0, 3, 2, 0)  # no interleave, 128-byte swizzle, 128-byte L2 fetches, zero fill
+_SWIZZLES = {32: 2, 64: 3}  # by the elements in a row
 
 
 class Tiled(NamedTuple):
@@ -68,10 +68,14 @@ def _arguments(layout: Layout) -> tuple[str, tuple[Any, ...]]:
     tensor = _array(c_uint64, *layout.sizes), _array(c_uint64, *strides)
     if isinstance(layout, Tiled):
         box = _array(c_uint32, *layout.box), _array(c_uint32, *[1] * len(layout.box))
-        return "cuTensorMapEncodeTiled", (*tensor, *box, *_OPTIONS)
+        return "cuTensorMapEncodeTiled", (*tensor, *box, *_options(layout.box[0]))
     corners = _array(c_int, *layout.first_corner), _array(c_int, *layout.last_corner)
     copy = layout.channels, layout.pixels, _array(c_uint32, 1, *layout.steps, 1)
-    return "cuTensorMapEncodeIm2col", (*tensor, *corners, *copy, *_OPTIONS)
+    return "cuTensorMapEncodeIm2col", (*tensor, *corners, *copy, *_options(layout.channels))
+
+
+def _options(row: int) -> tuple[int, ...]:
+    return 0, _SWIZZLES[row], 2, 0  # no interleave, 128-byte L2 fetches, zero fill
 
 
 def _array(element: Any, *values: int) -> Any:

@@ -34,21 +34,24 @@ struct Barrier {
 inline void publish_shared() {}
 inline void sync_cluster() { emulator::meet(emulator::CLUSTER_OF_BLOCKS); }
 inline void sync_consumers() { emulator::meet(emulator::BLOCK); }  // once the producers have ended
+inline void sync_warpgroup(int) { emulator::meet(emulator::WARPGROUP); }
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
 
-inline unsigned swizzle(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
+inline unsigned swizzle(unsigned address, int row_bytes) {
+  return address ^ (address >> 7 & (row_bytes / 16 - 1)) << 4;
+}
 
 inline void land_row(unsigned address, const emulator::Map& map, const int* at, int axes) {
-  emulator::require(address % 128 == 0 && at[0] % 8 == 0, "a misaligned TMA load");
+  emulator::require(address % (2 * map.box[0]) == 0 && at[0] % 8 == 0, "a misaligned TMA load");
   const char* source = map.data;
   bool is_inside = true;
   for (int axis = 0; axis < axes; ++axis) {
     is_inside &= unsigned(at[axis]) < map.sizes[axis];
     source += at[axis] * map.strides[axis];
   }
-  for (int i = 0; i < 64; ++i) {
-    char* target = emulator::shared(swizzle(address + 2 * i), 2);
+  for (int i = 0; i < map.box[0]; ++i) {
+    char* target = emulator::shared(swizzle(address + 2 * i, 2 * map.box[0]), 2);
     if (is_inside && unsigned(at[0] + i) < map.sizes[0]) memcpy(target, source + 2 * i, 2);
     else memset(target, 0, 2);
   }
@@ -81,10 +84,23 @@ inline void tma_load_tile(void* target, const TensorMap& tensor, Barrier& done, 
   for (int row = 0; row < rows; ++row) {
     const int at[5] = {first, row % box[1], row / box[1] % box[2], row / box[1] / box[2] % box[3],
                        last + row / box[1] / box[2] / box[3]};
-    land_row(shared_address(target) + row * 128, tensor.layout, at, 5);
+    land_row(shared_address(target) + row * 2 * box[0], tensor.layout, at, 5);
   }
-  done.change(0, -rows * 128);
+  done.change(0, -rows * 2 * box[0]);
 }
+
+inline void tma_load_rows(void* target, const TensorMap& tensor, Barrier& done, int channel,
+                          int column, int row, int item) {
+  const short* box = tensor.layout.box;
+  emulator::require(shared_address(target) % (16 * box[0]) == 0, "a misaligned box");
+  for (int line = 0; line < box[1] * box[2]; ++line) {
+    const int at[4] = {channel, column + line % box[1], row + line / box[1], item};
+    land_row(shared_address(target) + line * 2 * box[0], tensor.layout, at, 4);
+  }
+  done.change(0, -2 * box[0] * box[1] * box[2]);
+}
+
+inline void tma_prefetch_rows(const TensorMap&, int, int, int, int) {}
 
 inline void st_async(int rank, void* target, Barrier& done, const float* values) {
   emulator::require(shared_address(target) % 16 == 0, "a misaligned store to the cluster");
@@ -92,13 +108,17 @@ inline void st_async(int rank, void* target, Barrier& done, const float* values)
   done.in(rank).change(0, -16);
 }
 
+// A slice is its address, under the bytes of a row.
+template <int BYTES = 128>
 struct MatrixDescriptor {
-  u64 address;
+  unsigned address;
 
   explicit MatrixDescriptor(const void* start) : address(shared_address(start)) {
-    emulator::require(address % 1024 == 0, "a misaligned matrix");
+    emulator::require(address % (8 * BYTES) == 0, "a misaligned matrix");
   }
-  u64 slice(int row, int number) const { return address + row * 128 + number * 32; }
+  u64 slice(int row, int number) const {
+    return u64(BYTES) << 32 | (address + row * BYTES + number * 32);
+  }
 };
 
 inline void wgmma_fence() {}
@@ -111,16 +131,33 @@ void wgmma_wait() {
   emulator::meet(emulator::WARP);
 }
 
-inline void read_row(u64 slice, int row, T (&values)[16]) {
+struct tf32 { unsigned bits; };
+inline float to_float(tf32 value) { return __uint_as_float(value.bits & 0xffffe000); }
+
+inline float round_to_tf32(float value) {
+  const unsigned bits = __float_as_uint(value), up = bits + 0x1000;
+  return to_float(tf32{fabsf(__uint_as_float(up)) < infinity() ? up : bits});
+}
+
+#ifdef TF32_WGMMA
+using Half = bfloat16;
+#else
+using Half = T;
+#endif
+
+inline void read_row(u64 slice, int row, void* values) {
+  const int bytes = slice >> 32;
   for (int half = 0; half < 2; ++half) {
-    memcpy(values + 8 * half, emulator::shared(swizzle(slice + row * 128 + 16 * half), 16), 16);
+    const unsigned address = swizzle(unsigned(slice) + row * bytes + 16 * half, bytes);
+    memcpy(static_cast<char*>(values) + 16 * half, emulator::shared(address, 16), 16);
   }
 }
 
-template <int COUNT, bool ADDS>
+template <typename Operand, int COUNT, bool ADDS>
 void finish_wgmma(const emulator::Deferred& pending) {
+  constexpr int DEPTH = 32 / sizeof(Operand);
   float* acc = static_cast<float*>(pending.target);
-  T a[2][16], b[16];
+  Operand a[2][DEPTH], b[DEPTH];
   if (pending.source) {
     const unsigned* words = static_cast<const unsigned*>(pending.source);
     for (int i = 0; i < 4; ++i) {
@@ -135,18 +172,18 @@ void finish_wgmma(const emulator::Deferred& pending) {
   for (int i = 0; i < COUNT; ++i) {
     read_row(pending.numbers[1], i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, b);
     if (!ADDS) acc[i] = 0;
-    for (int k = 0; k < 16; ++k) acc[i] += to_float(a[i / 2 % 2][k]) * to_float(b[k]);
+    for (int k = 0; k < DEPTH; ++k) acc[i] += to_float(a[i / 2 % 2][k]) * to_float(b[k]);
   }
 }
 
 template <int COUNT>
 void wgmma(float (&acc)[COUNT], u64 a, u64 b) {
-  emulator::defer(emulator::WGMMAS, {finish_wgmma<COUNT, true>, acc, nullptr, {a, b}});
+  emulator::defer(emulator::WGMMAS, {finish_wgmma<Half, COUNT, true>, acc, nullptr, {a, b}});
 }
 
-template <bool ADDS = true, int COUNT>
+template <bool ADDS = true, typename Operand = Half, int COUNT>
 void wgmma(float (&acc)[COUNT], const unsigned* a, u64 b) {
-  emulator::Deferred pending = {finish_wgmma<COUNT, ADDS>, acc, a, {0, b}};
+  emulator::Deferred pending = {finish_wgmma<Operand, COUNT, ADDS>, acc, a, {0, b}};
   const char* all = emulator::exchange(a, 16);
   for (int i = 0; i < 16; ++i) {
     const int half = i / 8, word = i % 8, lane = threadIdx.x % 32 / 4 * 4 + word % 4;
@@ -155,6 +192,12 @@ void wgmma(float (&acc)[COUNT], const unsigned* a, u64 b) {
   emulator::defer(emulator::WGMMAS, pending);
 }
 
-inline void wgmma_n64(float (&acc)[32], const unsigned* a, u64 b) {
+template <int COUNT>
+void wgmma_from_zero(float (&acc)[COUNT], const unsigned* a, u64 b) {
   wgmma<false>(acc, a, b);
+}
+
+template <int COUNT>
+void wgmma_tf32(float (&acc)[COUNT], const unsigned* a, u64 b) {
+  wgmma<true, tf32>(acc, a, b);
 }

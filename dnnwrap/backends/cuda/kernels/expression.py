@@ -32,6 +32,23 @@ def are_pointwise(tasks: Problem) -> bool:
     return all(op == FillHalo(0) or (isinstance(op, Pointwise) and not op.channels) for op in ops)
 
 
+def lambda_of(op: Pointwise | None, activation: str | None = None) -> str:
+    """In C++, a function of a value and its operands' values: the activation, and then the op."""
+    statements = list[str]()
+    last = _add_steps(statements, op, "x", 0) if op else "x"
+    first = f"x = {activation}(x); " if activation else ""
+    return f"[](float x, const float* in) {{ {first}{' '.join(statements)} return {last}; }}"
+
+
+def _add_steps(statements: list[str], op: Pointwise, x: str, loaded: int) -> str:
+    """Returns its result's name. Its operands follow so many others in `in`."""
+    names = {"x": x, **{role: f"in[{loaded + n}]" for n, role in enumerate(op.inputs[1:])}}
+    for number, step in enumerate(op.steps):
+        last = names[f"t{number}"] = f"t{len(statements)}"
+        statements.append(f"const float {last} = {step.renamed(names).cuda};")
+    return last
+
+
 @dataclass(frozen=True)
 class Expression:
     """Its x is the first task's y or, where that task is pointwise too, that task's x."""
@@ -43,19 +60,15 @@ class Expression:
         statements, last, loaded = list[str](), "x", 0
         for index, task in enumerate(self.tasks):
             if isinstance(op := task.op, Pointwise):
-                names = {role: f"in[{loaded + n}]" for n, role in enumerate(op.inputs[1:])}
-                names["x"], loaded = last, loaded + len(op.extents)
-                for number, step in enumerate(op.steps):
-                    last = names[f"t{number}"] = f"t{len(statements)}"
-                    statements.append(f"const float {last} = {step.renamed(names).cuda};")
+                last, loaded = _add_steps(statements, op, last, loaded), loaded + len(op.extents)
             if index in results:
                 statements.append(f"out[{results.index(index)}] = {last};")
         has_halos = (int(self.tasks[index].op.is_in_place) for index in results)
-        return args.packing_macros(self._packed) | {
+        return args.packing_macros(self.packed) | {
             "OPERANDS": len(operands),
             "RESULTS": len(results),
             "NEEDS_ITEM": any(task.op.reads_lengths for task in self.tasks),
-            "IS_PACKED": self._packed is not None,
+            "IS_PACKED": self.packed is not None,
             "EACH_OPERAND(X)": " ".join(f"X({n}, {e.name})" for n, (*_, e) in enumerate(operands)),
             "EACH_RESULT(X)": " ".join(f"X({n}, {halo})" for n, halo in enumerate(has_halos)),
             "EXPRESSION": " ".join(statements),
@@ -63,7 +76,7 @@ class Expression:
 
     def fields(self, tensors: TensorArgs) -> ExpressionArgs:
         """`tensors` end with those of its tasks."""
-        own, packed = tensors[len(tensors) - len(self.tasks) :], self._packed
+        own, packed = tensors[len(tensors) - len(self.tasks) :], self.packed
 
         def view(index: int, role: str) -> _View:
             return _View(args.pointer(own[index], role), args.pitch(self.tasks[index], role))
@@ -77,7 +90,7 @@ class Expression:
         )
 
     @property
-    def _packed(self) -> Task[Any] | None:
+    def packed(self) -> Task[Any] | None:
         return next((task for task in self.tasks if task.rule), None)
 
     def _operands(self) -> Iterator[tuple[int, str, Extent]]:

@@ -28,11 +28,12 @@ class OutputArgs(NamedTuple):
     table: args.Pointer
     pixels: int
     channels: int
-    unit_pixels: int
     y_pitch: int
     residual_pitch: int
     columns: args.Divisor
+    vectors: args.Divisor
     split_k: args.Divisor
+    alignment: args.Divisor
     expression: ExpressionArgs
 
 
@@ -56,6 +57,10 @@ class Output:
         return math.prod(self.shape[:3])
 
     @property
+    def vector(self) -> int:
+        return args.widest_vector(self.shape.channels, self.task.y.dtype)
+
+    @property
     def unpack(self) -> Task[Unpack] | None:
         return only(self.rest, Unpack)
 
@@ -70,10 +75,10 @@ class Output:
         return {
             **args.epilogue_macros(dtype, epilogue),
             **self.expression.macros(),
-            "ACTIVATION": args.activation(epilogue, for_halves=True),
+            "ACTIVATION": args.activation(epilogue, for_halves=dtype in dtypes.HALVES),
             "UNPACK": unpack is not None,
             "POSITIONS": unpack is not None and unpack.op.positions,
-            "VECTOR": args.widest_vector(self.shape.channels, dtype),
+            "VECTOR": self.vector,
             "WRITES_PARTIALS": self.split_k > 1,
         }
 
@@ -90,11 +95,12 @@ class Output:
             else 0,
             pixels=self.pixels,
             channels=self.shape.channels,
-            unit_pixels=(1 if self.unpack else self.alignment) * self.shape.columns,
             y_pitch=args.pitch(self.task, "y"),
             residual_pitch=args.pitch(self.task, "residual"),
             columns=args.divisor(self.shape.columns),
+            vectors=args.divisor(self.shape.channels // self.vector),
             split_k=args.divisor(self.split_k),
+            alignment=args.divisor(max((self.unpack or self).alignment, 1)),
             expression=self.expression.fields(tensors),
         )
 
@@ -102,14 +108,13 @@ class Output:
         return tensors[-1]["y"].slot if self.unpack else None
 
 
-def dense_conv(problem: Problem) -> tuple[Task[Conv], Problem] | None:
+def dense_conv(problem: Problem, in_float32: bool = False) -> tuple[Task[Conv], Problem] | None:
     """A convolution that suits the tensor cores, with the tasks that it can do as it writes."""
     task, rest = only(problem[:1], Conv), problem[1:]
-    if not task or task.op.groups > 1 or task.dtype == dtypes.FLOAT32:
+    if not task or task.op.groups > 1 or (task.dtype == dtypes.FLOAT32) != in_float32:
         return None
     if unpack := only(rest, Unpack):
-        is_plain = not (unpack.epilogue or unpack.op.has_own_table or unpack.op.is_per_item)
-        can_write = is_plain and unpack.alignment == 1
+        can_write = not (unpack.epilogue or unpack.op.has_own_table or unpack.op.is_per_item)
     else:
         can_write = are_pointwise(rest)
     return (task, rest) if can_write and has_32_bit_positions(task) else None

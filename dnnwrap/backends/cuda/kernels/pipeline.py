@@ -47,11 +47,10 @@ class Pipeline(NamedTuple):
     stage_rows: int = 0  # besides the weights'
     spare_bytes: int = 0
     keeps_channels: bool = False  # all of a block's tiles must have the same
-    keeps_weights: bool = False  # in its spare bytes, and not in the stages
 
     @property
     def shared_bytes(self) -> int:
-        rows = self.stages * (self.block_n * (not self.keeps_weights) + self.stage_rows)
+        rows = self.stages * (self.block_n + self.stage_rows)
         return _RING_BYTES + rows * ROW_BYTES + self.spare_bytes
 
     def fits(self, gpu: DeviceFacts) -> bool:
@@ -64,14 +63,12 @@ class Pipeline(NamedTuple):
     def macros(self, dtype: DType) -> args.Macros:
         return {
             "BLOCK_M": self.block_m,
-            "BLOCK_N": self.block_n,
             "WARPGROUPS": self.warpgroups,
             "PINGPONG_GROUPS": self.pingpong_groups,
             "STAGES": self.stages,
             "SHARED_BYTES": self.shared_bytes,
             "SPLIT_K": self.split_k,
-            **_wgmma_macros("TILE", self.block_n, dtype),
-            **_wgmma_macros("N64", BLOCK_K, dtype),
+            **wgmma_macros(self.block_n, dtype, other=BLOCK_K),
         }
 
     def tiles(self, out: Output) -> tuple[int, int]:
@@ -89,51 +86,67 @@ class Pipeline(NamedTuple):
     def scheduler(self, task: Task[Conv], out: Output, tensors: TensorArgs) -> TileScheduler:
         return TileScheduler(out.fields(tensors), args.divisor(self.tiles(out)[1]), steps(task))
 
+    def weights(self, task: Task[Conv]) -> tensor_maps.Tiled:
+        return weight_boxes(task.op.fan_in, task.op.out_channels, self.block_n)
+
     def launcher(
         self,
         function: Any,
         gpu: DeviceFacts,
-        task: Task[Conv],
         out: Output,
         fields: args.Struct,
         tensors: TensorArgs,
-        weight: TensorArg,
-        maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
+        maps: Sequence[tuple[tensor_maps.Layout, TensorArg]],
     ) -> Launch:
-        """`maps` follow the weight's."""
-        return args.launcher(
-            function,
-            self.blocks(out, gpu),
-            (1 + self.warpgroups) * 128,
-            fields,
-            out.table_slot(tensors),
-            self.shared_bytes,
-            [(self._weight_boxes(task), weight), *maps],
-        )
+        blocks, threads = self.blocks(out, gpu), (1 + self.warpgroups) * 128
+        table = out.table_slot(tensors)
+        return args.launcher(function, blocks, threads, fields, table, self.shared_bytes, maps)
 
-    def _weight_boxes(self, task: Task[Conv]) -> tensor_maps.Tiled:
-        """The output channels are cut into four axes, to land in `channel_in_column`'s order."""
-        line, spans = task.op.fan_in, task.op.out_channels // SPAN
-        sizes, strides = (2, 4, 4), (line, RUN * line, 2 * line, SPAN * line)
-        box = (BLOCK_K, *sizes, self.block_n // SPAN)
-        return tensor_maps.Tiled((line, *sizes, spans), strides, box)
+
+def weight_boxes(
+    line: int, channels: int, block_n: int, block_k: int = BLOCK_K
+) -> tensor_maps.Tiled:
+    """The output channels are cut into four axes, to land in `channel_in_column`'s order."""
+    sizes, strides = (2, 4, 4), (line, RUN * line, 2 * line, SPAN * line)
+    box = (block_k, *sizes, block_n // SPAN)
+    return tensor_maps.Tiled((line, *sizes, channels // SPAN), strides, box)
+
+
+def halves(task: Task[Conv]) -> int:
+    """The room that a pixel of x takes."""
+    return task.op.in_channels * task.dtype.itemsize // 2
 
 
 def steps(task: Task[Conv]) -> int:
-    conv = task.op
-    return conv.rows.size * conv.columns.size * args.ceil_div(conv.in_channels, BLOCK_K)
+    return task.op.rows.size * task.op.columns.size * args.ceil_div(halves(task), BLOCK_K)
+
+
+def wgmma_macros(block_n: int, dtype: DType, other: int = 0) -> args.Macros:
+    """For tiles of so many columns, and maybe of another number."""
+    macros: args.Macros = {"BLOCK_N": block_n, **_wgmma_macros("TILE", block_n, dtype)}
+    if other not in (0, block_n):
+        macros |= {"OTHER_N": other, **_wgmma_macros("OTHER", other, dtype)}
+    return macros
+
+
+def tf32_macros(block_n: int) -> args.Macros:
+    return {"TF32_WGMMA": _instruction(block_n, 8, "tf32")}
 
 
 def _wgmma_macros(name: str, columns: int, dtype: DType) -> args.Macros:
-    count, kind = columns // 2, _PTX_TYPES[dtype]
-
-    def operands(first: int, length: int) -> str:
-        return ", ".join(f"%{number}" for number in range(first, first + length))
-
-    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}"
+    count = columns // 2
     return {
-        f"{name}_WGMMA": f'"{instruction} {{{operands(0, count)}}}, "',
-        f"{name}_FROM_SHARED": f'"{operands(count, 2)}"',
-        f"{name}_FROM_REGISTERS": f'"{{{operands(count, 4)}}}, {operands(count + 4, 1)}"',
+        f"{name}_WGMMA": _instruction(columns, 16, _PTX_TYPES[dtype]),
+        f"{name}_FROM_SHARED": f'"{_operands(count, 2)}"',
+        f"{name}_FROM_REGISTERS": f'"{{{_operands(count, 4)}}}, {_operands(count + 4, 1)}"',
         f"{name}_ACC(KIND, acc)": ", ".join(f"KIND(acc[{i}])" for i in range(count)),
     }
+
+
+def _instruction(columns: int, depth: int, kind: str) -> str:
+    name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind}"
+    return f'"{name} {{{_operands(0, columns // 2)}}}, "'
+
+
+def _operands(first: int, length: int) -> str:
+    return ", ".join(f"%{number}" for number in range(first, first + length))

@@ -64,6 +64,7 @@ DEVICE void convolve_strip(const Args& conv, const Values (&weights)[TAPS], cons
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const Args conv) {
+  wait_for_prior_grid();
   i64 index = thread_index();
   const i64 channel = conv.vectors.divmod(index) * VECTOR;
   if (index >= conv.shares.count) return;

@@ -2,6 +2,7 @@
 #include "direct.cuh"
 
 extern "C" __global__ void direct(const DirectArgs conv) {
+  wait_for_prior_grid();
   const i64 index = thread_index();
   if (index >= conv.outputs()) return;
   const Number value[1] = {conv.output<Number>(index)};

@@ -64,6 +64,7 @@ one_channel(const Args conv, const SegmentTable header) {
   __shared__ Patch patches[PIXELS];
   __shared__ const T* residuals[RESIDUAL ? PIXELS : 1];
   __shared__ Expression::Place places[RESULTS ? PIXELS : 1];
+  wait_for_prior_grid();
 
   if (PACKED) header.publish(conv.table);
   i64 pixel_block = blockIdx.x;

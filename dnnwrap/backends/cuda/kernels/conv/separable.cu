@@ -138,7 +138,7 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, i64 used, Stag
   conv.for_each_tile(used, [&](const WorkTile& work) {
     const Corner corner = corner_of(conv, work, row + threadIdx.x % 16);
     float acc[BLOCK_N / 2];
-    output.start_tile<SPANS>(work.first_channel, acc);
+    start_acc(output, used, work, row, acc);
 #pragma unroll 1
     for (int channel = 0; channel < IN_CHANNELS; channel += BLOCK_K) {
       unsigned operands[SLICES][4];
@@ -156,6 +156,7 @@ extern "C" __global__ void PIPELINED
 separable(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
           const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x) {
   if (threadIdx.x == 32) prefetch(weights), prefetch(x);
+  wait_for_prior_grid();
   Stages ring;
   Shared& shared = *reinterpret_cast<Shared*>(ring.spare());
   const Output& output = conv.scheduler.output;

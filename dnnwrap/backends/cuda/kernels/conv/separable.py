@@ -152,8 +152,8 @@ def _bind(
         depthwise_weight=args.pointer(tensors[0], "weight"),
         depthwise_bias=args.pointer(tensors[0], "bias"),
     )
-    weight, maps = tensors[1]["weight"], [(boxes, tensors[0]["x"])]
-    return pipe.launcher(function, gpu, pointwise, out, fields, tensors, weight, maps)
+    maps = [(pipe.weights(pointwise), tensors[1]["weight"]), (boxes, tensors[0]["x"])]
+    return pipe.launcher(function, gpu, out, fields, tensors, maps)
 
 
 FAMILY = Family("separable", _build, Tunable(Knobs, TABLE, _usual))

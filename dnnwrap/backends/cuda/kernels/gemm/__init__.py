@@ -1,5 +1,5 @@
 """Dense convolutions, as implicit GEMMs."""
 
-from dnnwrap.backends.cuda.kernels.gemm import float_gemm, hopper_gemm, narrow_gemm, tensor_gemm
+from dnnwrap.backends.cuda.kernels.gemm import float_gemm, hopper_gemm, split_gemm, tensor_gemm
 
-FAMILIES = (float_gemm.FAMILY, hopper_gemm.FAMILY, narrow_gemm.FAMILY, tensor_gemm.FAMILY)
+FAMILIES = (float_gemm.FAMILY, hopper_gemm.FAMILY, split_gemm.FAMILY, tensor_gemm.FAMILY)

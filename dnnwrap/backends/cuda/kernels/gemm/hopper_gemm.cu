@@ -1,10 +1,9 @@
-// Dense convolution on sm_90, as an implicit GEMM. TMA gathers each tap of a tile's windows, with
-// its padding, BLOCK_K channels a step.
+// Dense convolution on sm_90, as an implicit GEMM of halves.
 //
 // With two PINGPONG_GROUPS, the warpgroups take tiles in turns, so that one's epilogue runs beside
 // the other's wgmmas. With one they cooperate on a tile, which fetches less for each wgmma.
 // With STATISTICS, it also gives each channel's sum and sum of squares.
-#include "../include/pipeline.cuh"
+#include "../include/im2col.cuh"
 #include "cluster_reduce.cuh"
 #include "partial_stats.cuh"
 
@@ -15,10 +14,7 @@ using Stages = Ring<WEIGHT_BYTES + BLOCK_M * ROW_BYTES, SPARE>;
 
 struct Args {
   TileScheduler scheduler;
-  Window rows, columns;
-  Pixels pixels;
-  i64 in_channels;
-  Divisor steps_per_tap, kernel_columns;
+  Im2col windows;
   Statistics statistics;
 };
 
@@ -29,27 +25,10 @@ DEVICE PartialStats& partial_stats_of(const Stages& ring) {
   return *reinterpret_cast<PartialStats*>(ring.spare());
 }
 
-DEVICE void fill_stages(const Args& conv, const TensorMap& x, const TensorMap& weights,
-                        const WorkTile& work, Stages& ring) {
-  const Pixel first = conv.pixels[work.first_pixel];
-  const int top = conv.rows.position(first.row, 0), left = conv.columns.position(first.column, 0);
-  const int item = first.item, channels = conv.in_channels, width = conv.columns.size;
-  i64 tap = work.begin;
-  int channel = conv.steps_per_tap.divmod(tap) * BLOCK_K;
-  int column = conv.kernel_columns.divmod(tap), row = tap;
-  for (int step = work.begin; step < work.end; ++step, ++ring.count) {
-    ring.begin_stage(weights, work, (row * width + column) * channels + channel);
-    tma_load_im2col(ring.stage() + WEIGHT_BYTES, x, ring.full(), channel, left, top, item,
-                    column * int(conv.columns.dilation), row * int(conv.rows.dilation));
-    if ((channel += BLOCK_K) < channels) continue;
-    channel = 0;
-    if (++column == width) column = 0, ++row;
-  }
-}
-
 DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) {
   const int group = (warpgroup() - 1) / WARPGROUPS_PER_TILE;
   const int first_row = (warpgroup() - 1) % WARPGROUPS_PER_TILE * BANDS * 64;
+  const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
   const Output& output = conv.scheduler.output;
   const i64 used = output.used_pixels(header);
   unsigned turn = 0;
@@ -62,8 +41,9 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
     }
     output.expression.advance(run, work.first_pixel);
     float acc[BANDS][BLOCK_N / 2] = {};
-    for (auto& band : acc) {
-      if (work.begin == 0) output.start_tile<SPANS>(work.first_channel, band);
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) {
+      if (work.begin == 0) start_acc(output, used, work, warp_row + band * 64, acc[band]);
     }
     // A stage's parity tells only its next filling from its last, so a group must not wait ahead.
     if (PINGPONG_GROUPS > 1 && turn > 1) {
@@ -96,7 +76,7 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
       fence_operands(acc[band]);
-      const int row = first_row + band * 64 + threadIdx.x % 128 / 32 * 16;
+      const int row = warp_row + band * 64;
       float* results = STATISTICS ? acc[band] : nullptr;
       if (SPLIT_K > 1) cluster_reduce_of(ring).scatter(row, acc[band]);
       else write_acc(output, header, used, work, row, acc[band], run, results);
@@ -114,13 +94,15 @@ hopper_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTa
   Stages ring;
   if (SPLIT_K > 1 && threadIdx.x == 0) cluster_reduce_of(ring).open();
   ring.open();
+  wait_for_prior_grid();
   if (warpgroup() == 0) {
     become_producer<PRODUCER_REGISTERS>();
     const Output& output = conv.scheduler.output;
     if (threadIdx.x >= 32) output.write_padding(header, threadIdx.x - 32, 96);
     if (threadIdx.x > 0) return;
     conv.scheduler.for_each(output.used_pixels(header), [&](const WorkTile& work) {
-      fill_stages(conv, x, weights, work, ring);
+      conv.windows.fill_stages(x, work, ring, WEIGHT_BYTES,
+                               [&](int, int along) { ring.begin_stage(weights, work, along); });
     });
   } else {
     become_consumer<PRODUCER_REGISTERS>();

@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import args, output, pipeline
+from dnnwrap.backends.cuda.kernels import args, im2col, output, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
-from dnnwrap.ir.window import Window
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
-from dnnwrap.lowering.tasks import Problem, Task, with_columns_as_channels
+from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.reductions import Statistics
 
@@ -67,12 +64,7 @@ class _Statistics(NamedTuple):
 
 class _Args(NamedTuple):
     scheduler: pipeline.TileScheduler
-    rows: args.Window
-    columns: args.Window
-    pixels: args.Pixels
-    in_channels: int
-    steps_per_tap: args.Divisor
-    kernel_columns: args.Divisor
+    windows: im2col.Im2col
     statistics: _Statistics
 
 
@@ -81,7 +73,7 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     found = output.dense_conv(problem[:1] if has_statistics else problem)
     if not found or not pipeline.suits(found[0], gpu):
         return
-    out, steps = Output.of(*found), pipeline.steps(_restated(found[0]))
+    out, steps = Output.of(*found), pipeline.steps(im2col.restated(found[0]))
     tile = partial(pipeline.widest_tile, out.shape.channels)
     cooperative = _Knobs(256, tile(128), 2)
     if 2 * math.prod(cooperative.pipeline().tiles(out)) >= gpu.multiprocessors:
@@ -112,14 +104,14 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     pipe = knobs.pipeline(has_statistics)
     if not found or not pipeline.suits(found[0], gpu) or not pipe.fits(gpu):
         return None
-    task, out = _restated(found[0]), Output.of(*found)
+    task, out = im2col.restated(found[0]), Output.of(*found)
     bands, rest = divmod(knobs.block_m * knobs.pingpong_groups, _BAND * knobs.warpgroups)
     if rest or knobs.pingpong_groups > knobs.warpgroups or bands * knobs.block_n // 2 > _MOST_ACC:
         return None
     is_whole = knobs.pingpong_groups > 1 or has_statistics
     if knobs.split_k > (1 if is_whole else pipeline.steps(task)):
         return None
-    if not all(map(_is_gathered, task.op.windows())):
+    if not im2col.can_gather(task.op):
         return None
     macros = out.macros() | pipe.macros(task.dtype) | {"STATISTICS": has_statistics}
     kernel = args.kernel(_SOURCE, "hopper_gemm", _Args, macros, is_specific=True)
@@ -131,27 +123,6 @@ def _has_statistics(problem: Problem) -> bool:
     return len(problem) == 2 and isinstance(problem[1].op, Statistics)
 
 
-def _restated(task: Task[Conv]) -> Task[Conv]:
-    """The same sums, with a lone column laid along the axis that TMA walks first."""
-    task = with_columns_as_channels(task)
-    if task.shape.columns > 1 or task.op.columns != Window():
-        return task
-    conv = replace(task.op, rows=Window(), columns=task.op.rows)
-    return replace(task, shape=task.shape._replace(rows=1, columns=task.shape.rows), op=conv)
-
-
-def _corners(window: Window) -> tuple[int, int]:
-    return -window.before, window.after - (window.extent - 1)
-
-
-def _is_gathered(window: Window) -> bool:
-    return (
-        window.stride <= tensor_maps.MOST_STEP
-        and window.extent - 1 <= tensor_maps.MOST_OFFSET
-        and max(map(abs, _corners(window))) <= tensor_maps.MOST_CORNER
-    )
-
-
 def _bind(
     task: Task[Conv],
     out: Output,
@@ -160,36 +131,17 @@ def _bind(
     function: Any,
     tensors: TensorArgs,
 ) -> Launch:
-    conv, x = task.op, task.shape
-    (top, bottom), (left, right) = map(_corners, conv.windows())
-    im2col = tensor_maps.Im2col(
-        x[::-1],
-        task.operands["x"].strides[2::-1],
-        (left, top),
-        (right, bottom),
-        (conv.columns.stride, conv.rows.stride),
-        pipeline.BLOCK_K,
-        pipe.block_m,
-    )
     stats = tensors[1] if pipe.keeps_channels else {}
     statistics = _Statistics(
         results=(args.pointer(stats, "y"), args.pointer(stats, "squares")),
         by_block=args.pointer(stats, "workspace"),
         finished=args.pointer(stats, "counter"),
     )
-    rows, columns = args.windows(conv, x)
-    fields = _Args(
-        scheduler=pipe.scheduler(task, out, tensors[:1] if stats else tensors),
-        rows=rows,
-        columns=columns,
-        pixels=args.pixels(conv.output_shape(x)),
-        in_channels=conv.in_channels,
-        steps_per_tap=args.divisor(args.ceil_div(conv.in_channels, pipeline.BLOCK_K)),
-        kernel_columns=args.divisor(conv.columns.size),
-        statistics=statistics,
-    )
-    weight, maps = tensors[0]["weight"], [(im2col, tensors[0]["x"])]
-    return pipe.launcher(function, gpu, task, out, fields, tensors, weight, maps)
+    scheduler = pipe.scheduler(task, out, tensors[:1] if stats else tensors)
+    fields = _Args(scheduler, im2col.fields(task), statistics)
+    weights, x = pipe.weights(task), im2col.tensor_map(task, pipe.block_m)
+    maps = (weights, tensors[0]["weight"]), (x, tensors[0]["x"])
+    return pipe.launcher(function, gpu, out, fields, tensors, maps)
 
 
 FAMILY = Family("hopper_gemm", _build, Tunable(_Knobs, _TABLE, _usual), Priority.LOW)

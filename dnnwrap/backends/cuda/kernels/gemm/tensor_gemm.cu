@@ -116,6 +116,7 @@ DEVICE void mma_step(const char* stage, int pixel, int channel, Acc (&acc)[BANDS
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 tensor_gemm(const Args conv, const SegmentTable header) {
+  wait_for_prior_grid();
   char* stages = dynamic_shared();
   Corner* corners = reinterpret_cast<Corner*>(stages + STAGES * STAGE_BYTES);
   const Output& output = conv.output;
@@ -160,7 +161,8 @@ tensor_gemm(const Args conv, const SegmentTable header) {
 #pragma unroll
   for (int band = 0; band < BANDS; ++band) {
     output.write_tile<WARP_N / SPAN>(
-        header, used, split, first_pixel + pixel + band * 16, first_channel + channel,
+        header, used, split, PixelPair::from(first_pixel + pixel + band * 16),
+        first_channel + channel,
         [&](int i) { return acc_at(acc[band][i / 4], i % 4); });
   }
 }

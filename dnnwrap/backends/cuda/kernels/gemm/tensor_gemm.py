@@ -11,6 +11,7 @@ from dnnwrap.backends.cuda.kernels import args, output, pipeline
 from dnnwrap.backends.cuda.kernels.conv import one_channel
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.gemm import hopper_gemm, split_k_reduce
+from dnnwrap.backends.cuda.kernels.narrow import one_output
 from dnnwrap.backends.cuda.kernels.output import Output, OutputArgs
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task
@@ -94,6 +95,7 @@ def _is_outclassed(task: Task[Conv], gpu: DeviceFacts) -> bool:
     problem = (task,)
     return bool(
         one_channel.FAMILY.offers(problem, gpu)
+        or one_output.FAMILY.offers(problem, gpu)
         or (fills_steps and hopper_gemm.FAMILY.offers(problem, gpu))
     )
 

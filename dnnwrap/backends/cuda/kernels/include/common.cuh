@@ -65,10 +65,9 @@ DEVICE void load(const Element* source, Value (&values)[N]) {
 }
 
 template <typename Element, typename Value, int N>
-DEVICE void store(Element* target, const Value (&values)[N]) {
-  using Word = typename WordOf<sizeof(Element) * N>::Type;
-  static_assert(sizeof(Word) == sizeof(Element) * N, "a stored vector is one word");
-  Word word;
+DEVICE auto rounded_word(const Value (&values)[N]) {
+  typename WordOf<sizeof(Element) * N>::Type word;
+  static_assert(sizeof word == sizeof(Element) * N, "a stored vector is one word");
   if constexpr (sizeof(Element) == 4) {
     memcpy(&word, values, sizeof word);
   } else if constexpr (sizeof(Element) == 1) {
@@ -80,11 +79,17 @@ DEVICE void store(Element* target, const Value (&values)[N]) {
     unsigned pairs[(N + 1) / 2];
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      pairs[i / 2] = round_pair(values[i], values[(i + 1) % N], target);
+      pairs[i / 2] = round_pair(values[i], values[(i + 1) % N], AS<Element>);
     }
     memcpy(&word, pairs, sizeof word);
   }
-  __stwb(reinterpret_cast<Word*>(target), word);  // an assignment may be split into four stores
+  return word;
+}
+
+template <typename Element, typename Value, int N>
+DEVICE void store(Element* target, const Value (&values)[N]) {
+  auto word = rounded_word<Element>(values);
+  __stwb(reinterpret_cast<decltype(word)*>(target), word);  // an assignment may be split in four
 }
 
 // Division by a number that the host knows, for the price of a multiplication.

@@ -10,9 +10,10 @@ DEVICE int relu(int x) { return max(x, 0); }
 
 // For a result that is rounded to a half, the hardware's approximations are enough.
 DEVICE float sine(float x) { return sizeof(T) == 2 ? approximate_sine(x) : sinf(x); }
-DEVICE float exp_minus_one(float x) {
-  if (sizeof(T) != 2) return expm1f(x);
-  return fabsf(x) < 0.004f ? fmaf(0.5f * x, x, x) : power_of_two(x * 1.44269504f) - 1;
+DEVICE float exponential_linear(float x) {
+  if (sizeof(T) != 2) return x > 0 ? x : expm1f(x);
+  // Near zero the difference would cancel, and x itself is within a half's rounding of it.
+  return x > -4e-4f ? x : power_of_two(x * 1.44269504f) - 1;
 }
 
 // A float function for each row of ops/activations.py.

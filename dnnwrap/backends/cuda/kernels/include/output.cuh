@@ -15,6 +15,22 @@ DEVICE int channel_in_column(int column) {
   return column / SPAN * SPAN + column % 8 / 2 * RUN + column % SPAN / 8 * 2 + column % 2;
 }
 
+// Which of a lane's accumulators holds a value of its run, in its first pixel or its second.
+DEVICE constexpr int acc_index(int span, int half, int value) {
+  return span * 16 + value / 2 * 4 + half * 2 + value % 2;
+}
+
+// A lane's two pixels.
+struct PixelPair {
+  i64 first, second;
+
+  // Of a warp's 16 from this one.
+  DEVICE static PixelPair from(i64 pixel) {
+    return {pixel + threadIdx.x % 32 / 4, pixel + threadIdx.x % 32 / 4 + 8};
+  }
+  DEVICE i64 operator[](int half) const { return half ? second : first; }
+};
+
 struct Output {
   T* y;
   const T* bias;
@@ -22,8 +38,9 @@ struct Output {
   const T* positions;
   Number* partial_sums;  // (split, pixel, channel), with whole runs of channels
   const SegmentTable* table;    // null unless the tensors are packed
-  i64 pixels, channels, unit_pixels, y_pitch, residual_pitch;
-  Divisor columns, split_k;
+  i64 pixels, channels, y_pitch, residual_pitch;
+  Divisor columns, vectors, split_k;  // vectors in a pixel
+  Divisor alignment;                  // rows in a unit
   Expression expression;
 
   struct Target {
@@ -36,7 +53,7 @@ struct Output {
   // The rest of a bucket, past the last item, is left as it is.
   DEVICE i64 used_pixels(const SegmentTable& header) const {
     if (!UNPACK && !table) return pixels;
-    return min(pixels, (UNPACK ? header.units : table->units) * unit_pixels);
+    return min(pixels, (UNPACK ? header.units : table->units) * alignment.value * columns.value);
   }
 
   DEVICE Target target(const SegmentTable& header, i64 pixel, i64 used,
@@ -48,30 +65,36 @@ struct Output {
     }
     i64 row = pixel;
     const i64 column = columns.divmod(row);
-    const Segment segment = header.holding(table, row);
-    row -= segment.start + segment.skip;
+    const Segment segment = header.holding(table, alignment.quotient(row));
+    row -= segment.start * alignment.value + segment.skip;
     if (u64(row) >= u64(segment.valid)) return {};
     return {pixel, start_of(header, segment, row, column),
             positions + (segment.position + row) * channels};
   }
 
-  // Sets a lane's accumulators of WIDTH spans, as `write_tile` numbers them, to the bias. Its loads
-  // then cost the epilogue nothing.
+  // Sets a lane's accumulators of WIDTH spans, as `write_tile` numbers them, to the bias and the
+  // residual of its two pixels. Their loads then go out together, and cost the epilogue nothing.
   template <int WIDTH>
-  DEVICE void start_tile(int channel, Number (&acc)[WIDTH * 16]) const {
+  DEVICE void start_tile(i64 used, PixelPair own, int channel,
+                         Number (&acc)[WIDTH * 16]) const {
     channel += threadIdx.x % 4 * RUN;
 #pragma unroll
-    for (int span = 0; span < WIDTH; ++span, channel += SPAN) {
+    for (int i = 0; i < 2 * WIDTH; ++i) {
+      const int span = i / 2, half = i % 2, first = channel + span * SPAN;
+      const bool exists = first < int(channels);
       Number values[RUN];
-      load_or_zero(BIAS && channel < int(channels), bias + channel, values);
+      load_or_zero(BIAS && exists, bias + first, values);
+      if (RESIDUAL) {
+        add_if(exists && own[half] < used, residual + own[half] * residual_pitch + first, values);
+      }
 #pragma unroll
-      for (int i = 0; i < 16; ++i) acc[span * 16 + i] = values[i / 4 * 2 + i % 2];
+      for (int v = 0; v < RUN; ++v) acc[acc_index(span, half, v)] = values[v];
     }
   }
 
   // Finishes COUNT runs of N channels, which start SPAN apart. All loads precede the first store.
   // The accumulators become the results, before they are rounded.
-  template <bool HAS_BIAS = false, int COUNT, int N>
+  template <bool IS_STARTED = false, int COUNT, int N>
   DEVICE void write(const SegmentTable& header, Target to, int first,
                     Number (&acc)[COUNT][N]) const {
     constexpr int VECTORS = N / VECTOR;
@@ -83,8 +106,10 @@ struct Output {
       const bool exists = channel < int(channels);
 #pragma unroll
       for (int v = 0; v < VECTOR; ++v) values[i][v] = acc[i / VECTORS][i % VECTORS * VECTOR + v];
-      if (BIAS && !HAS_BIAS) add_if(exists, bias + channel, values[i]);
-      if (RESIDUAL) add_if(exists, residual + to.pixel * residual_pitch + channel, values[i]);
+      if (BIAS && !IS_STARTED) add_if(exists, bias + channel, values[i]);
+      if (RESIDUAL && !IS_STARTED) {
+        add_if(exists, residual + to.pixel * residual_pitch + channel, values[i]);
+      }
       activate(values[i]);
       if (POSITIONS) add_if(exists, to.positions + channel, values[i]);
       if constexpr (RESULTS > 0) {
@@ -106,31 +131,30 @@ struct Output {
     return partial_sums + (split * pixels + pixel) * ((channels + RUN - 1) / RUN * RUN) + channel;
   }
 
-  // A lane's share of 16 pixels by WIDTH spans, from this pixel and channel. `acc_at(i)` is number
-  // i of its accumulators, of which 4 belong to each 8 columns. `results` takes them after the
-  // epilogue.
-  template <int WIDTH, bool HAS_BIAS = false, typename Acc>
-  DEVICE void write_tile(const SegmentTable& header, i64 used, i64 split, i64 pixel, int channel,
-                         Acc acc_at, Expression::Run run = {}, Number* results = nullptr) const {
-    constexpr int TOGETHER = WIDTH % 2 ? 1 : WIDTH % 4 ? 2 : 4;
-    pixel += threadIdx.x % 32 / 4;
+  // A lane's share of its two pixels by WIDTH spans, from this channel. `acc_at(i)` is number i of
+  // its accumulators. `results` takes them after the epilogue.
+  template <int WIDTH, bool IS_STARTED = false, typename Acc>
+  DEVICE void write_tile(const SegmentTable& header, i64 used, i64 split, PixelPair own,
+                         int channel, Acc acc_at, Expression::Run run = {},
+                         Number* results = nullptr) const {
+    constexpr int TOGETHER = WIDTH % 4 == 0 ? 4 : WIDTH % 3 == 0 ? 3 : WIDTH % 2 == 0 ? 2 : 1;
     channel += threadIdx.x % 4 * RUN;
 #pragma unroll
-    for (int half = 0; half < 2; ++half, pixel += 8) {
-      const Target to = WRITES_PARTIALS ? Target{} : target(header, pixel, used, run);
-      if (WRITES_PARTIALS ? pixel >= used : !to.start) continue;
+    for (int half = 0; half < 2; ++half) {
+      const Target to = WRITES_PARTIALS ? Target{} : target(header, own[half], used, run);
+      if (WRITES_PARTIALS ? own[half] >= used : !to.start) continue;
 #pragma unroll
       for (int span = 0; span < WIDTH; span += TOGETHER) {
         Number acc[TOGETHER][RUN];
 #pragma unroll
         for (int i = 0; i < TOGETHER * RUN; ++i) {
-          acc[i / RUN][i % RUN] = acc_at(span * 16 + i / 2 * 4 + half * 2 + i % 2);
+          acc[i / RUN][i % RUN] = acc_at(acc_index(span + i / RUN, half, i % RUN));
         }
-        if (WRITES_PARTIALS) write_partial(split, pixel, channel + span * SPAN, acc);
-        else write<HAS_BIAS>(header, to, channel + span * SPAN, acc);
+        if (WRITES_PARTIALS) write_partial(split, own[half], channel + span * SPAN, acc);
+        else write<IS_STARTED>(header, to, channel + span * SPAN, acc);
 #pragma unroll
         for (int i = 0; i < TOGETHER * RUN; ++i) {
-          if (results) results[span * 16 + i / 2 * 4 + half * 2 + i % 2] = acc[i / RUN][i % RUN];
+          if (results) results[acc_index(span + i / RUN, half, i % RUN)] = acc[i / RUN][i % RUN];
         }
       }
     }
@@ -142,19 +166,17 @@ struct Output {
       return;
     }
     const int items = header.items, slices = max(1, int(gridDim.x) / items);
-    const unsigned vectors = channels / VECTOR;
     const Number zeros[VECTOR] = {};
-    for (i64 index = blockIdx.x; index < i64(items) * slices; index += gridDim.x) {
-      const int item = unsigned(index) / slices, slice = unsigned(index) % slices;
+    for (i64 part = blockIdx.x; part < i64(items) * slices; part += gridDim.x) {
+      const int item = unsigned(part) / slices, slice = unsigned(part) % slices;
       const Segment segment = header.segment_count == 1 ? header.repeat(item) : table->item(item);
-      // A warp takes a pixel at a time.
-      const i64 end = segment.written * columns.value, warps = threads / 32;
-      i64 pixel = segment.valid * columns.value + slice * warps + thread / 32;
-      for (; pixel < end; pixel += slices * warps) {
-        i64 row = pixel;
+      const i64 row_size = columns.value * vectors.value;
+      i64 index = segment.valid * row_size + slice * threads + thread;
+      for (; index < segment.written * row_size; index += slices * threads) {
+        i64 row = index;
+        const int channel = vectors.divmod(row) * VECTOR;
         const i64 column = columns.divmod(row);
-        char* start = start_of(header, segment, row, column);
-        for (unsigned i = thread % 32; i < vectors; i += 32) put(header, start, i * VECTOR, zeros);
+        put(header, start_of(header, segment, row, column), channel, zeros);
       }
     }
   }

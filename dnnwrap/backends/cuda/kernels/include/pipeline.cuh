@@ -7,10 +7,11 @@
 #include "output.cuh"
 #include "ptx/ampere.cuh"
 #include "ptx/hopper.cuh"
+#include "warpgroups.cuh"
 
 constexpr int THREADS = (1 + WARPGROUPS) * 128;
 constexpr int WARPGROUPS_PER_TILE = WARPGROUPS / PINGPONG_GROUPS;
-constexpr int ROW_BYTES = 128, BLOCK_K = ROW_BYTES / sizeof(T), SLICES = BLOCK_K / 16;
+constexpr int ROW_BYTES = 128, BLOCK_K = ROW_BYTES / 2, SLICES = BLOCK_K / 16;  // in halves
 constexpr int WEIGHT_BYTES = BLOCK_N * ROW_BYTES, SPANS = BLOCK_N / SPAN;
 
 #if SPLIT_K > 1
@@ -45,12 +46,16 @@ struct TileScheduler {
   }
 };
 
-// A warp's 16 pixels from this row of the tile, whose accumulators began with `start_tile`.
+// These two take a warp's 16 pixels from this row of the tile.
+DEVICE void start_acc(const Output& output, i64 used, const WorkTile& work, int row,
+                      float (&acc)[BLOCK_N / 2]) {
+  output.start_tile<SPANS>(used, PixelPair::from(work.first_pixel + row), work.first_channel, acc);
+}
 DEVICE void write_acc(const Output& output, const SegmentTable& header, i64 used,
                       const WorkTile& work, int row, const float (&acc)[BLOCK_N / 2],
                       Expression::Run run = {}, float* results = nullptr) {
-  output.write_tile<SPANS, true>(header, used, 0, work.first_pixel + row, work.first_channel,
-                                 [&](int i) { return acc[i]; }, run, results);
+  output.write_tile<SPANS, true>(header, used, 0, PixelPair::from(work.first_pixel + row),
+                                 work.first_channel, [&](int i) { return acc[i]; }, run, results);
 }
 
 // Producer and consumers count the same steps.
@@ -126,17 +131,3 @@ struct Ring {
     release_previous();
   }
 };
-
-// 0 for the producer's. Read from one lane, it is known to be the same in the whole warp.
-DEVICE int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
-
-// All start with equal shares of the registers. The consumers take what the producer gives up.
-template <int PRODUCER_REGISTERS>
-DEVICE void become_producer() {
-  if (WARPGROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
-}
-template <int PRODUCER_REGISTERS>
-DEVICE void become_consumer() {
-  constexpr int ALL = 65536 / THREADS / 8 * 8 * (1 + WARPGROUPS);
-  if constexpr (WARPGROUPS > 1) grow_registers<(ALL - PRODUCER_REGISTERS) / WARPGROUPS / 8 * 8>();
-}

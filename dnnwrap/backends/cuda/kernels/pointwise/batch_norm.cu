@@ -8,6 +8,7 @@ struct BatchNormArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) batch_norm(const BatchNormArgs norm) {
+  wait_for_prior_grid();
   const PerVectorArgs& out = norm.out;
   out.write([&](i64 pixel, i64 channel, Values& values) {
     Values mean, scale;

@@ -2,6 +2,7 @@
 #include "per_vector.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) glu(const PerVectorArgs glu) {
+  wait_for_prior_grid();
   glu.write([&](i64 pixel, i64 channel, Values& values) {
     const T* source = glu.x + pixel * 2 * glu.channels() + channel;
     Values gates;

@@ -26,6 +26,7 @@ struct Args {
 
 // A thread moves VECTOR channels of one pixel.
 extern "C" __global__ void __launch_bounds__(THREADS) move_vectors(const Args move) {
+  wait_for_prior_grid();
   i64 index = thread_index();
   const i64 channel = move.parts.divmod(index) * VECTOR;
   if (index >= move.pixels.count) return;
@@ -56,6 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Args move
   __shared__ Pixel pixels[TILE];
   __shared__ const SOURCE* sources[TILE];  // both null past the end of y
   __shared__ T* targets[TILE];
+  wait_for_prior_grid();
 
   i64 pixel_tile = blockIdx.x;
   const i64 first_channel = move.parts.divmod(pixel_tile) * TILE;

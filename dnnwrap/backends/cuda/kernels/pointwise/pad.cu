@@ -2,11 +2,10 @@
 // zeros after it. A thread makes VECTOR channels of one pixel of y.
 // Macros: MODE, RAGGED, VECTOR, and the epilogue's.
 #include "../include/epilogue.cuh"
+#include "../include/padding.cuh"
 #include "../include/segment_table.cuh"
 
 constexpr int THREADS = 256;
-
-enum Mode { ZEROS, REFLECT, REPLICATE };
 
 struct Axis {
   i64 length, before;
@@ -15,9 +14,8 @@ struct Axis {
   // The index that an output copies from an input of this length, or -1 for a zero.
   DEVICE i64 source(i64 output, i64 length) const {
     i64 at = output - before;
-    if (MODE == REPLICATE) return max(min(at, length - 1), i64(0));
-    if (MODE == REFLECT) return at < 0 ? -at : min(at, 2 * (length - 1) - at);
-    return at < 0 || dilation.divmod(at) || at >= length ? -1 : at;
+    if (MODE == ZEROS && (at < 0 || dilation.divmod(at))) return -1;
+    return padded_source<MODE>(at, length);
   }
 };
 
@@ -35,6 +33,7 @@ struct Args {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) pad(const Args pad) {
+  wait_for_prior_grid();
   i64 index = thread_index();
   const i64 channel = pad.vectors.divmod(index) * VECTOR;
   if (index >= pad.pixels.count) return;

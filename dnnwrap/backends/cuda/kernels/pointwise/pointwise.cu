@@ -12,6 +12,7 @@ struct Args {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const Args args) {
+  wait_for_prior_grid();
   i64 pixel = thread_index();
   const int channel = args.vectors.divmod(pixel) * VECTOR;
   if (pixel >= args.pixels) return;

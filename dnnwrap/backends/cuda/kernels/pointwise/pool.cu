@@ -26,6 +26,7 @@ struct PoolArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) pool(const PoolArgs args) {
+  wait_for_prior_grid();
   args.out.write([&](i64 index, i64 channel, Values& values) {
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) values[i] = -infinity();
@@ -53,6 +54,7 @@ struct AvgPoolArgs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) avg_pool(const AvgPoolArgs args) {
+  wait_for_prior_grid();
   const PoolArgs& pool = args.pool;
   pool.out.write([&](i64 index, i64 channel, Values& values) {
     const Pixel pixel = pool.out.pixels[index];

@@ -9,5 +9,6 @@ struct Args {
 };
 
 extern "C" __global__ void upload(const __grid_constant__ Args upload) {
+  wait_for_prior_grid();
   if (threadIdx.x < upload.count) upload.target[threadIdx.x] = upload.words[threadIdx.x];
 }

@@ -63,6 +63,7 @@ struct Strip {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) chunk_moments(const Args norm) {
+  wait_for_prior_grid();
   const Strip strip(norm);
   const i64 count = strip.pixels.end - strip.pixels.begin;
   if (count <= 0) return;
@@ -92,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(LANES * WALKERS)
 item_statistics(const Args norm) {
   __shared__ Sums partial[WALKERS][LANES];
   __shared__ float means[LANES], factors[LANES];  // of the tile's groups
+  wait_for_prior_grid();
 
   const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
   i64 number = blockIdx.x;
@@ -149,6 +151,7 @@ item_statistics(const Args norm) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) standardize(const Args norm) {
+  wait_for_prior_grid();
   const Strip strip(norm);
   if (strip.pixels.end <= strip.pixels.begin) return;
   const float* statistics = norm.moments_of(strip.item.first_chunk);

@@ -72,10 +72,10 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
     unsigned gathered[8], patches[4], operands[2][16];
 
     gather(conv.reader, fields, 0, gathered);
-    output.start_tile<SPANS>(work.first_channel, acc);
+    start_acc(output, used, work, row, acc);
     pair_up(gathered, patches);
     wgmma_fence();
-    wgmma_n64(stem_values, patches, stem_weights.slice(0, 0));
+    wgmma_from_zero(stem_values, patches, stem_weights.slice(0, 0));
     wgmma_commit();
     wgmma_wait<0>();
     finish_stem(stem_values, operands[0]);
@@ -89,7 +89,7 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
         ring.wait_until_full();
         fence_operands(acc);
         wgmma_fence();
-        wgmma_n64(stem_values, patches, stem_weights.slice(first_row_of(next), next % SLICES));
+        wgmma_from_zero(stem_values, patches, stem_weights.slice(first_row_of(next), next % SLICES));
         wgmma_commit();
 #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
@@ -116,6 +116,7 @@ extern "C" __global__ void PIPELINED
 stem_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
           const __grid_constant__ TensorMap weights) {
   if (threadIdx.x == 32) prefetch(weights);
+  wait_for_prior_grid();
   Stages ring;
   lay_out_weights(conv.reader.stem, ring.spare());
   ring.open();

@@ -82,7 +82,8 @@ def _bind(
     fields = _Args(
         scheduler=pipe.scheduler(found.reader, out, tensors), reader=found.fields(tensors)
     )
-    return pipe.launcher(function, gpu, found.reader, out, fields, tensors, weight)
+    maps = [(pipe.weights(found.reader), weight)]
+    return pipe.launcher(function, gpu, out, fields, tensors, maps)
 
 
 FAMILY = Family("stem_gemm", _build, Tunable(_Knobs, _TABLE, _usual))

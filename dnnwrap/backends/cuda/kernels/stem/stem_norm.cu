@@ -74,6 +74,7 @@ stem_norm(const Args norm, const SegmentTable header) {
   __shared__ Patches<CHUNK> patches;
   __shared__ Moments moments[LAYER_NORM ? WARPS : 1][CHUNK];
   __shared__ Affine of_pixels[CHUNK];
+  wait_for_prior_grid();
 
   const Item item = norm.items.last_from(blockIdx.x);
   const Span chunk = item.share(blockIdx.x);

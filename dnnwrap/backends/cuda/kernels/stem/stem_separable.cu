@@ -128,7 +128,7 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, i64 used, Stag
   conv.scheduler.for_each(used, [&](const WorkTile& work) {
     float acc[BLOCK_N / 2];
     unsigned patches[READER_TAPS][4];
-    output.start_tile<SPANS>(work.first_channel, acc);
+    start_acc(output, used, work, row, acc);
     shared.gathered.wait(turn++ & 1);
 #pragma unroll
     for (int tap = 0; tap < READER_TAPS; ++tap) {
@@ -157,6 +157,7 @@ extern "C" __global__ void PIPELINED
 stem_separable(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
                const __grid_constant__ TensorMap weights) {
   if (threadIdx.x == 32) prefetch(weights);
+  wait_for_prior_grid();
   Stages ring;
   Shared& shared = *reinterpret_cast<Shared*>(ring.spare());
   const i64 used = conv.scheduler.output.used_pixels(header);

@@ -88,7 +88,7 @@ def _bind(
         depthwise_weight=args.pointer(tensors[-2], "weight"),
         depthwise_bias=args.pointer(tensors[-2], "bias"),
     )
-    return pipe.launcher(function, gpu, pointwise, out, fields, tensors, weight)
+    return pipe.launcher(function, gpu, out, fields, tensors, [(pipe.weights(pointwise), weight)])
 
 
 FAMILY = Family("stem_separable", _build, Tunable(Knobs, separable.TABLE, _usual))

@@ -32,6 +32,7 @@ DEVICE double from_bits(unsigned bits) { return to_float(T{static_cast<unsigned 
 
 extern "C" __global__ void __launch_bounds__(THREADS) patch_moments(const StatisticsArgs norm) {
   __shared__ double of_warps[THREADS / 32][PRODUCTS];
+  wait_for_prior_grid();
   const Span chunk = norm.items.last_from(blockIdx.x).share(blockIdx.x);
   if (chunk.end <= chunk.begin) return;
 
@@ -66,6 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) patch_moments(const Statis
 extern "C" __global__ void __launch_bounds__(THREADS) stem_statistics(const StatisticsArgs norm) {
   __shared__ double partial[WALKERS][PRODUCTS], averages[PRODUCTS];
   __shared__ double means[MOST_CHANNELS], squares[MOST_CHANNELS];
+  wait_for_prior_grid();
   const int channels = norm.stem.channels, width = norm.group_width;
 
   for (int number = blockIdx.x; number < norm.items.count(); number += gridDim.x) {

@@ -66,6 +66,10 @@ DEVICE void sync_cluster() {
 // Of all the warpgroups but the first.
 DEVICE void sync_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(WARPGROUPS * 128) : "memory"); }
 
+DEVICE void sync_warpgroup(int number) {
+  asm volatile("bar.sync %0, 128;" ::"r"(2 + number) : "memory");
+}
+
 template <int COUNT>
 DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT>
@@ -92,6 +96,23 @@ DEVICE void tma_load_tile(void* target, const TensorMap& map, Barrier& done, int
       : "memory");
 }
 
+// The box at this corner of a channels-last tensor.
+DEVICE void tma_load_rows(void* target, const TensorMap& map, Barrier& done, int channel,
+                          int column, int row, int item) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(&done)), "r"(channel), "r"(column), "r"(row), "r"(item)
+      : "memory");
+}
+
+// The same, into the L2 cache alone.
+DEVICE void tma_prefetch_rows(const TensorMap& map, int channel, int column, int row, int item) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(channel), "r"(column), "r"(row), "r"(item)
+               : "memory");
+}
+
 // Starts a store of four values in a block of the cluster. Both addresses are this block's.
 DEVICE void st_async(int rank, void* target, Barrier& done, const float* values) {
   asm volatile(
@@ -103,17 +124,19 @@ DEVICE void st_async(int rank, void* target, Barrier& done, const float* values)
       : "memory");
 }
 
-// Rows of 128 swizzled bytes in shared memory, from a multiple of 1024 bytes.
+// Rows of 128 or 64 swizzled bytes in shared memory, from a multiple of eight rows.
+template <int BYTES = 128>
 struct MatrixDescriptor {
-  u64 descriptor;
+  unsigned start;
 
-  DEVICE explicit MatrixDescriptor(const void* start) {
-    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(1024 / 16) << 32, UNUSED = 1 << 16;
-    descriptor = SWIZZLE_128 | EIGHT_ROWS | UNUSED | (shared_address(start) & 0x3ffff) / 16;
+  DEVICE explicit MatrixDescriptor(const void* first)
+      : start((shared_address(first) & 0x3ffff) / 16 | 1 << 16) {}
+
+  // The 16 halves that one instruction reads, from any row: the swizzle goes by the address.
+  DEVICE u64 slice(int row, int number) const {
+    constexpr u64 SWIZZLE = u64(128 / BYTES) << 62, EIGHT_ROWS = u64(8 * BYTES / 16) << 32;
+    return SWIZZLE | EIGHT_ROWS | (start + row * (BYTES / 16) + number * 2);
   }
-
-  // From a row that is a multiple of 8, the 16 halves that one instruction reads.
-  DEVICE u64 slice(int row, int number) const { return descriptor + row * 8 + number * 2; }
 };
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -148,9 +171,38 @@ DEVICE void wgmma(float (&acc)[BLOCK_N / 2], const unsigned* a, u64 b) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
-// Starts acc = a b^T, for 64 rows of b.
-DEVICE void wgmma_n64(float (&acc)[32], const unsigned* a, u64 b) {
-  asm volatile(N64_WGMMA N64_FROM_REGISTERS ", 0, 1, 1, 0;"
-               : N64_ACC("=f", acc)
+// The same for a second size of tile.
+#ifdef OTHER_WGMMA
+DEVICE void wgmma(float (&acc)[OTHER_N / 2], u64 a, u64 b) {
+  asm volatile(OTHER_WGMMA OTHER_FROM_SHARED ", 1, 1, 1, 0, 0;"
+               : OTHER_ACC("+f", acc)
+               : "l"(a), "l"(b));
+}
+DEVICE void wgmma_from_zero(float (&acc)[OTHER_N / 2], const unsigned* a, u64 b) {
+  asm volatile(OTHER_WGMMA OTHER_FROM_REGISTERS ", 0, 1, 1, 0;"
+               : OTHER_ACC("=f", acc)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+#endif
+
+// Starts acc = a b^T.
+DEVICE void wgmma_from_zero(float (&acc)[BLOCK_N / 2], const unsigned* a, u64 b) {
+  asm volatile(TILE_WGMMA TILE_FROM_REGISTERS ", 0, 1, 1, 0;"
+               : TILE_ACC("=f", acc)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+#ifdef TF32_WGMMA
+DEVICE void wgmma_tf32(float (&acc)[BLOCK_N / 2], const unsigned* a, u64 b) {
+  asm volatile(TF32_WGMMA TILE_FROM_REGISTERS ", 1, 1, 1;"
+               : TILE_ACC("+f", acc)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+#endif
+
+// Of a finite value. It never overflows.
+DEVICE float round_to_tf32(float value) {
+  unsigned bits;
+  asm("cvt.rna.satfinite.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits & 0xffffe000);
 }

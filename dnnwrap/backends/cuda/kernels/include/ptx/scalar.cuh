@@ -1,4 +1,4 @@
-// The instructions on single values that C++ has no name for.
+// Instructions that C++ has no name for, and that any kernel may need.
 
 DEVICE float to_float(float16 value) {
   float result;
@@ -46,4 +46,12 @@ DEVICE unsigned round_relu_pair(float low, float high, const bfloat16*) {
   unsigned pair;
   asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// From sm_90 on, a kernel is launched before the one ahead of it has ended (programmatic dependent
+// launch). Each must call this before it touches global memory, which lets the next one launch.
+DEVICE void wait_for_prior_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }

@@ -1,0 +1,119 @@
+// Dense convolution of float32 on sm_90's tensor cores, at float32's accuracy.
+//
+// A value is its rounding to TF32, `high`, and the rest, `low`. Then x w is high_x high_w, in TF32,
+// and x low_w + low_x w, which is 2^-11 of that and so needs only bfloat16. One pair of bfloat16
+// takes the place of each float, so the correction is one more wgmma of the same shape.
+// The tensor cores truncate as they add, so each step's sum joins a total that is kept apart.
+//
+// `split_weights` writes each step's weights to the workspace as a line of highs and a line of
+// pairs. TMA gathers x as for hopper_gemm.cu, and the warpgroups split it in their registers.
+#include "../include/im2col.cuh"
+
+constexpr int PRODUCER_REGISTERS = 40, SPLIT_THREADS = 256;
+constexpr int FLOATS = ROW_BYTES / sizeof(float);  // in a step
+using Stages = Ring<2 * WEIGHT_BYTES + BLOCK_M * ROW_BYTES, 0>;
+
+struct Args {
+  TileScheduler scheduler;
+  Im2col windows;
+  const float* weight;
+  unsigned* split;
+  i64 in_channels;
+};
+
+struct Split {
+  unsigned high;
+  float whole, low;  // scaled, so that the two sink below bfloat16's range together
+
+  // An infinity or a NaN is all in `high`, whose products with it are IEEE's.
+  DEVICE explicit Split(float value) {
+    const bool is_finite = fabsf(value) < infinity();
+    const float finite = is_finite ? value : 0, rounded = round_to_tf32(finite);
+    high = __float_as_uint(is_finite ? rounded : value * 2);  // whose NaN has its top bits set
+    whole = finite * 0x1p-6f, low = (finite - rounded) * 0x1p6f;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(SPLIT_THREADS)
+split_weights(const __grid_constant__ Args conv) {
+  wait_for_prior_grid();
+  const i64 line = thread_index() / FLOATS;
+  if (line >= conv.scheduler.output.channels * conv.scheduler.steps) return;
+  i64 tap = line;  // of all the output channels
+  const i64 channel = conv.windows.steps_per_tap.divmod(tap) * FLOATS + threadIdx.x % FLOATS;
+  const Split w(channel < conv.in_channels ? conv.weight[tap * conv.in_channels + channel] : 0);
+  unsigned* target = conv.split + 2 * line * FLOATS + threadIdx.x % FLOATS;
+  target[0] = w.high, target[FLOATS] = round_pair(w.low, w.whole, AS<bfloat16>);
+}
+
+DEVICE void add_step(Stages& ring, int row, float (&total)[BLOCK_N / 2]) {
+  unsigned highs[SLICES][4], pairs[SLICES][4];
+  const int own = row + threadIdx.x % 16;
+  ring.wait_until_full();
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    const int word = (slice * 2 + threadIdx.x % 32 / 16) ^ (own & 7);
+    ldmatrix(ring.stage() + 2 * WEIGHT_BYTES + own * ROW_BYTES + word * 16, highs[slice]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Split x(__uint_as_float(highs[slice][i]));
+      highs[slice][i] = x.high, pairs[slice][i] = round_pair(x.whole, x.low, AS<bfloat16>);
+    }
+    fence_operands(highs[slice]), fence_operands(pairs[slice]);
+  }
+
+  const MatrixDescriptor weights(ring.stage());
+  float sum[BLOCK_N / 2];
+  wgmma_fence();
+  wgmma_from_zero(sum, pairs[0], weights.slice(BLOCK_N, 0));  // the small terms first
+#pragma unroll
+  for (int slice = 1; slice < SLICES; ++slice) {
+    wgmma(sum, pairs[slice], weights.slice(BLOCK_N, slice));
+  }
+#pragma unroll
+  for (int slice = 0; slice < SLICES; ++slice) {
+    wgmma_tf32(sum, highs[slice], weights.slice(0, slice));
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  fence_operands(sum);
+  ++ring.count, ring.release_previous();
+#pragma unroll
+  for (int i = 0; i < BLOCK_N / 2; ++i) total[i] += sum[i];
+}
+
+extern "C" __global__ void PIPELINED
+split_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
+           const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x) {
+  if (threadIdx.x == 32) prefetch(weights), prefetch(x);
+  Stages ring;
+  ring.open();
+  wait_for_prior_grid();
+  const Output& output = conv.scheduler.output;
+  const i64 used = output.used_pixels(header);
+  if (warpgroup() == 0) {
+    become_producer<PRODUCER_REGISTERS>();
+    if (threadIdx.x >= 32) output.write_padding(header, threadIdx.x - 32, 96);
+    if (threadIdx.x > 0) return;
+    conv.scheduler.for_each(used, [&](const WorkTile& work) {
+      conv.windows.fill_stages(x, work, ring, 2 * WEIGHT_BYTES, [&](int step, int) {
+        ring.begin_stage(weights, work, 2 * step * BLOCK_K);
+        tma_load_tile(ring.stage() + WEIGHT_BYTES, weights, ring.full(), (2 * step + 1) * BLOCK_K,
+                      work.first_channel / SPAN);
+      });
+    });
+  } else {
+    become_consumer<PRODUCER_REGISTERS>();
+    const int row = (threadIdx.x - 128) / 32 * 16;
+    Expression::Run run = {};
+    conv.scheduler.for_each(used, [&](const WorkTile& work) {
+      output.expression.advance(run, work.first_pixel);
+      float total[BLOCK_N / 2] = {};
+#pragma unroll 1
+      for (int step = work.begin; step < work.end; ++step) add_step(ring, row, total);
+      // Started from a large bias, the total would round every step's sum.
+      output.write_tile<SPANS>(header, used, 0, PixelPair::from(work.first_pixel + row),
+                               work.first_channel, [&](int i) { return total[i]; }, run);
+    });
+  }
+}

@@ -1,0 +1,121 @@
+"""The fusion groups that narrow_gemm.cu runs, taken apart."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from dnnwrap.backends.cuda.kernels import output
+from dnnwrap.backends.cuda.kernels.expression import are_pointwise, lambda_of
+from dnnwrap.backends.cuda.kernels.output import SPAN, Output
+from dnnwrap.base import dtypes
+from dnnwrap.ir.function import Function
+from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.ops.conv import Conv
+from dnnwrap.ops.padding import Pad, Padding
+from dnnwrap.ops.pointwise import Extent, Pointwise
+
+MOST_TABLES = 4
+MOST_PADDING = 8  # beside a row
+_MOST_CHANNELS = 256
+_MOST_PIXELS = 1 << 30  # TMA takes 32-bit coordinates
+
+
+class Layer(NamedTuple):
+    """A convolution, and the tasks between it and the stored tensor or the convolution before."""
+
+    inlet: Problem
+    conv: Task[Conv]
+    index: int  # of the convolution, in the problem
+
+    @property
+    def pad(self) -> Pad | None:
+        return next((task.op for task in self.inlet if isinstance(task.op, Pad)), None)
+
+    @property
+    def pointwise(self) -> Pointwise | None:
+        return next((task.op for task in self.inlet if isinstance(task.op, Pointwise)), None)
+
+    @property
+    def packed(self) -> Task[Any] | None:
+        return next((task for task in self.inlet if task.rule), None)
+
+    def function(self, activation: str | None = None) -> str:
+        return lambda_of(self.pointwise, activation)
+
+
+class Layers(NamedTuple):
+    first: Layer
+    last: Layer  # which may be the same
+    out: Output
+
+    @property
+    def is_unit(self) -> bool:
+        return self.first.index != self.last.index
+
+    @property
+    def convs(self) -> list[Conv]:
+        return [each.conv.op for each in (self.first, self.last)[: 1 + self.is_unit]]
+
+    @property
+    def padding(self) -> int:
+        return max(max(conv.columns.before, conv.columns.after) for conv in self.convs)
+
+    @property
+    def pitch(self) -> int:
+        return self.out.shape.columns + self.padding
+
+
+@functools.lru_cache(256)
+def layers_of(problem: Problem) -> Layers | None:
+    found, start = [], 0
+    for index, task in enumerate(problem):
+        if isinstance(task.op, Conv):
+            found.append(Layer(problem[start:index], task, index))
+            start = index + 1
+    if not 1 <= len(found) <= 2 or not all(_is_narrow(each.conv) for each in found):
+        return None
+    first, last = found[0], found[-1]
+    if not (tail := output.dense_conv(problem[last.index :])):
+        return None
+    layers = Layers(first, last, Output.of(*tail))
+    ragged = (first.packed, last.packed, layers.out.expression.packed)
+    if len({len(task.rule.stages) for task in ragged if task and task.rule}) > 1:
+        return None  # a kernel has one kind of length rule
+    if layers.out.unpack or any(task.op.is_side_output for task in problem[1 : last.index]):
+        return None
+    if not layers.is_unit:
+        return layers if not first.inlet or _is_padding(first.inlet) else None
+    epilogue = first.conv.epilogue
+    is_plain = not (epilogue.residual or isinstance(epilogue.activation, Function))
+    can_start = _is_padding(first.inlet) or _is_by_channel(first.inlet)
+    return layers if is_plain and can_start and _is_by_channel(last.inlet) else None
+
+
+def _is_narrow(task: Task[Conv]) -> bool:
+    conv, x, y = task.op, task.shape, task.y.shape
+    return (
+        task.dtype in dtypes.HALVES
+        and conv.groups == conv.rows.stride == conv.columns.stride == 1
+        and all(n % SPAN == 0 and n <= _MOST_CHANNELS for n in (x.channels, y.channels))
+        and x.columns == y.columns
+        and max(conv.columns.before, conv.columns.after) <= MOST_PADDING
+        and max(math.prod(x[:3]), math.prod(y[:3])) <= _MOST_PIXELS
+    )
+
+
+def _is_padding(tasks: Problem) -> bool:
+    """Of the rows alone, with copies."""
+    match tasks:
+        case (Task(op=Pad() as pad, epilogue=epilogue),):
+            is_simple = pad.rows.is_plain and pad.columns == Padding()
+            return is_simple and pad.mode != "zeros" and not epilogue
+    return False
+
+
+def _is_by_channel(tasks: Problem) -> bool:
+    """At most one function of each value and its channel, and then the halo."""
+    return are_pointwise(tasks) and all(
+        index == 0 and set(op.extents) <= {Extent.CHANNEL} and len(op.extents) <= MOST_TABLES
+        for index, task in enumerate(tasks)
+        if isinstance(op := task.op, Pointwise)
+    )
