@@ -6,7 +6,7 @@ No framework is imported here. One that made an array is already in `sys.modules
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from dnnwrap.base.arrays import (
     ArrayView,
     Dims,
     Made,
+    Prepared,
+    Preparer,
     Recognizer,
     permuted_empty,
 )
@@ -48,8 +50,10 @@ class _Torch(ArrayAdapter):
         # tuples only, and uses the current device.
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
         self._current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-        self._empty_cuda = self._current_device and getattr(guards, "_empty_strided_cuda", None)
-        self._guards = getattr(guards, "TensorGuards", None)  # and what it checks tensors with
+        self._empty_cuda: Any = self._current_device and getattr(
+            guards, "_empty_strided_cuda", None
+        )
+        self._guards: Any = getattr(guards, "TensorGuards", None)  # and what it checks with
 
     def view(self, array: Any) -> ArrayView:
         try:
@@ -71,8 +75,7 @@ class _Torch(ArrayAdapter):
     def recognizer(self, views: Sequence[ArrayView]) -> Recognizer:
         if self._guards is None or not all(each.meta[3] for each in views):
             return super().recognizer(views)
-        tensors, address_of = [each.array for each in views], self._torch.Tensor.data_ptr
-        are_alike = self._guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        are_alike, address_of = self._guard(views), self._torch.Tensor.data_ptr
 
         def addresses_of(given: Sequence[Any]) -> list[int] | None:
             if not are_alike(*given):
@@ -89,6 +92,32 @@ class _Torch(ArrayAdapter):
         else:
             array = like.new_empty_strided(shape, strides, dtype=theirs)
         return array, array.data_ptr()
+
+    def preparer(self, x: ArrayView, shape: Dims, strides: Dims, dtype: DType) -> Preparer:
+        """The same steps in one function, since calling each takes as long as its work."""
+        usual, device, theirs = (
+            super().preparer(x, shape, strides, dtype),
+            x.device,
+            self._to_torch[dtype],
+        )
+        if device == HOST or not (self._guards and self._empty_cuda and x.meta[3]):
+            return usual
+        is_alike, empty = self._guard([x]), self._empty_cuda
+        current_device, stream = self._current_device, self.stream
+
+        def prepare(array: Any) -> Prepared | None:
+            if not is_alike(array) or (source := array.data_ptr()) % ALIGNMENT:
+                return None
+            if current_device() != device:
+                return usual(array)
+            result = empty(shape, strides, theirs)
+            return result, source, result.data_ptr(), stream(device)
+
+        return prepare
+
+    def _guard(self, views: Sequence[ArrayView]) -> Callable[..., bool]:
+        tensors = [each.array for each in views]
+        return self._guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def to_numpy(self, array: Any) -> NDArray[Any]:
         self.view(array)  # refuses what cannot be moved to the host

@@ -20,6 +20,8 @@ Dims = tuple[int, ...]
 ArrayMeta = tuple[Dims, Dims, DType, bool]
 Recognizer = Callable[[Sequence[Any]], list[int] | None]
 Made = tuple[Any, int]
+Prepared = tuple[Any, int, int, int]  # a new result, the input's address and its own, and a stream
+Preparer = Callable[[Any], Prepared | None]
 
 
 class ArrayView(NamedTuple):
@@ -75,6 +77,18 @@ class ArrayAdapter:
         """A new array on `like`'s device, and its address. The strides leave no holes."""
         array = permuted_empty(np, shape, strides, dtype)
         return array, array.ctypes.data
+
+    def preparer(self, x: ArrayView, shape: Dims, strides: Dims, dtype: DType) -> Preparer:
+        """Gives None for an array that differs from `x` in more than its address."""
+        addresses_of, device = self.recognizer([x]), x.device
+
+        def prepare(array: Any) -> Prepared | None:
+            if not (addresses := addresses_of([array])):
+                return None
+            result, target = self.empty(array, device, shape, strides, dtype)
+            return result, addresses[0], target, 0 if device == HOST else self.stream(device)
+
+        return prepare
 
     def conclude(self, inputs: Sequence[ArrayView], results: Sequence[Any]) -> list[Any]:
         """End a call that has started on these. What `empty` made becomes of the caller's kind."""

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
 from dnnwrap.base.arrays import HOST, ArrayView
-from dnnwrap.base.errors import Error
+from dnnwrap.base.errors import Error, MemoryLimitError
 from dnnwrap.base.refcount import RefCounted
 from dnnwrap.base.settings import Settings
 from dnnwrap.execution.calls.invocation import Invocation
@@ -14,6 +14,7 @@ from dnnwrap.execution.captures import Captures
 from dnnwrap.execution.plan import Failed
 from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.staging import Staging
+from dnnwrap.lowering.program import Program, Signature
 from dnnwrap.lowering.protocols import Backend, Capturing, CapturingBackend
 from dnnwrap.tuning.reports import Stats
 from dnnwrap.tuning.roofline import Roofline
@@ -59,6 +60,35 @@ class Executor:
                 raise
             finally:
                 backend.leave(stream, entered)
+
+    def rerun(
+        self, program: Program, signature: Signature, addresses: list[int], stream: int
+    ) -> bool:
+        """`run` for one micro-batch, within the capacity. False where only `run` can serve it."""
+        backend = self.backend
+        with self._lock:
+            if self.is_closed:
+                return False
+            try:
+                entered = backend.enter(stream)
+            except Capturing:
+                return False
+            try:
+                plan = self.plans.get(program, signature)
+                assert plan is not None
+                plan.run(None, addresses, stream)
+            except Failed as failure:
+                self.plans.drop(failure)
+                raise
+            except MemoryError as error:
+                raise MemoryLimitError.of(f"{program.name}: the call", error) from None
+            finally:
+                backend.leave(stream, entered)
+        return True
+
+    def capacity(self, program: Program) -> int:
+        with self._lock:
+            return 0 if self.is_closed else self.plans.capacity(program)
 
     @contextmanager
     def entered(self, stream: int) -> Iterator[None]:

@@ -204,11 +204,15 @@ class BoundPlan:
     ) -> None:
         self.plan, self.addresses, self.fixed = plan, addresses, fixed
         self._parts = parts
+        # Shared by its runs, which hold the device's lock. A network's are too many to copy.
+        self._callers = slice(plan.caller_slots)
+        self._slots = [0] * plan.caller_slots + addresses
         self._launches = Memo(_BINDINGS_REMEMBERED) if launches is None else launches
 
     def run(self, call: Call | None, caller_addresses: list[int], stream: int) -> None:
         launches = self._launches.get(call) or self.bind(call)
-        addresses = caller_addresses + self.addresses
+        addresses = self._slots
+        addresses[self._callers] = caller_addresses
         try:
             for launch in launches:
                 launch(addresses, stream)

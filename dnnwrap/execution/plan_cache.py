@@ -34,6 +34,8 @@ class PlanCache(PlanSource[BoundPlan]):
         self._dead = self.weights.dead
         self._plans: LRU[Signature, Plan] = LRU(settings.max_plans, self._release)
         self._pinned: dict[Signature, Plan] = {}
+        # What `get` last gave, until another plan is used. A signature is slow to hash.
+        self._last: tuple[Signature, BoundPlan] | None = None
         self._capacities: dict[object, int] = {}  # by a program's token
         with ExitStack() as owner:
             self.arena = backend.reserve_arena(owner, settings.arena_limit)
@@ -49,8 +51,13 @@ class PlanCache(PlanSource[BoundPlan]):
         return len(self._plans) + len(self._pinned)
 
     def get(self, program: Program, signature: Signature) -> BoundPlan | None:
+        last = self._last
+        if last and last[0] is signature and not self._dead:
+            self.hits += 1
+            return last[1]
         while plan := self.plan(program, signature):
             if bound := plan.in_arena or self._bind(program, plan):
+                self._last = signature, bound
                 return bound
         return None
 
@@ -63,6 +70,7 @@ class PlanCache(PlanSource[BoundPlan]):
 
     def plan(self, program: Program, signature: Signature) -> Plan | None:
         """None where the work is too large for one."""
+        self._last = None
         if self._dead:
             self.weights.free_the_dead()
         plan = (self._pinned and self._pinned.get(signature)) or self._plans.get(signature)
@@ -78,6 +86,7 @@ class PlanCache(PlanSource[BoundPlan]):
 
     def known(self, signature: Signature) -> Plan | None:
         """As `plan`, but it makes nothing and frees nothing."""
+        self._last = None
         plan = self._pinned.get(signature) or self._plans.get(signature)
         self.hits += plan is not None
         return plan
@@ -205,6 +214,7 @@ class PlanCache(PlanSource[BoundPlan]):
             self._release(self._pinned.pop(signature))
 
     def _release(self, plan: Plan) -> None:
+        self._last = None
         self.backend.synchronize()
         plan.close()
 

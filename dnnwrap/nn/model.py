@@ -13,6 +13,7 @@ from dnnwrap.base.errors import InputError
 from dnnwrap.execution.calls.ragged import DenseCall, ListCall, PaddedCall, RaggedProgram
 from dnnwrap.execution.calls.static import StaticShapeCall
 from dnnwrap.execution.calls.streaming import StepCache
+from dnnwrap.execution.fast_paths import FastPaths
 from dnnwrap.execution.warmup import Progress, warm_up
 from dnnwrap.ir.graph import Graph, Value
 from dnnwrap.lowering.io_spec import IOSpec
@@ -25,7 +26,15 @@ from dnnwrap.ops.movement import Copy
 from dnnwrap.runtime import Runtime
 
 _LISTS = (list, tuple)
-_Ways = tuple[StaticShapeCall | DenseCall, StepCache | None]
+
+
+@dataclass(frozen=True, slots=True)
+class _Ways:
+    """Of calling one program. They are replaced together, so none outlives its weights."""
+
+    dense: StaticShapeCall | DenseCall
+    steps: StepCache | None = None  # with a time axis
+    fast_paths: FastPaths | None = None  # likewise
 
 
 class Features(Protocol):
@@ -102,10 +111,17 @@ class Model(Layer):
         """
         if isinstance(x, _LISTS):
             return self._call_on_items(x, lengths, out)
+        ways = self._ways or self._made()
+        fast_paths = ways.fast_paths if lengths is None and out is None else None
+        if fast_paths and (y := fast_paths.run(x)) is not None:
+            return y
         inputs, named = [arrays.view(x)], self.interface.named
         outs = () if out is None else self._outs(out)
         if lengths is None:
-            return named(self.runtime.execute((self._ways or self._made())[0], inputs, outs))
+            results = self.runtime.execute(ways.dense, inputs, outs)
+            if fast_paths:
+                fast_paths.remember(x, inputs[0], self.runtime.executor_for(inputs[0].device))
+            return named(results)
         given = Lengths(self.name, lengths)
         call = PaddedCall(self._in_time("take lengths").packed, given.values)
         out_lengths = [*map(given.like, call.out_lengths)]  # first: a copy to a GPU waits for it
@@ -139,7 +155,7 @@ class Model(Layer):
 
     def dense_call(self) -> StaticShapeCall | DenseCall:
         """Not public."""
-        return self._made()[0]
+        return self._made().dense
 
     def _made(self) -> _Ways:
         ways = self._ways
@@ -149,12 +165,12 @@ class Model(Layer):
             program = Program(
                 self.name, self._graph(), io, packed=interface.has_time, is_model=True
             )
-            packed = RaggedProgram(program) if interface.has_time else None
-            ways = self._ways = (
-                (DenseCall(packed), StepCache(packed))
-                if packed
-                else (StaticShapeCall(program), None)
-            )
+            if interface.has_time:
+                dense = DenseCall(RaggedProgram(program))
+                ways = _Ways(dense, StepCache(dense.packed), FastPaths(dense))
+            else:
+                ways = _Ways(StaticShapeCall(program))
+            self._ways = ways
         return ways
 
     def _graph(self) -> Graph:
@@ -179,7 +195,7 @@ class Model(Layer):
         return [out[name] for name in names]
 
     def _in_time(self, purpose: str) -> StepCache:
-        steps = self._made()[1]
+        steps = self._made().steps
         if steps is None:
             raise InputError(f"{self.name} has no time axis, so it cannot {purpose}.")
         return steps

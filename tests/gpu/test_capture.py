@@ -189,3 +189,9 @@ def test_cupys_capture(runtime):
         x *= 2
         graph.launch()
         assert (y == expected).all()
+
+
+def test_a_shape_that_skips_the_checks_is_captured_too(runtime):
+    model, x = wenet(runtime), random(2, 50, 80)
+    model(x), model(x)
+    assert_replays(lambda: [model(x)], x)

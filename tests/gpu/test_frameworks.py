@@ -205,3 +205,23 @@ def test_a_result_is_an_ordinary_tensor_in_any_mode(torch, wenet):
     y = wenet[0](x)
     assert (inferred.is_inference(), y.is_inference(), y.requires_grad) == (True, False, False)
     assert torch.equal(y + 1, inferred + 1)
+
+
+def test_tensors_that_only_look_like_a_known_batch(torch, wenet):
+    model, expected = wenet
+    flat = torch.randn(2 * 19 * 80 + 1, device="cuda", dtype=torch.float16)
+    x, misaligned = flat[:-1].view(2, 19, 80), flat[1:].view(2, 19, 80)
+    for other in (x, misaligned, x.mT.contiguous().mT, x._neg_view(), x.float(), x.cpu(), x):
+        for _ in range(3):
+            y = model(other)
+            assert y.device == other.device
+            assert_close(host(y), expected(other.resolve_neg()), "float16")
+    with pytest.raises(dw.InputError, match="requires a gradient"):
+        model(x.clone().requires_grad_())
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        late = torch.zeros_like(x)
+        torch.cuda._sleep(50_000_000)
+        y = model(late.copy_(x))
+    side.synchronize()
+    assert_close(host(y), expected(x), "float16")

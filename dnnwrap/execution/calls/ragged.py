@@ -164,20 +164,24 @@ class DenseCall(Invocation):
         ]
         return _DenseBatch(batch.results, batch, tables, packed.signature(tables[0][UNITS]))
 
+    def is_whole(self, dense: _DenseBatch, capacity: int) -> bool:
+        """Whether it is one micro-batch."""
+        table = dense.tables[0]
+        return 0 < table[UNITS] <= capacity and table[ITEMS] <= self.packed.most_items
+
     def dispatches(
         self, plans: PlanSource[P], dense: _DenseBatch, addresses: list[int]
     ) -> Iterator[Dispatch[P]]:
         packed, capacity = self.packed, plans.capacity(self.program)
         _, batch, blanks, signature = dense
-        first = blanks[0]
-        if 0 < first[UNITS] <= capacity and first[ITEMS] <= packed.most_items:
+        if self.is_whole(dense, capacity):
             tables = []
             for blank in blanks:
                 tables.append(table := blank[:])
                 table[SOURCE], table[TARGET] = addresses[0], addresses[len(tables)]
             yield packed.dispatch(plans, tables, signature)
             return
-        count, padded_length = first[ITEMS], first[PADDED_LENGTH]
+        count, padded_length = blanks[0][ITEMS], blanks[0][PADDED_LENGTH]
         step = min(capacity // padded_length, packed.most_items)
         for index in range(0, count, step or 1):
             item = batch.item(addresses, index, batch.source.length, batch.rows)
