@@ -53,11 +53,20 @@ def cast_weight(name: str, values: NDArray[Any], dtype: DType) -> NDArray[Any]:
         raise InputError(f"weight {name!r} is {values.dtype}, but it must hold floats.")
     with np.errstate(over="ignore"):
         cast = values.astype(dtype, order="C")
-    overflowed = np.isinf(cast) & np.isfinite(values)
-    if overflowed.any():
+    if not _is_all_finite(cast) and (overflowed := np.isinf(cast) & np.isfinite(values)).any():
         largest = float(np.nextafter(dtype.type(np.inf), dtype.type(0)))
         raise InputError(
             f"weight {name!r} holds {float(values[overflowed][0]):g}, past the largest {dtype} "
             f"({largest:g}). Use a dtype with a wider range."
         )
     return cast
+
+
+def _is_all_finite(values: NDArray[Any]) -> bool:
+    """By the largest bits of each sign, since `np.isfinite` takes ten times as long on halves."""
+    limits = np.array([np.inf, -np.inf], values.dtype)
+    kinds = f"i{values.itemsize}", f"u{values.itemsize}"
+    return all(
+        values.view(kind).max(initial=0) < limit.view(kind)
+        for kind, limit in zip(kinds, limits, strict=True)
+    )

@@ -45,7 +45,7 @@ def load(
 ) -> Model:
     """A shipped model by name, or a YAML file, with its weights. See docs/models.md."""
     file, parsed = model_file.read(model, params, trust_source), dtypes.parse(dtype)
-    assemble(file, parsed)  # a mistake in the file shows before any download
+    assembly = assemble(file, parsed)  # a mistake in the file shows before any download
     chosen = runtimes.choose(runtime, device)
     source = file.weights if weights is None else weights
     with checks.blamed(file.name), within_memory(file.name), ExitStack() as owner:
@@ -63,7 +63,7 @@ def load(
         found = configuration.Findings()
         if checks.boolean("checkpoint_config", checkpoint_config) and checkpoint is not None:
             found = configuration.consult(file, checkpoint)
-        loaded, notes = loader.configured(file, found)
+        loaded, notes = loader.configured(file, assembly, found)
     for note in (*found.warnings, *notes):
         warnings.warn(note, stacklevel=2)
     return loaded
@@ -80,10 +80,13 @@ class _Loader:
     dtype: dtypes.DType
     runtime: Runtime
 
-    def configured(self, file: ModelFile, found: configuration.Findings) -> tuple[Model, list[str]]:
+    def configured(
+        self, file: ModelFile, own: Assembly, found: configuration.Findings
+    ) -> tuple[Model, list[str]]:
+        """`own` is the file's assembly with its own parameters."""
         with found.blamed():
             changed = file.with_defaults(found.params) if found.params else file
-            assembly = assemble(changed, self.dtype)
+            assembly = assemble(changed, self.dtype) if found.params else own
         if found.audio_refusal:
             interface = replace(assembly.interface, features=Refused(reason=found.audio_refusal))
             assembly = assembly._replace(interface=interface)
@@ -95,7 +98,7 @@ class _Loader:
                 raise
             # A folder's configuration may be that of another checkpoint in it.
             try:
-                model, notes = self._filled(file, assemble(file, self.dtype))
+                model, notes = self._filled(file, own)
             except InputError:
                 raise misfit from misfit.__cause__
         note = f"{found.summary}, but the weights fit only the model's own parameters"

@@ -1,9 +1,11 @@
 """What all layers share: named weights, and a place in a graph."""
 
 import math
+import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +18,9 @@ from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.graph import Constant, Graph, Value, no_weights_error
 from dnnwrap.nn import weight_norm
+
+_WORTH_THREADS = 1 << 20  # values
+_MOST_THREADS = 8
 
 
 @dataclass(eq=False)
@@ -39,11 +44,7 @@ class Weight:
                 f"limit of {checks.LARGEST_INTEGER}. Make the layer smaller."
             )
 
-    def repacked(self, key: str, array: Any) -> Constant:
-        try:
-            values = arrays.to_numpy(array)
-        except InputError as error:
-            raise InputError(f"weight {key!r}: {error}") from None
+    def repacked(self, key: str, values: NDArray[Any]) -> Constant:
         if self.is_vector and values.size == max(values.shape, default=1) == math.prod(self.shape):
             values = values.reshape(self.shape)
         if values.shape != self.shape:
@@ -131,8 +132,7 @@ class Layer(ABC):
                 f"{kind}: in the state dict, {checks.listing(faults)}. "
                 f"Its keys must be {checks.listing([repr(key) for key in weights]) or 'none'}."
             )
-        constants = [weight.repacked(key, state[key]) for key, weight in weights.items()]
-        for weight, constant in zip(weights.values(), constants, strict=True):
+        for weight, constant in zip(weights.values(), _repacked(weights, state), strict=True):
             weight.constant = constant
         for layer in self._descendants():
             for user in (layer, *layer._relatives):
@@ -153,6 +153,22 @@ class Layer(ABC):
 
     def _forget_programs(self) -> None:  # noqa: B027 (only a layer that can be called has any)
         pass
+
+
+def _repacked(weights: Mapping[str, Weight], state: Mapping[str, Any]) -> list[Constant]:
+    """In threads where they are many, since NumPy takes 5 ns to round each value to a half."""
+    given = (_on_host(key, state[key]) for key in weights)  # in this thread, for its GPU stream
+    if sum(math.prod(each.shape) for each in weights.values()) < _WORTH_THREADS:
+        return list(map(Weight.repacked, weights.values(), weights, given))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        return list(pool.map(Weight.repacked, weights.values(), weights, given))
+
+
+def _on_host(key: str, array: Any) -> NDArray[Any]:
+    try:
+        return arrays.to_numpy(array)
+    except InputError as error:
+        raise InputError(f"weight {key!r}: {error}") from None
 
 
 def _frozen(value: Any) -> Any:

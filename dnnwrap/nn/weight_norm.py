@@ -42,4 +42,6 @@ def folded(key: str, gain: Any, direction: Any) -> NDArray[np.float64]:
         raise InputError(
             f"weight {key!r} has a direction of zeros, which has no norm to divide by."
         )
-    return g * v / norm
+    v *= g  # in place, since a new array's page faults cost more than the arithmetic
+    v /= norm
+    return v

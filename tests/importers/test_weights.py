@@ -220,3 +220,15 @@ def test_a_divisor_of_zero_is_refused(state):
     state["encoder.global_cmvn.std"] = 0 * state.pop("encoder.global_cmvn.istd")
     with pytest.raises(dw.InputError, match="std' holds a zero"):
         load(state)
+
+
+@pytest.mark.parametrize("value", [7e4, -7e4])
+def test_a_large_state_with_one_value_past_float16_changes_nothing(value):
+    layer = dw.Linear(1024, 1024, dtype="float16", device="cpu")  # enough to be cast in threads
+    state = {"weight": np.full((1024, 1024), -2, np.float32), "bias": np.ones(1024, np.float32)}
+    layer.load_state_dict(state)
+    state["weight"][0, :2] = np.nan, np.inf  # which are not the cast's doing
+    state["bias"][:2] = np.nan, value
+    with pytest.raises(dw.InputError, match=f"'bias' holds {value:g}, past the largest float16"):
+        layer.load_state_dict(state)
+    assert (layer.state_dict()["weight"] == -2).all()
