@@ -1,8 +1,9 @@
 """How much work one plan can take. It needs no device, so an audit shares it with a real run."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cache
 from typing import Generic, TypeVar
 
 from dnnwrap.base import checks
@@ -76,13 +77,25 @@ class PlanSource(ABC, Generic[P]):
     def _find_capacity(self, program: Program) -> int:
         packer, limit = program.packer, self.arena_limit
         assert packer is not None
+        buckets = packer.buckets
+
+        @cache
+        def needs(bucket: int) -> MemoryRequirement:
+            return MemoryRequirement(program, program.packed_signature(bucket))
 
         def largest(nbytes: int) -> int:
             def is_over(bucket: int) -> bool:
-                needs = MemoryRequirement(program, program.packed_signature(bucket))
-                return not needs.are_within(nbytes)
+                return not needs(bucket).are_within(nbytes)
 
-            return [0, *packer.buckets][bisect_left(packer.buckets, True, key=is_over)]
+            # A network's schedule takes milliseconds, so first try where proportion puts the edge.
+            most = needs(buckets[-1])
+            share = min(nbytes / max(most.nbytes, 1), checks.LARGEST_INTEGER / most.values)
+            guess = bisect_right(buckets, share * buckets[-1])
+            low, high = 0, len(buckets)
+            for at in (guess - 1, guess):
+                if low <= at < high:
+                    low, high = (low, at) if is_over(buckets[at]) else (at + 1, high)
+            return [0, *buckets][bisect_left(buckets, True, low, high, key=is_over)]
 
         roomy = largest(limit - min(self._settings.workspace_limit, limit // _WORKSPACE_SHARE))
         least_window = packer.bucket(packer.units(longest_span(receptive_fields(program.source))))
