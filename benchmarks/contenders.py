@@ -1,6 +1,6 @@
 """For one workload, each contender as a call with no arguments, and the right answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,14 @@ import dnnwrap as dw
 from benchmarks import weights
 from benchmarks.peers import architectures, eager, fused, graph, inductor, networks, xla
 from benchmarks.peers.networks.speakers import fused_resnet
-from benchmarks.peers.tensors import Forward, State, Tensor, channels_last, in_cuda_graph
+from benchmarks.peers.tensors import (
+    Forward,
+    State,
+    Tensor,
+    channels_last,
+    in_cuda_graph,
+    peak_bytes,
+)
 from benchmarks.workloads import BareLayer, Network, Precision, Workload
 
 Call = Callable[[], Any]
@@ -19,6 +26,7 @@ Call = Callable[[], Any]
 OURS = "dnnwrap"
 AUTOTUNE = "autotune"  # runs only when it is named: it takes minutes for each network
 PEERS = ("eager", "graph", "graph-2d", "fused", "compile", "compile-2d", AUTOTUNE, "xla", "classic")
+_COMPILED = ("compile", "compile-2d", AUTOTUNE)
 
 _ITEMS_AT_ONCE = 4  # in float64, one item of wav2vec 2.0 has intermediates of 125 MiB
 _CHECKED_ITEMS = 2  # of a whole network, whose run in float64 would outlast its timing
@@ -30,6 +38,7 @@ class Comparison(NamedTuple):
     expected: Tensor  # for the first items, if not all
     tolerance: float
     peers_may_miss: bool = False  # the tolerance, and still be compared
+    peak_bytes: Mapping[str, int] = {}  # of one call, for some contenders, once each is made
 
 
 def of_model(
@@ -67,15 +76,23 @@ def of_model(
 def of_network(network: Network, precision: Precision, runtime: dw.Runtime) -> Comparison:
     name, x = network.model, _random(network.shape, precision, runtime)
     model, state = weights.load(name, precision.dtype, runtime)
+    peaks: dict[str, int] = {}
+
+    def captured(peer: str, make: Callable[[], Forward]) -> Call:
+        forward = make()
+        if peer in _COMPILED:
+            peaks[peer] = peak_bytes(forward, x)
+        return in_cuda_graph(forward, x)
+
     contenders: dict[str, Callable[[], Call]] = {
         OURS: lambda: partial(model, x),
         "eager": lambda: partial(networks.forward(name, state), x),
     }
     if x.is_cuda:
         for peer, make in captured_peers(network, state).items():
-            contenders[peer] = partial(_captured, make, x)
+            contenders[peer] = partial(captured, peer, make)
     expected, tolerance = reference(name, state, x[:_CHECKED_ITEMS], precision)
-    return Comparison(contenders, expected, tolerance, peers_may_miss=True)
+    return Comparison(contenders, expected, tolerance, peers_may_miss=True, peak_bytes=peaks)
 
 
 def captured_peers(network: Network, state: State) -> dict[str, Callable[[], Forward]]:
@@ -125,10 +142,6 @@ def of_layer(layer: BareLayer, precision: Precision, runtime: dw.Runtime) -> Com
         "eager": lambda: partial(theirs, x),
     }
     return Comparison(contenders, expected, precision.tolerance)
-
-
-def _captured(make: Callable[[], Forward], x: Tensor) -> Call:
-    return in_cuda_graph(make(), x)
 
 
 def _random(shape: tuple[int, ...], precision: Precision, runtime: dw.Runtime) -> Tensor:

@@ -28,6 +28,9 @@ class Row:
     unable: dict[str, str] = field(default_factory=dict)  # why a peer did not run
     tolerance: float = 0
     arena_bytes: int = 0
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # of a network's compiled peers
+    fastest_peer: str | None = None  # of those that have not failed
+    speed_up: float | None = None  # ours, over that peer
 
 
 def measure(
@@ -44,7 +47,7 @@ def measure(
             comparison = of_model(owner, workload, precision, runtime)
         else:
             comparison = of_layer(workload, precision, runtime)
-        contenders, expected, row.tolerance, peers_may_miss = comparison
+        contenders, expected, row.tolerance, peers_may_miss, peaks = comparison
         for name in (name for name in contenders if name == OURS or name in peers):
             try:
                 call = contenders[name]()
@@ -67,9 +70,13 @@ def measure(
         cold = runtime.stats()
         row.microseconds = medians(calls, torch.cuda.synchronize if expected.is_cuda else _nothing)
         warm = runtime.stats()
-        row.arena_bytes = warm.arena_bytes
+        row.arena_bytes, row.peak_bytes = warm.arena_bytes, dict(peaks)
         if (warm.plan_misses, warm.arena_allocations) != (cold.plan_misses, cold.arena_allocations):
             row.failures[OURS] = "a warm call planned or allocated"
+    times = row.microseconds
+    if rivals := [name for name in times if name != OURS and name not in row.failures]:
+        row.fastest_peer = min(rivals, key=times.__getitem__)
+        row.speed_up = times[row.fastest_peer] / times[OURS]
     return row
 
 

@@ -1,5 +1,6 @@
 """What the peers share in handling PyTorch's tensors."""
 
+import gc
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +29,16 @@ def norm_over_channels(state: State, layer: str, x: Tensor) -> Tensor:
 def channels_last(tensor: Tensor) -> Tensor:
     # `contiguous` would leave the strides of a tensor with one channel as they are.
     return torch.empty_like(tensor, memory_format=torch.channels_last).copy_(tensor)
+
+
+def peak_bytes(forward: Forward, x: Tensor) -> int:
+    """Of device memory in a warm call, with its result, over what was allocated before it."""
+    forward(x)  # compiling and autotuning take more
+    gc.collect()  # or their garbage, freed during the call, would count against it
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    forward(x)
+    return torch.cuda.max_memory_allocated() - before
 
 
 def in_cuda_graph(forward: Forward, x: Tensor) -> Callable[[], Tensor]:
