@@ -38,6 +38,11 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "lengths.conv.relu": partial(lengths.new_shapes, "relu", parity=0),
     "lengths.conv.gelu": partial(lengths.new_shapes, "gelu", parity=1),
     "lengths.ragged": lengths.ragged,
+    **{
+        f"lengths.ragged.{n.name}": partial(lengths.ragged_over_dense, n)
+        for n in WHOLE_NETWORKS
+        if n.name in ("hifigan", "speaker.ecapa")
+    },
     "lengths.hour": lengths.hour,
     "lengths.stream": lengths.stream,
     "lengths.memory": lengths.host_memory,
@@ -48,8 +53,11 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "accelerate.whisper-tiny": partial(drop_in.whisper, "tiny"),
     "accelerate.whisper-large-v3": partial(drop_in.whisper, "large-v3"),
     "accelerate.wav2vec2-base": drop_in.wav2vec2,
-    "startup.wenet.b32": partial(startup.figures, "wenet.b32"),
-    "startup.whisper.b16": partial(startup.figures, "whisper.b16"),
+    **{
+        f"startup.{each.name}": partial(startup.figures, each)
+        for each in (*WORKLOADS, *WHOLE_NETWORKS)
+        if each.name in ("wenet.b32", "whisper.b16") or each in WHOLE_NETWORKS
+    },
 }
 
 
@@ -89,7 +97,8 @@ def main() -> int:
         rows.append(measure(workload, precision, options.device, peers))
         times = {name: round(time) for name, time in rows[-1].microseconds.items()}
         output.note(f"{workload.name} {precision.name}: {times}")
-        for name, failure in rows[-1].failures.items():  # a long run may be cut before its table
+        # A long run may be cut before its table.
+        for name, failure in (rows[-1].failures | rows[-1].unable).items():
             output.note(f"  {name}: {failure}")
     torch.backends.cudnn.benchmark = False  # which is PyTorch's faster way on a new shape
     for name in scenarios:
@@ -99,6 +108,7 @@ def main() -> int:
 
     print(f"{where}, PyTorch {torch.__version__}")
     report.comparisons(rows)
+    report.memory(rows)
     report.scenarios(figures)
     if options.json:
         saved = {"device": where, "contests": rows, "scenarios": figures}

@@ -1,5 +1,6 @@
 """Lengths that change: new ones, ragged batches, long inputs and streams. All in float16."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ from benchmarks.workloads import FLOAT16, Network
 WENET, WHISPER = "wenet-conv2d4", "whisper-large-v3"
 _SHORTEST, _LONGEST, _BATCH = 200, 2000, 32
 _NETWORK_LENGTHS, _REPEATS = 50, 4
+_NETWORK_BATCH, _NETWORK_BATCHES = 16, 30
+_WARMING_STEP = 1.03  # less than from any bucket to the next
 
 
 class Figure(NamedTuple):
@@ -44,8 +47,8 @@ def load(name: str, runtime: dw.Runtime) -> tuple[dw.Model, State]:
     return model, {key: torch.from_numpy(each).cuda() for key, each in model.state_dict().items()}
 
 
-def random(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.float16)
+def random(*shape: int, device: str = "cuda") -> Tensor:
+    return torch.randn(shape, device=device, dtype=torch.float16)
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
@@ -141,6 +144,40 @@ def ragged() -> Iterator[Figure]:
         yield Figure("dense, with as many frames, us", even)
         yield Figure("plans", runtime.stats().plans)
         yield Figure("warmup, s", warmup / 1e6)
+
+
+def ragged_over_dense(network: Network, device: str = "cuda") -> Iterator[Figure]:
+    """Padded batches of 2 to 10 s an item, each timed once beside a dense one of the same total."""
+    _, longest, *channels = network.shape
+    x, rng = random(_NETWORK_BATCH, longest, *channels, device=device), np.random.default_rng(0)
+    batches = rng.integers(longest // 5, longest + 1, (_NETWORK_BATCHES, _NETWORK_BATCH)).tolist()
+    means = [round(sum(lengths) / _NETWORK_BATCH) for lengths in batches]
+    with dw.Runtime(device) as runtime:
+        model, state = weights.load(network.model, FLOAT16.dtype, runtime)
+        # `warmup` would also tune every smaller size class, which takes minutes.
+        _, warming = _timed(partial(_warm, model, x, min(means), max(means)))
+        misses, times = runtime.stats().plan_misses, []
+        for lengths, mean in zip(batches, means, strict=True):
+            calls = partial(model, x, lengths), partial(model, x[:, :mean].contiguous())
+            times.append([_timed(call)[1] for call in calls])
+        yield Figure("ragged over dense", float(np.median([ours / even for ours, even in times])))
+        ours, even = np.median(times, axis=0)
+        yield Figure("random lengths, us", ours)
+        yield Figure("dense, with as many frames, us", even)
+        yield Figure("plan misses", runtime.stats().plan_misses - misses)
+        yield Figure("warming, s", warming / 1e6)
+        index = int(np.argmin(lengths))
+        shortest = x[index, None, : lengths[index]]
+        expected, tolerance = reference(network.model, state, shortest, FLOAT16)
+        check(model(x, lengths)[0][index, None, : expected.shape[1]], expected, tolerance)
+
+
+def _warm(model: dw.Model, x: Tensor, least: int, most: int) -> None:
+    """The buckets of batches whose mean length is in this range, and a little beyond."""
+    length = min(math.ceil(most * _WARMING_STEP), x.shape[1])
+    while length >= int(least / _WARMING_STEP**2):
+        model(x, [length] * len(x))
+        length = int(length / _WARMING_STEP)
 
 
 def hour() -> Iterator[Figure]:

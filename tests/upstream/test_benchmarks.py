@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import dnnwrap as dw
-from benchmarks import contenders, measuring, weights
-from benchmarks.peers import architectures, eager, fused, graph, inductor, xla
+from benchmarks import contenders, lengths, measuring, report, startup, weights
+from benchmarks.peers import architectures, eager, fused, graph, inductor, tensors, xla
 from benchmarks.workloads import FLOAT16, FLOAT32, NETWORKS, WHOLE_NETWORKS, WORKLOADS
 from tests.reference import assert_close
 from tests.upstream.networks import USUAL
@@ -161,3 +161,66 @@ def test_only_our_error_fails_a_networks_row(wrong, failures, untimed, monkeypat
     assert list(row.microseconds) == ["dnnwrap", "eager"]
     assert list(row.failures) == failures
     assert [*row.failures, *row.inexact] == [wrong]
+
+
+def test_the_report_has_the_fastest_right_peer_and_the_peaks(untimed, monkeypatch, capsys):
+    right = torch.ones(3, 4)
+    times = {"dnnwrap": 10.0, "eager": 40.0, "graph": 5.0, "compile": 30.0, "autotune": 25.0}
+    calls = {name: lambda: right.clone for name in times} | {"graph": lambda: right.neg}
+    peaks = {"compile": 7 << 20, "autotune": 9 << 20}
+    comparison = contenders.Comparison(calls, right.double(), 4e-3, peak_bytes=peaks)
+    monkeypatch.setattr(measuring, "of_network", lambda *_: comparison)
+    monkeypatch.setattr(measuring, "medians", lambda *_: times)
+    row = measuring.measure(WHOLE_NETWORKS[-1], FLOAT16, "cpu", times)
+    report.comparisons([row])
+    report.memory([row])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "2.50 over autotune" in printed
+    assert printed.endswith("hifigan 0 7 9")
+
+
+def test_a_peak_is_that_of_a_warm_call_over_what_was_held_before(monkeypatch):
+    peaks, needs = [], iter([900, 130])
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 100)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", peaks.clear)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: max(peaks))
+    assert tensors.peak_bytes(lambda _: peaks.append(next(needs)), None) == 30
+
+
+def test_every_whole_network_meets_max_autotune_at_both_sizes():
+    rows = {each.name: each for each in NETWORKS}
+    for name in (each.name + size for each in WHOLE_NETWORKS for size in ("", ".b1")):
+        assert contenders.AUTOTUNE in contenders.captured_peers(rows[name], {})
+
+
+def test_max_autotune_compiles_anew_after_the_other_peers(monkeypatch):
+    """They all trace one function, for which Dynamo keeps one cache."""
+    autotuned = []
+
+    def compile_fx(module, inputs, config_patches, **_):
+        autotuned.append(config_patches.get("max_autotune", False))
+        return module.forward
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    state, x, expected = small_network("mimi-encoder")
+    peers = contenders.captured_peers(NETWORK_ROWS["mimi-encoder"], state)
+    with torch.no_grad():
+        for forward in [make() for make in peers.values()] * 2:
+            assert_close(forward(x), expected)
+    assert autotuned == [False, False, True]
+
+
+def test_ragged_batches_are_checked_and_find_their_plans_made(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(lengths, "_NETWORK_BATCH", 2)
+    monkeypatch.setattr(lengths, "_NETWORK_BATCHES", 4)
+    network = replace(NETWORK_ROWS["zipformer"], shape=(2, 100, 80))
+    figures = {each.measure: each.dnnwrap for each in lengths.ragged_over_dense(network, "cpu")}
+    assert figures["plan misses"] == 0
+
+
+def test_a_start_is_measured_from_a_file_with_an_empty_and_a_warm_store(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    network = brief(NETWORK_ROWS["mimi-encoder"])
+    figures = {each.measure: each.dnnwrap for each in startup.figures(network, "cpu")}
+    assert (figures["then tunings"], figures["then entries compiled"]) == (0, 0)
