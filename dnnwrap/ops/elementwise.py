@@ -134,7 +134,13 @@ class AsStrided(Op):
     def reference(self, x: Array, **parameters: Array) -> Array:
         steps = [stride * x.itemsize for stride in self.strides]
         walked = np.lib.stride_tricks.as_strided(x.ravel()[self.start :], self.dims, steps)
-        return walked.copy().reshape(self.shape)
+        y = np.empty(walked.shape, x.dtype)
+        if not self.dims or abs(self.strides[-1]) < 64:
+            y[...] = walked
+        else:  # a transposition, in strips that stay in the cache
+            for at in range(0, self.dims[-1], 16):
+                y[..., at : at + 16] = walked[..., at : at + 16]
+        return y.reshape(self.shape)
 
 
 def copy_between(x: TensorSpec, y: TensorSpec, dims: Dims | None) -> Op:

@@ -43,7 +43,7 @@ class ItemStats(Reduction):
 
     has_mean: bool = True
     has_std: bool = False
-    is_weighted: bool = False  # by each channel's softmax of `logits` over the pixels
+    is_weighted: bool = False  # it pools `values`, by each channel's softmax of x over the pixels
     correction: int = 0
     eps: float = 0.0
     least_variance: float = 0.0
@@ -57,7 +57,15 @@ class ItemStats(Reduction):
 
     @property
     def inputs(self) -> Sequence[str]:
-        return ["x", *["logits"] * self.is_weighted, *["totals"] * self.is_partial]
+        return ["x", *["values"] * self.is_weighted, *["totals"] * self.is_partial]
+
+    @property
+    def pooled(self) -> str:
+        return "values" if self.is_weighted else "x"
+
+    @property
+    def is_side_output(self) -> bool:
+        return not self.is_weighted  # what is pooled is mostly read again, and logits are not
 
     @property
     def least_size(self) -> tuple[int, int]:
@@ -71,11 +79,11 @@ class ItemStats(Reduction):
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
         if not x.is_ragged:
             raise InputError("it receives one vector for each item, so there is no time to pool.")
-        for logits in others:
-            check_aligned(x, logits)
-            if logits.channels != x.channels:
+        for values in others:
+            check_aligned(values, x)
+            if values.channels != x.channels:
                 raise InputError(
-                    f"it receives {x.channels} channels, but its logits have {logits.channels}."
+                    f"it receives {values.channels} channels, but its logits have {x.channels}."
                 )
         channels = x.channels and x.channels * (self.has_mean + self.has_std)
         return TensorType(x.dtype, None, 1, 1, channels)
@@ -86,7 +94,7 @@ class ItemStats(Reduction):
         wider = dtypes.FLOAT64 if x.dtype == dtypes.FLOAT32 else dtypes.FLOAT32
         specs = {
             "x": x,
-            "logits": x,
+            "values": x,
             "totals": TensorSpec(Shape(1, 1, MOMENTS, channels), dtypes.FLOAT64),
             "moments": TensorSpec(Shape(1, chunks, self.planes, channels), wider),
             "y": TensorSpec(Shape(items, 1, 1, channels * (self.has_mean + self.has_std)), x.dtype),

@@ -121,8 +121,9 @@ def _with_batch_norm(first: Node, second: Node) -> Node | None:
         weight = exact["weight"] * scale[:, None, None, None]
         bias = (exact.get("bias", 0) - mean) * scale + exact["shift"]
         folded = {"weight": Constant(weight.astype(dtype)), "bias": Constant(bias.astype(dtype))}
-        lost = np.linalg.norm(folded["weight"].data.astype(np.float64) - weight)
-        is_in_range = lost <= float(np.spacing(dtype.type(1))) * np.linalg.norm(weight)
+        # Not np.linalg.norm, whose BLAS wakes threads for each layer.
+        lost = np.square(folded["weight"].data.astype(np.float64) - weight).sum()
+        is_in_range = lost <= float(np.spacing(dtype.type(1))) ** 2 * np.square(weight).sum()
     if not is_in_range or not np.isfinite(folded["bias"].data).all():
         return None  # they overflow or underflow, which the norm's own float32 does not
     return replace(

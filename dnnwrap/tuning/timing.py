@@ -9,8 +9,9 @@ from dnnwrap.lowering.protocols import Backend, Launch
 
 # A launch drops out when its first times are this far behind. The seconds allow for the
 # host's share of that time, which a replay does not have.
-_BEHIND_FACTOR, _BEHIND_SECONDS = 1.5, 30e-6
+_BEHIND_FACTOR, _BEHIND_SECONDS = 1.25, 30e-6
 _MAX_ROUNDS, _SECONDS_EACH = 11, 0.01
+_ROUNDS_FOR_ALL, _FINALISTS = 2, 4
 _MOST_SPREAD = 1.15
 _MAX_REPEATS, _SECONDS_A_REPLAY = 8, 200e-6
 
@@ -36,7 +37,10 @@ def benchmark(
             close = {
                 i: backend.record(owner, [each] * repeats, addresses) for i, each in close.items()
             }
-        for _ in range(min(_MAX_ROUNDS, int(_SECONDS_EACH / best))):
+        for done in range(min(_MAX_ROUNDS, int(_SECONDS_EACH / best))):
+            if done >= _ROUNDS_FOR_ALL:
+                finalists = sorted(close, key=lambda i: min(samples[i]))[:_FINALISTS]
+                close = {i: close[i] for i in finalists}
             for index in shuffler.sample(list(close), len(close)):
                 samples[index].append(backend.time(close[index], addresses) / repeats)
     return [_typical(samples.get(index) or [time]) for index, time in enumerate(seconds)]

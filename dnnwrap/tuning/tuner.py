@@ -87,8 +87,13 @@ class Tuner:
             groups.update([found.record] if found.record else [])
             return found
 
+        def price(option: FusionOption, may_compile: bool = True) -> Price | None:
+            if not self._may_win(options, option):
+                return None
+            return self._price(partial(outcome, may_compile=may_compile), option)
+
         least = 0 if is_timed else UNTIMED_COSTS[Priority.NORMAL]
-        best, _, reached = options.cheapest(partial(self._price, outcome), least)
+        best, _, reached = options.cheapest(price, least)
         if best is None:
             item = options.items[reached]
             rejections = outcome(FusionGroup((item,))).rejections
@@ -98,8 +103,7 @@ class Tuner:
             raise self._no_candidate(item, workspace_limit, rejections)
         partitions = [best]
         if best.compiles_each_shape:
-            price = partial(self._price, partial(outcome, may_compile=False))
-            fallback, cost, _ = options.cheapest(price, least)
+            fallback, cost, _ = options.cheapest(partial(price, may_compile=False), least)
             if fallback and cost < UNTIMED_COSTS[Priority.LAST_RESORT]:
                 partitions.append(fallback)
         self.tunings += self._benchmarks > benchmarks
@@ -130,8 +134,16 @@ class Tuner:
         found = options.cheapest(price).partition
         return found and Partition(found.choices)
 
+    def _may_win(self, options: FusionOptions, option: FusionOption) -> bool:
+        """A separate epilogue must halve the time, and costs our kernels far less than that."""
+        problem, kernels = (options.items[option.start].task,), self._providers.get("kernels")
+        if not (option.rounds_early and kernels and may_offer(self._settings, "kernels", problem)):
+            return True
+        return all(each.priority is Priority.LAST_RESORT for each in kernels.candidates(problem, 0))
+
     def _precompile(self, options: FusionOptions, workspace_limit: int) -> None:
-        problems = [group.problem for each in options.by_name.values() for group in each.groups()]
+        wanted = [each for each in options.by_name.values() if self._may_win(options, each)]
+        problems = dict.fromkeys(group.problem for each in wanted for group in each.groups())
         for provider in self._backend.providers:
             allowed = [each for each in problems if may_offer(self._settings, provider.name, each)]
             provider.precompile(allowed, workspace_limit)

@@ -36,3 +36,32 @@ def test_statistics_keep_a_small_deviation_and_an_infinite_mean(gpu, tmp_path):
         [y] = network.load(runtime)([x])
     assert_close(y["std_pool"][:3], f64(x[:, :3]).std(0))
     assert y["mean_pool"][3] == np.inf
+
+
+@pytest.mark.parametrize(
+    ("pool", "tile"),
+    [
+        ({"type": "mean_pool"}, (128, 64, 2, 2)),
+        ({"type": "stats_pool", "eps": 0.0}, (256, 32, 2, 1)),
+        ({"type": "stats_pool", "eps": 0.0, "logits": "logits"}, (64, 128, 1, 1)),
+        ({"type": "mean_pool", "logits": "logits"}, (128, 96, 2, 2)),
+    ],
+)
+def test_a_gemm_pools_its_own_result(forced, tmp_path, pool, tile):
+    conv, rng = {"type": "conv1d", "out_channels": 96, "kernel_size": [1]}, np.random.default_rng(0)
+    layers = [
+        conv | {"name": "a", "input": "input", "output": "a", "activation": "relu"},
+        {"type": "batch_norm", "name": "norm", "input": "a", "output": "frames"},
+        conv | {"name": "b", "input": "frames", "output": "logits"},
+        pool | {"input": "frames", "output": "pooled"},
+    ]
+    if "logits" not in pool:
+        del layers[2]
+    network = Network(layers, ["pooled"], 8, "float16", tmp_path, rng)
+    knobs = dict(zip(("pixels", "channels", "warpgroups", "teams"), tile, strict=True))
+    for limit in ("1GiB", "96KiB"):  # the second in windows
+        with forced.runtime("hopper_gemm", rng, knobs | {"parts": 1}, arena_limit=limit) as runtime:
+            model = network.load(runtime)
+            network.check_batches(model, [700, 0, 1, 2, 127, 130])
+            fused = [step.fused for step in dw.explain(model, 1, 20).steps]
+        assert any(each[0] == "conv" and "mean" in each[-1] for each in fused)

@@ -28,7 +28,7 @@ def item_stats(task: Task[ItemStats], tensors: Tensors) -> None:
 
 
 def _with_rows(moments: Array | None, tensors: Tensors, item: int, rows: range) -> Array:
-    x, step = tensors["x"], epilogue.rows_a_tile(tensors["x"])
+    x, step = tensors.get("values", tensors["x"]), epilogue.rows_a_tile(tensors["x"])
     if moments is None:
         moments = np.zeros((MOMENTS, x.shape[3]))
         moments[-1] = _LOWEST
@@ -36,7 +36,7 @@ def _with_rows(moments: Array | None, tensors: Tensors, item: int, rows: range) 
     for row in rows[::step]:
         tile = item, slice(row, min(row + step, rows.stop))
         values = x[tile].reshape(-1, x.shape[3]).astype(np.float64)
-        logits = tensors["logits"][tile] if "logits" in tensors else np.zeros_like(values)
+        logits = tensors["x"][tile] if "values" in tensors else np.zeros_like(values)
         logits = logits.reshape(values.shape).astype(np.float64)
         earlier, top = top, np.maximum(top, logits.max(axis=0))
         kept, weights = np.exp(earlier - top), np.exp(logits - top)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ class Kernel:
 
     def source(self) -> str:
         macros = (f"#define {name} {_spelled(value)}\n" for name, value in self.macros)
-        own = "".join(macros) + _with_includes(self.path, set()) + self.checks
+        own = "".join(macros) + _text(self.path) + self.checks
         code = self.user_code
         return code.before(own) if code else own
 
@@ -59,6 +59,11 @@ def _spelled(value: str | int | Code) -> str:
     return (
         value.name if isinstance(value, Code) else value if isinstance(value, str) else f"{value:d}"
     )
+
+
+@cache
+def _text(path: Path) -> str:
+    return _with_includes(path, set())
 
 
 def _with_includes(path: Path, pasted: set[Path]) -> str:

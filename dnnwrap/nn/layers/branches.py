@@ -96,6 +96,5 @@ class StatsPool(Join):
         is_weighted = len(inputs) > 1
         if is_weighted and self._correction:
             raise InputError(f"layer {name!r}: a softmax's weights take no correction. Remove it.")
-        return graph.add(
-            name, ItemStats(*self._has, is_weighted, self._correction, *self._floors), *inputs
-        )
+        op = ItemStats(*self._has, is_weighted, self._correction, *self._floors)
+        return graph.add(name, op, *reversed(inputs))

@@ -25,3 +25,4 @@ unsigned round_relu_pair(float low, float high, const Half* type) {
 }
 
 inline void wait_for_prior_grid() {}
+inline void prefetch_line(const void*) {}

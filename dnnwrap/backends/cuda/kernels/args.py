@@ -226,19 +226,24 @@ def windows(op: Op, x: Shape) -> list[Window]:
     ]
 
 
-def packing(tensors: ByRole, task: Task[Any] | None) -> Packing:
-    """Of the task's x. The kernel needs its `packing_macros`."""
-    rule = (task and task.rule) or LengthRule()
-    stages = [Stage(each.scale, each.offset, divisor(each.stride)) for each in rule.stages]
+def packing(tensors: ByRole, task: Task[Any] | None, least_stages: int = 1) -> Packing:
+    """Of the task's x. The kernel needs its `packing_macros`, or one with so many stages."""
+    rules = task.rule.stages if task and task.rule else []
+    rules += [LengthRule()] * (least_stages - len(rules))
+    stages = [Stage(each.scale, each.offset, divisor(each.stride)) for each in rules]
     return Packing(pointer(tensors, "table"), stages, divisor((task and task.alignment) or 1))
 
 
+def rule_stages(*tasks: Task[Any] | None) -> int:
+    return max((len(task.rule.stages) for task in tasks if task and task.rule), default=1)
+
+
 def packing_macros(task: Task[Any] | None) -> Macros:
-    return {"RULE_STAGES": len(task.rule.stages) if task and task.rule else 1}
+    return {"RULE_STAGES": rule_stages(task)}
 
 
-def items(tensors: ByRole, task: Task[Any]) -> Items:
-    return Items(packing(tensors, task), pixels(task.shape), task.shape.batch)
+def items(tensors: ByRole, task: Task[Any], least_stages: int = 1) -> Items:
+    return Items(packing(tensors, task, least_stages), pixels(task.shape), task.shape.batch)
 
 
 def items_macros(task: Task[Any], chunk: int, is_window: bool = False) -> Macros:

@@ -74,18 +74,19 @@ class Expression:
             "EXPRESSION": " ".join(statements),
         }
 
-    def fields(self, tensors: TensorArgs) -> ExpressionArgs:
+    def fields(self, tensors: TensorArgs, least_stages: int = 1) -> ExpressionArgs:
         """`tensors` end with those of its tasks."""
         own, packed = tensors[len(tensors) - len(self.tasks) :], self.packed
 
         def view(index: int, role: str) -> _View:
             return _View(args.pointer(own[index], role), args.pitch(self.tasks[index], role))
 
+        with_table = own[self.tasks.index(packed)] if packed else {}
         _, rows, columns, _ = self.tasks[-1].shape if self.tasks else (1, 1, 1, 1)
         return ExpressionArgs(
             operands=[*(view(index, role) for index, role, _ in self._operands()), _NO_VIEW],
             results=[*(view(index, "y") for index in self._results()), _NO_VIEW],
-            packing=args.packing(own[self.tasks.index(packed)] if packed else {}, packed),
+            packing=args.packing(with_table, packed, least_stages),
             group_pixels=args.divisor(columns if packed else rows * columns),
         )
 

@@ -43,6 +43,7 @@ class Output:
     alignment: int = 0  # rows in a unit
     rest: Problem = ()  # an unpacking, or pointwise tasks
     split_k: int = 1
+    others: Problem = ()  # whose length rules the same kernel holds
 
     @classmethod
     def of(cls, task: Task[Conv], rest: Problem = (), split_k: int = 1) -> "Output":
@@ -61,6 +62,10 @@ class Output:
         return args.widest_vector(self.shape.channels, self.task.y.dtype)
 
     @property
+    def rule_stages(self) -> int:
+        return args.rule_stages(self.expression.packed, *self.others)
+
+    @property
     def unpack(self) -> Task[Unpack] | None:
         return only(self.rest, Unpack)
 
@@ -75,6 +80,7 @@ class Output:
         return {
             **args.epilogue_macros(dtype, epilogue),
             **self.expression.macros(),
+            "RULE_STAGES": self.rule_stages,
             "ACTIVATION": args.activation(epilogue, for_halves=dtype in dtypes.HALVES),
             "UNPACK": unpack is not None,
             "POSITIONS": unpack is not None and unpack.op.positions,
@@ -101,7 +107,7 @@ class Output:
             vectors=args.divisor(self.shape.channels // self.vector),
             split_k=args.divisor(self.split_k),
             alignment=args.divisor(max((self.unpack or self).alignment, 1)),
-            expression=self.expression.fields(tensors),
+            expression=self.expression.fields(tensors, self.rule_stages),
         )
 
     def table_slot(self, tensors: TensorArgs) -> int | None:

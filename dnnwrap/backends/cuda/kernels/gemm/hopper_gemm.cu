@@ -2,20 +2,26 @@
 //
 // With two PINGPONG_GROUPS, the warpgroups take tiles in turns, so that one's epilogue runs beside
 // the other's wgmmas. With one they cooperate on a tile, which fetches less for each wgmma.
-// With STATISTICS, it also gives each channel's sum and sum of squares.
+// With STATISTICS, it also gives each channel's sum and sum of squares. With POOLS, it gives
+// the moments of each item's.
 #include "../include/im2col.cuh"
 #include "cluster_reduce.cuh"
+#include "item_moments.cuh"
 #include "partial_stats.cuh"
 
 constexpr int BANDS = BLOCK_M / WARPGROUPS_PER_TILE / 64;  // of 64 pixels, for each warpgroup
 constexpr int PRODUCER_REGISTERS = 40;
-constexpr int SPARE = STATISTICS ? sizeof(PartialStats) : SPLIT_K > 1 ? sizeof(ClusterReduce) : 0;
+constexpr int SPARE = POOLS         ? WARPGROUPS * sizeof(ItemMoments)
+                      : STATISTICS  ? sizeof(PartialStats)
+                      : SPLIT_K > 1 ? sizeof(ClusterReduce)
+                                    : 0;
 using Stages = Ring<WEIGHT_BYTES + BLOCK_M * ROW_BYTES, SPARE>;
 
 struct Args {
   TileScheduler scheduler;
   Im2col windows;
   Statistics statistics;
+  Pooling pooling;
 };
 
 DEVICE ClusterReduce& cluster_reduce_of(const Stages& ring) {
@@ -44,6 +50,10 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
       if (work.begin == 0) start_acc(output, used, work, warp_row + band * 64, acc[band]);
+    }
+    Weighted<BANDS> weighted;
+    if (WEIGHTED) {
+      weighted.load(conv.pooling, output, used, work.first_pixel + warp_row, work.first_channel);
     }
     // A stage's parity tells only its next filling from its last, so a group must not wait ahead.
     if (PINGPONG_GROUPS > 1 && turn > 1) {
@@ -77,12 +87,17 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
     for (int band = 0; band < BANDS; ++band) {
       fence_operands(acc[band]);
       const int row = warp_row + band * 64;
-      float* results = STATISTICS ? acc[band] : nullptr;
+      float* results = STATISTICS || POOLS ? acc[band] : nullptr;
       if (SPLIT_K > 1) cluster_reduce_of(ring).scatter(row, acc[band]);
-      else write_acc(output, header, used, work, row, acc[band], run, results);
+      else if (!WEIGHTED) write_acc(output, header, used, work, row, acc[band], run, results);
       if (STATISTICS) partial_stats_of(ring).add(used - work.first_pixel - row, acc[band]);
     }
     if (SPLIT_K > 1) cluster_reduce_of(ring).reduce(output, header, used, work);
+    if constexpr (POOLS) {
+      ItemMoments& moments = reinterpret_cast<ItemMoments*>(ring.spare())[warpgroup() - 1];
+      moments.gather(conv.pooling, output.channels, work.first_pixel + first_row,
+                     work.first_channel, acc, weighted);
+    }
   });
   if (STATISTICS) partial_stats_of(ring).close(conv.statistics, conv.scheduler);
 }

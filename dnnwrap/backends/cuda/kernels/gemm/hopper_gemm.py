@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -11,18 +12,37 @@ from dnnwrap.backends.cuda.kernels import args, im2col, output, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.backends.cuda.kernels.pipeline import Pipeline
+from dnnwrap.backends.cuda.kernels.reduce import item_stats
+from dnnwrap.base import dtypes
+from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
-from dnnwrap.lowering.tasks import Problem, Task
+from dnnwrap.lowering.tasks import Problem, Task, only
 from dnnwrap.ops.conv import Conv
-from dnnwrap.ops.reductions import Statistics
+from dnnwrap.ops.reductions import ItemStats, Statistics
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BAND = 64
 _FRAGMENT, _BARRIER_BYTES = 8 * output.SPAN, 16  # as cluster_reduce.cuh has them
 _STATS_BYTES = 16  # a channel's, as partial_stats.cuh has them
+_MOMENTS_BYTES, _MOST_POOLED = 20, 128  # a channel's, and channels, as item_moments.cuh has them
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _SPLIT_K = (1, 2, 3, 4, 6, 8)  # a cluster has at most 8 blocks
 _MOST_ACC = 160  # that a thread can keep in registers beside its epilogue
+_NO_POOLING = Task(ItemStats(), Shape(1, 1, 1, 1), dtypes.FLOAT16)
+
+
+class _Group(NamedTuple):
+    conv: Task[Conv]
+    out: Output
+    reduction: Problem  # of its result, if any
+
+    @property
+    def has_statistics(self) -> bool:
+        return only(self.reduction, Statistics) is not None
+
+    @property
+    def pooling(self) -> Task[ItemStats] | None:
+        return only(self.reduction, ItemStats)
 
 
 class _Knobs(NamedTuple):
@@ -33,16 +53,18 @@ class _Knobs(NamedTuple):
     stages: int = 2
     split_k: int = 1
 
-    def pipeline(self, has_statistics: bool = False) -> Pipeline:
+    def pipeline(self, group: _Group) -> Pipeline:
         fragments = args.ceil_div(self.block_m * self.block_n // _FRAGMENT, self.split_k)
         spare = fragments * self.split_k * _FRAGMENT * 4 + _BARRIER_BYTES if self.split_k > 1 else 0
-        if has_statistics:
+        if group.has_statistics:
             spare = (4 * self.warpgroups * self.block_n + 1) * _STATS_BYTES
+        if group.pooling:
+            spare = self.warpgroups * self.block_n * _MOMENTS_BYTES
         return Pipeline(
             **self._asdict(),
             stage_rows=self.block_m,
             spare_bytes=spare,
-            keeps_channels=has_statistics,
+            keeps_channels=group.has_statistics,
         )
 
 
@@ -62,21 +84,45 @@ class _Statistics(NamedTuple):
     finished: args.Pointer
 
 
+class _Pooling(NamedTuple):
+    values: args.Pointer
+    moments: args.Pointer
+    items: args.Items
+
+
 class _Args(NamedTuple):
     scheduler: pipeline.TileScheduler
     windows: im2col.Im2col
     statistics: _Statistics
+    pooling: _Pooling
+
+
+def _group(problem: Problem, gpu: DeviceFacts) -> _Group | None:
+    count = len(problem) - isinstance(problem[-1].op, Statistics | ItemStats)
+    found = output.dense_conv(problem[:count])
+    if not found or not pipeline.suits(found[0], gpu):
+        return None
+    out = replace(Output.of(*found), others=problem[count:])
+    group = _Group(im2col.restated(found[0]), out, problem[count:])
+    is_weighted = group.pooling and group.pooling.op.is_weighted
+    if (group.has_statistics or is_weighted) and out.rest:
+        return None
+    if is_weighted and out.task.epilogue.activation:
+        return None
+    return group if im2col.can_gather(group.conv.op) else None
 
 
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
-    has_statistics = _has_statistics(problem)
-    found = output.dense_conv(problem[:1] if has_statistics else problem)
-    if not found or not pipeline.suits(found[0], gpu):
+    if not (group := _group(problem, gpu)):
         return
-    out, steps = Output.of(*found), pipeline.steps(im2col.restated(found[0]))
+    out, steps = group.out, pipeline.steps(group.conv)
     tile = partial(pipeline.widest_tile, out.shape.channels)
+
+    def tiles(knobs: _Knobs) -> int:
+        return math.prod(knobs.pipeline(group).tiles(out))
+
     cooperative = _Knobs(256, tile(128), 2)
-    if 2 * math.prod(cooperative.pipeline().tiles(out)) >= gpu.multiprocessors:
+    if 2 * tiles(cooperative) >= gpu.multiprocessors:
         settings = [
             _Knobs(128, tile(128), 2, pingpong_groups=2),
             _Knobs(128, tile(160), 2, pingpong_groups=2),
@@ -84,61 +130,57 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
         ]
     else:
         settings = [_Knobs(128, tile(128), 2), *(_Knobs(64, tile(n), 1) for n in (128, 64, 32))]
-        is_tiny = 8 * math.prod(settings[0].pipeline().tiles(out)) < gpu.multiprocessors
-        settings = settings[2:] if is_tiny else settings[:3]
+        settings = settings[2:] if 8 * tiles(settings[0]) < gpu.multiprocessors else settings[:3]
     for knobs in settings:
-        tiles = math.prod(knobs.pipeline().tiles(out))
         # A cluster lies within one group of multiprocessors, which leaves some of them over.
-        split_k = output.split_k_to_fill(gpu.multiprocessors * 7 // 8, tiles, steps)
-        is_whole = knobs.pingpong_groups > 1 or has_statistics
+        split_k = output.split_k_to_fill(gpu.multiprocessors * 7 // 8, tiles(knobs), steps)
+        is_whole = knobs.pingpong_groups > 1 or group.reduction
         split = knobs._replace(split_k=1 if is_whole else min(split_k, _SPLIT_K[-1]))
         # Larger work of the same size class will have more blocks, so two should fit at once.
         room = gpu.shared_bytes if split.split_k == 1 else gpu.shared_bytes // 2 - _RESERVED_BYTES
-        stages = split.pipeline(has_statistics).most_stages(gpu._replace(shared_bytes=room))
+        stages = split.pipeline(group).most_stages(gpu._replace(shared_bytes=room))
         yield split._replace(stages=stages)
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
-    has_statistics = _has_statistics(problem)
-    found = output.dense_conv(problem[:1] if has_statistics else problem)
-    pipe = knobs.pipeline(has_statistics)
-    if not found or not pipeline.suits(found[0], gpu) or not pipe.fits(gpu):
+    if not (group := _group(problem, gpu)) or not (pipe := knobs.pipeline(group)).fits(gpu):
         return None
-    task, out = im2col.restated(found[0]), Output.of(*found)
+    (task, out, reduction), pooling = group, group.pooling
     bands, rest = divmod(knobs.block_m * knobs.pingpong_groups, _BAND * knobs.warpgroups)
     if rest or knobs.pingpong_groups > knobs.warpgroups or bands * knobs.block_n // 2 > _MOST_ACC:
         return None
-    is_whole = knobs.pingpong_groups > 1 or has_statistics
+    is_whole = knobs.pingpong_groups > 1 or reduction
     if knobs.split_k > (1 if is_whole else pipeline.steps(task)):
         return None
-    if not im2col.can_gather(task.op):
+    if pooling and (knobs.block_n > _MOST_POOLED or bands > 2):
         return None
-    macros = out.macros() | pipe.macros(task.dtype) | {"STATISTICS": has_statistics}
+    macros = item_stats.macros(pooling or _NO_POOLING, bands * _BAND) | out.macros()
+    macros |= pipe.macros(task.dtype) | {"STATISTICS": group.has_statistics, "POOLS": bool(pooling)}
     kernel = args.kernel(_SOURCE, "hopper_gemm", _Args, macros, is_specific=True)
-    workspace = pipe.blocks(out, gpu) * knobs.block_n * _STATS_BYTES * has_statistics
-    return [Pass(kernel, partial(_bind, task, out, pipe, gpu), has_statistics)], workspace
-
-
-def _has_statistics(problem: Problem) -> bool:
-    return len(problem) == 2 and isinstance(problem[1].op, Statistics)
+    passes = [Pass(kernel, partial(_bind, group, pipe, gpu), group.has_statistics)]
+    passes += [item_stats.launch_of(pooling, bands * _BAND, by_item=True)] if pooling else []
+    return passes, pipe.blocks(out, gpu) * knobs.block_n * _STATS_BYTES * group.has_statistics
 
 
 def _bind(
-    task: Task[Conv],
-    out: Output,
-    pipe: Pipeline,
-    gpu: DeviceFacts,
-    function: Any,
-    tensors: TensorArgs,
+    group: _Group, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
 ) -> Launch:
-    stats = tensors[1] if pipe.keeps_channels else {}
-    statistics = _Statistics(
-        results=(args.pointer(stats, "y"), args.pointer(stats, "squares")),
-        by_block=args.pointer(stats, "workspace"),
-        finished=args.pointer(stats, "counter"),
+    task, out, reduction = group
+    stats, pooled = (tensors[-1] if each else {} for each in (group.has_statistics, group.pooling))
+    fields = _Args(
+        scheduler=pipe.scheduler(task, out, tensors[: len(tensors) - len(reduction)]),
+        windows=im2col.fields(task),
+        statistics=_Statistics(
+            results=(args.pointer(stats, "y"), args.pointer(stats, "squares")),
+            by_block=args.pointer(stats, "workspace"),
+            finished=args.pointer(stats, "counter"),
+        ),
+        pooling=_Pooling(
+            values=args.pointer(pooled, "values"),
+            moments=args.pointer(pooled, "moments"),
+            items=args.items(pooled, group.pooling or _NO_POOLING, out.rule_stages),
+        ),
     )
-    scheduler = pipe.scheduler(task, out, tensors[:1] if stats else tensors)
-    fields = _Args(scheduler, im2col.fields(task), statistics)
     weights, x = pipe.weights(task), im2col.tensor_map(task, pipe.block_m)
     maps = (weights, tensors[0]["weight"]), (x, tensors[0]["x"])
     return pipe.launcher(function, gpu, out, fields, tensors, maps)

@@ -9,7 +9,14 @@
 enum Extent { FULL, CHANNEL, ITEM };
 
 struct Expression {
-  struct View { char* data; i64 pitch; };
+  struct View {
+    char* data;
+    i64 pitch;
+
+    DEVICE T* at(i64 pixel, int channel) const {
+      return reinterpret_cast<T*>(data) + pixel * pitch + channel;
+    }
+  };
 
   View operands[OPERANDS + 1], results[RESULTS + 1];  // C++ has no empty array
   Packing packing;
@@ -39,6 +46,14 @@ struct Expression {
     return {pixel, int(item.number), group >= item.start + item.rows};
   }
 
+  // Brings the operands that only this pixel reads as far as the L2 cache.
+  DEVICE void prefetch(i64 pixel, int channel) const {
+#define PREFETCH(number, extent) \
+  if (extent == FULL) prefetch_line(operands[number].at(pixel, channel));
+    EACH_OPERAND(PREFETCH)
+#undef PREFETCH
+  }
+
   template <int N>
   DEVICE void evaluate(bool exists, Place at, int channel, const Number (&values)[N],
                        Results<N>& found) const {
@@ -65,8 +80,7 @@ struct Expression {
   DEVICE void write(Place at, int channel, const Results<N>& found) const {
 #pragma unroll
     for (int number = 0; number < RESULTS; ++number) {
-      const View& y = results[number];
-      store(reinterpret_cast<T*>(y.data) + at.pixel * y.pitch + channel, found[number]);
+      store(results[number].at(at.pixel, channel), found[number]);
     }
   }
 
@@ -77,8 +91,7 @@ struct Expression {
     if constexpr (EXTENT == CHANNEL) {
       load_or_zero(exists, reinterpret_cast<const float*>(view.data) + channel, values);
     } else {
-      const i64 start = (EXTENT == ITEM ? at.item : at.pixel) * view.pitch;
-      load_or_zero(exists, reinterpret_cast<const T*>(view.data) + start + channel, values);
+      load_or_zero(exists, view.at(EXTENT == ITEM ? at.item : at.pixel, channel), values);
     }
   }
 };

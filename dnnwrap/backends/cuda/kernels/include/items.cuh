@@ -9,6 +9,8 @@ enum ItemKind {
   WINDOW,  // the valid rows of a micro-batch's one segment
 };
 
+constexpr float LOWEST = -3.40282347e38f;  // as the largest logit, it gives -inf no weight
+
 struct Span { i64 begin, end; };
 
 struct Item {
@@ -26,6 +28,12 @@ struct Item {
     const i64 begin = pixels.begin + (chunk - first_chunk) * CHUNK;
     return {begin, chunk < first_chunk ? begin : min(begin + CHUNK, pixels.end)};
   }
+
+  // The same where the chunks are the whole tensor's, as a GEMM's tiles are.
+  DEVICE Span aligned_share(i64 chunk) const {
+    const i64 begin = (chunk - number()) * CHUNK;
+    return {max(begin, pixels.begin), min(begin + CHUNK, pixels.end)};
+  }
 };
 
 struct Items {
@@ -42,6 +50,13 @@ struct Items {
     if (ITEMS == WINDOW) return {0, window.skip * columns, window.valid * columns};
     const Packing::Item item = packing[number];
     return {number, item.start * columns, item.rows * columns};
+  }
+
+  // The number of the last item that starts no later.
+  DEVICE int holding(i64 pixel) const {
+    const i64 row = pixels.columns.quotient(pixel);
+    if (ITEMS == BATCH) return pixels.rows.quotient(row);
+    return ITEMS == RAGGED ? packing.holding(row).number : 0;
   }
 
   DEVICE Item last_from(i64 chunk) const {

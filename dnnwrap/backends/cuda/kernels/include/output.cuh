@@ -84,6 +84,7 @@ struct Output {
       const bool exists = first < int(channels);
       Number values[RUN];
       load_or_zero(BIAS && exists, bias + first, values);
+      if (RESULTS > 0 && exists && own[half] < used) expression.prefetch(own[half], first);
       if (RESIDUAL) {
         add_if(exists && own[half] < used, residual + own[half] * residual_pitch + first, values);
       }
@@ -93,7 +94,7 @@ struct Output {
   }
 
   // Finishes COUNT runs of N channels, which start SPAN apart. All loads precede the first store.
-  // The accumulators become the results, before they are rounded.
+  // The accumulators become the last results, before they are rounded.
   template <bool IS_STARTED = false, int COUNT, int N>
   DEVICE void write(const SegmentTable& header, Target to, int first,
                     Number (&acc)[COUNT][N]) const {
@@ -123,7 +124,8 @@ struct Output {
         if constexpr (RESULTS > 0) expression.write(to.place, channel, results[i]);
         else put(header, to.start, channel, values[i]);
       }
-      memcpy(&acc[i / VECTORS][i % VECTORS * VECTOR], values[i], sizeof values[i]);
+      const void* last = RESULTS > 0 ? results[i][RESULTS - (RESULTS > 0)] : (void*)values[i];
+      memcpy(&acc[i / VECTORS][i % VECTORS * VECTOR], last, sizeof values[i]);
     }
   }
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.kernels import output
@@ -25,7 +26,7 @@ class Layer(NamedTuple):
 
     inlet: Problem
     conv: Task[Conv]
-    index: int  # of the convolution, in the problem
+    place: int  # of the convolution, in the problem
 
     @property
     def pad(self) -> Pad | None:
@@ -50,7 +51,7 @@ class Layers(NamedTuple):
 
     @property
     def is_unit(self) -> bool:
-        return self.first.index != self.last.index
+        return self.first.place != self.last.place
 
     @property
     def convs(self) -> list[Conv]:
@@ -75,13 +76,10 @@ def layers_of(problem: Problem) -> Layers | None:
     if not 1 <= len(found) <= 2 or not all(_is_narrow(each.conv) for each in found):
         return None
     first, last = found[0], found[-1]
-    if not (tail := output.dense_conv(problem[last.index :])):
+    if not (tail := output.dense_conv(problem[last.place :])):
         return None
-    layers = Layers(first, last, Output.of(*tail))
-    ragged = (first.packed, last.packed, layers.out.expression.packed)
-    if len({len(task.rule.stages) for task in ragged if task and task.rule}) > 1:
-        return None  # a kernel has one kind of length rule
-    if layers.out.unpack or any(task.op.is_side_output for task in problem[1 : last.index]):
+    layers = Layers(first, last, replace(Output.of(*tail), others=problem[: last.place]))
+    if layers.out.unpack or any(task.op.is_side_output for task in problem[1 : last.place]):
         return None
     if not layers.is_unit:
         return layers if not first.inlet or _is_padding(first.inlet) else None

@@ -82,9 +82,7 @@ def _build(is_unit: bool, problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> B
         return None
     first, last, out = layers
     dtype, middle = out.task.dtype, first.conv.op.out_channels * is_unit
-    ragged = first.packed or last.packed or out.expression.packed
-    macros = out.macros() | args.packing_macros(ragged)
-    macros |= pipeline.wgmma_macros(out.shape.channels, dtype, other=middle)
+    macros = out.macros() | pipeline.wgmma_macros(out.shape.channels, dtype, other=middle)
     macros |= {"IN_CHANNELS": first.conv.op.in_channels, "MID_CHANNELS": middle}
     macros |= {"WARPGROUPS": knobs.warpgroups, "BANDS": knobs.bands, "BUFFERS": knobs.buffers}
     macros |= {"STAGES": knobs.stages, "LINE_BYTES": knobs.block_k * dtype.itemsize}
@@ -105,15 +103,15 @@ def _bind(
     layers: Layers, tile: Tiling, gpu: DeviceFacts, function: Any, tensors: TensorArgs
 ) -> Launch:
     (first, last, out), knobs = layers, tile.knobs
-    head = (*first.inlet, first.conv)[0]
+    head, both = (*first.inlet, first.conv)[0], (first, last)
     x, pitch = head.shape, args.pitch(head, "x")
     fields = _Args(
         output=out.fields(tensors),
         grid=_Grid(x.columns, layers.padding, args.ceil_div(1 << 32, layers.pitch)),
-        inlets=[_inlet(layers, layers[n], tile.rows[n], tensors) for n in (0, 1)],
-        layers=[_layer(layers, layers[n], tile.passes[n]) for n in (0, 1)],
+        inlets=[_inlet(layers, each, tile.rows[n], tensors) for n, each in enumerate(both)],
+        layers=[_layer(layers, each, tile.passes[n]) for n, each in enumerate(both)],
         x=args.pointer(tensors[0], "x"),
-        mid_bias=args.pointer(tensors[first.index], "bias"),
+        mid_bias=args.pointer(tensors[first.place], "bias"),
         x_pitch=pitch,
         tile_rows=tile.rows[2],
         plane_lines=tile.plane_lines,
@@ -129,25 +127,23 @@ def _bind(
         box=(knobs.block_k, layers.pitch, tile.box_rows, 1),
     )
     maps = [(rows, tensors[0]["x"])]
-    for _, conv, index in (first, last):
-        boxes = pipeline.weight_boxes(conv.op.fan_in, *[conv.op.out_channels] * 2, knobs.block_k)
-        maps.append((boxes, tensors[index]["weight"]))
+    for each in both:
+        line, channels = each.conv.op.fan_in, each.conv.op.out_channels
+        boxes = pipeline.weight_boxes(line, channels, channels, knobs.block_k)
+        maps.append((boxes, tensors[each.place]["weight"]))
     blocks = min(tile.tiles(layers), gpu.multiprocessors)
     threads = (knobs.warpgroups + (knobs.stages > 0)) * 128
     return args.launcher(function, blocks, threads, fields, None, tile.shared_bytes, maps)
 
 
 def _inlet(layers: Layers, layer: Layer, rows: int, tensors: TensorArgs) -> _Inlet:
-    own = tensors[layer.index - len(layer.inlet) : layer.index + 1]
+    own = tensors[layer.place - len(layer.inlet) : layer.place + 1]
     roles = layer.pointwise.inputs[1:] if layer.pointwise else ()
     tables = [args.pointer(own[0], role) for role in roles]
-    # An inlet with no items to find still needs a rule of the kernel's size.
-    packed = layer.packed or layers.first.packed or layers.last.packed
-    packed = packed or layers.out.expression.packed
     padding = layer.pad.rows if layer.pad else Padding()
     return _Inlet(
         tables=tables + [0] * (MOST_TABLES - len(tables)),
-        packing=args.packing(own[len(layer.inlet) - 1], packed),
+        packing=args.packing(own[len(layer.inlet) - 1], layer.packed, layers.out.rule_stages),
         length=(*layer.inlet, layer.conv)[0].shape.rows,
         before=padding.before,
         after=padding.after,

@@ -1,17 +1,16 @@
 // Each item's mean and standard deviation in two launches, with no atomics, so that the sums have
-// one order. `chunk_stats` finds each channel's moments in each chunk of an item's pixels, and
-// `item_stats` joins those in float64.
-// Macros: T, MOMENT (the type of a chunk's), VECTOR, HAS_MEAN, HAS_STD, WEIGHTED, PLANES, and the items'.
+// one order. `chunk_stats` finds each channel's moments in each chunk of an item's pixels, unless a
+// GEMM has, and `item_stats` joins those.
+// Macros: T, MOMENT (wider than T), VECTOR, HAS_MEAN, HAS_STD, WEIGHTED, PLANES, and the items'.
 #include "../include/common.cuh"
 #include "../include/items.cuh"
 
 constexpr int THREADS = 128;
-constexpr int LANES = 32, WALKERS = 8;       // of item_stats, across channels and along chunks
+constexpr int LANES = 32, WALKERS = 4;       // of item_stats, across channels and along chunks
 constexpr int IN_FLIGHT = WEIGHTED ? 4 : 8;  // pixels that a thread loads before it uses one
-constexpr float LOWEST = -3.40282347e38f;    // as the largest logit, it gives -inf no weight
 
 struct Args {
-  const T* x;
+  const T* values;
   const T* logits;
   MOMENT* moments;  // (chunk, plane, channel)
   double* totals;   // (plane, channel), of the windows so far
@@ -35,7 +34,9 @@ struct Moments {
     const Real own = weight * kept, added = other.weight * taken, distance = other.mean - mean;
     weight = own + added, top = most;
     const Real share = weight == 0 ? 0 : added / weight;
-    mean = mean * (1 - share) + other.mean * share;  // which keeps an infinity
+    // The second form keeps an infinity, and the first keeps equal means exactly.
+    const bool is_finite = distance - distance == 0;
+    mean = is_finite ? mean + distance * share : mean * (1 - share) + other.mean * share;
     squares = squares * kept + other.squares * taken + distance * distance * own * share;
   }
 };
@@ -77,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) chunk_stats(const Args arg
   wait_for_prior_grid();
   i64 chunk = thread_index();
   const i64 channel = args.vectors.divmod(chunk) * VECTOR;
-  const Span pixels = args.items.last_from(chunk).share(chunk);
+  const Span pixels = args.items.last_from(chunk).aligned_share(chunk);
   if (pixels.end <= pixels.begin) return;
   Moments<MOMENT> sums[VECTOR];
   for (i64 pixel = pixels.begin; pixel < pixels.end; pixel += IN_FLIGHT) {
@@ -85,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) chunk_stats(const Args arg
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
       const i64 at = min(pixel + i, pixels.end - 1) * args.channels + channel;
-      load(args.x + at, values[i]);
+      load(args.values + at, values[i]);
       load_or_zero(WEIGHTED, args.logits + at, logits[i]);
     }
 #pragma unroll
@@ -121,38 +122,41 @@ DEVICE void write_result(const Args& args, i64 item, i64 channel, const Moments<
 
 // A block takes LANES channels, of one item at a time.
 extern "C" __global__ void __launch_bounds__(LANES * WALKERS) item_stats(const Args args) {
-  __shared__ double shares[WALKERS][4][LANES];
+  __shared__ MOMENT shares[WALKERS][4][LANES];
   wait_for_prior_grid();
   const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
   i64 number = blockIdx.x;
   const i64 channel = args.tiles.divmod(number) * LANES + lane, step = args.channels;
   for (; number < args.items.count(); number += gridDim.x / args.tiles.value) {
     const Item item = args.items[number];
-    const i64 pixels = channel < args.channels ? item.pixels.end - item.pixels.begin : 0;
-    Moments<double> sum;
+    const bool has_work = channel < args.channels && item.pixels.begin < item.pixels.end;
+    const i64 end = has_work ? (item.pixels.end - 1) / CHUNK + item.number() + 1 : 0;
+    Moments<MOMENT> sum;
 #pragma unroll 4
-    for (i64 i = walker; i * CHUNK < pixels; i += WALKERS) {
-      const MOMENT* found = args.moments + (item.first_chunk + i) * PLANES * step + channel;
-      const double weight = WEIGHTED ? found[2 * step] : min(i64(CHUNK), pixels - i * CHUNK);
+    for (i64 chunk = item.first_chunk + walker; chunk < end; chunk += WALKERS) {
+      const MOMENT* found = args.moments + chunk * PLANES * step + channel;
+      const Span pixels = item.aligned_share(chunk);
+      const MOMENT weight = WEIGHTED ? found[2 * step] : int(pixels.end - pixels.begin);
       sum.join({found[0], PLANES > 1 ? found[step] : 0, weight, WEIGHTED ? found[3 * step] : 0});
     }
-    double (&own)[4][LANES] = shares[walker];
+    MOMENT (&own)[4][LANES] = shares[walker];
     own[0][lane] = sum.mean, own[1][lane] = sum.squares;
     own[2][lane] = sum.weight, own[3][lane] = sum.top;
     __syncthreads();
-    if (walker == 0 && pixels) {
+    if (walker == 0 && has_work) {
       for (int i = 1; i < WALKERS; ++i) {
         sum.join({shares[i][0][lane], shares[i][1][lane], shares[i][2][lane], shares[i][3][lane]});
       }
+      Moments<double> all = {sum.mean, sum.squares, sum.weight, sum.top};
       if (ITEMS == WINDOW) {
         double* totals = args.totals + channel;
         if (args.items.packing.table->first.position) {
-          sum.join({totals[0], totals[step], totals[2 * step], totals[3 * step]});
+          all.join({totals[0], totals[step], totals[2 * step], totals[3 * step]});
         }
-        totals[0] = sum.mean, totals[step] = sum.squares;
-        totals[2 * step] = sum.weight, totals[3 * step] = sum.top;
+        totals[0] = all.mean, totals[step] = all.squares;
+        totals[2 * step] = all.weight, totals[3 * step] = all.top;
       }
-      write_result(args, number, channel, sum);
+      write_result(args, number, channel, all);
     }
     __syncthreads();
   }

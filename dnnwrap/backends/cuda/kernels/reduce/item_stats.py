@@ -12,12 +12,12 @@ from dnnwrap.lowering.tasks import Problem, Task, only
 from dnnwrap.ops.reductions import STATS_CHUNK, ItemStats
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_THREADS, _LANES, _WALKERS = 128, 32, 8
-_ITEM_BLOCKS = 1024  # a replay keeps its grid, however many items a micro-batch has
+_THREADS, _LANES, _WALKERS = 128, 32, 4
+_ITEM_BLOCKS = 4096  # a replay keeps its grid, however many items a micro-batch has
 
 
 class _Args(NamedTuple):
-    x: args.Pointer
+    values: args.Pointer
     logits: args.Pointer
     moments: args.Pointer
     totals: args.Pointer
@@ -34,25 +34,33 @@ class _Args(NamedTuple):
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     if not (task := only(problem, ItemStats)):
         return None
-    op, vector = task.op, args.widest_vector(task.shape.channels, task.dtype)
-    macros = args.items_macros(task, STATS_CHUNK, op.is_partial)
-    macros |= {"T": task.dtype.name, "VECTOR": vector, "PLANES": op.planes}
-    macros["MOMENT"] = task.operands["moments"].dtype.name
-    macros |= {"HAS_MEAN": op.has_mean, "HAS_STD": op.has_std, "WEIGHTED": op.is_weighted}
-    return [
-        Pass(args.kernel(_SOURCE, name, _Args, macros), partial(_bind, task, vector, by_item))
-        for name, by_item in (("chunk_stats", False), ("item_stats", True))
-    ], 0
+    return [launch_of(task, STATS_CHUNK, by_item) for by_item in (False, True)], 0
+
+
+def launch_of(task: Task[ItemStats], chunk: int, by_item: bool) -> Pass:
+    """The one that finds the moments of chunks of so many pixels, or the one that joins them."""
+    vector = args.widest_vector(task.shape.channels, task.dtype)
+    own = macros(task, chunk)
+    own |= {"T": task.dtype.name, "VECTOR": vector}
+    own |= {"MOMENT": task.operands["moments"].dtype.name, "HAS_MEAN": task.op.has_mean}
+    kernel = args.kernel(_SOURCE, "item_stats" if by_item else "chunk_stats", _Args, own)
+    return Pass(kernel, partial(_bind, task, vector, by_item))
+
+
+def macros(task: Task[ItemStats], chunk: int) -> args.Macros:
+    op = task.op
+    kinds: args.Macros = {"PLANES": op.planes, "HAS_STD": op.has_std, "WEIGHTED": op.is_weighted}
+    return args.items_macros(task, chunk, op.is_partial) | kinds
 
 
 def _bind(
     task: Task[ItemStats], vector: int, by_item: bool, function: Any, tensors: TensorArgs
 ) -> Launch:
-    [by_role], channels = tensors, task.shape.channels
+    by_role, channels = tensors[-1], task.shape.channels
     tiles = args.ceil_div(channels, _LANES)
     fields = _Args(
-        x=args.pointer(by_role, "x"),
-        logits=args.pointer(by_role, "logits"),
+        values=0 if by_item else args.pointer(by_role, task.op.pooled),
+        logits=0 if by_item else args.pointer(by_role, "x"),
         moments=args.pointer(by_role, "moments"),
         totals=args.pointer(by_role, "totals"),
         y=args.pointer(by_role, "y"),

@@ -48,6 +48,10 @@ DEVICE unsigned round_relu_pair(float low, float high, const bfloat16*) {
   return pair;
 }
 
+DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // From sm_90 on, a kernel is launched before the one ahead of it has ended (programmatic dependent
 // launch). Each must call this before it touches global memory, which lets the next one launch.
 DEVICE void wait_for_prior_grid() {
