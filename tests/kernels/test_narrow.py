@@ -112,15 +112,16 @@ def launches(model, engine):
     return [", ".join(step.fused) for step in steps if step.engine.startswith(engine)]
 
 
-@pytest.mark.parametrize("stages", [0, 3])
+@pytest.mark.parametrize(("buffers", "stages"), [(2, 0), (1, 3)])
 @pytest.mark.parametrize("name", UNITS)
-def test_a_residual_unit_is_one_launch_and_right(forced, tmp_path, name, stages):
+def test_a_residual_unit_is_one_launch_and_right(forced, tmp_path, name, buffers, stages):
     before, within, after, fused = UNITS[name]
     rng, rank = np.random.default_rng(len(name) + stages), 1 + name.startswith("image")
     layers = list(chained([*before, *within, ADD, *after], len(before) - 1))
     dtype = "bfloat16" if stages else "float16"
     network = Network(layers, [layers[-1]["output"]], 8, dtype, tmp_path, rng, rank)
-    with forced.runtime("residual_unit", rng, {"stages": stages, "passes": 2}) as runtime:
+    knobs = {"buffers": buffers, "stages": stages, "passes": 2}
+    with forced.runtime("residual_unit", rng, knobs) as runtime:
         model = network.load(runtime)
         network.check_batches(model, [300 // rank**2, 0, 1, 37, 64])
         network.check_stream(model, 40, [0, 1, 17])

@@ -100,8 +100,6 @@ inline void tma_load_rows(void* target, const TensorMap& tensor, Barrier& done, 
   done.change(0, -2 * box[0] * box[1] * box[2]);
 }
 
-inline void tma_prefetch_rows(const TensorMap&, int, int, int, int) {}
-
 inline void st_async(int rank, void* target, Barrier& done, const float* values) {
   emulator::require(shared_address(target) % 16 == 0, "a misaligned store to the cluster");
   memcpy(emulator::shared(shared_address(target), 16, rank), values, 16);

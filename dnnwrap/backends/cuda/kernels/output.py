@@ -73,7 +73,8 @@ class Output:
     def expression(self) -> Expression:
         return Expression((self.task, *self.rest) if self.rest and not self.unpack else ())
 
-    def macros(self) -> args.Macros:
+    def macros(self, block_n: int = 0) -> args.Macros:
+        """For tiles of so many channels, where that is known."""
         epilogue, unpack, dtype = self.task.epilogue, self.unpack, self.task.y.dtype
         if self.split_k > 1:  # the kernel then serves any epilogue
             epilogue, unpack = Epilogue(), None
@@ -85,6 +86,7 @@ class Output:
             "UNPACK": unpack is not None,
             "POSITIONS": unpack is not None and unpack.op.positions,
             "VECTOR": self.vector,
+            "WHOLE_TILES": block_n > 0 and self.shape.channels % block_n == 0,
             "WRITES_PARTIALS": self.split_k > 1,
         }
 

@@ -154,7 +154,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     if pooling and (knobs.block_n > _MOST_POOLED or bands > 2):
         return None
-    macros = item_stats.macros(pooling or _NO_POOLING, bands * _BAND) | out.macros()
+    macros = item_stats.macros(pooling or _NO_POOLING, bands * _BAND) | out.macros(knobs.block_n)
     macros |= pipe.macros(task.dtype) | {"STATISTICS": group.has_statistics, "POOLS": bool(pooling)}
     kernel = args.kernel(_SOURCE, "hopper_gemm", _Args, macros, is_specific=True)
     passes = [Pass(kernel, partial(_bind, group, pipe, gpu), group.has_statistics)]

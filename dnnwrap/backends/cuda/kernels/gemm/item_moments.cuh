@@ -51,45 +51,29 @@ struct ItemMoments {
       const int count = max(min(whole.end - pixel, i64(CHUNK)), i64(0)) - begin;
       if (count <= 0) continue;
 
-      const auto over_rows = [&](float first, auto join, auto term) {
-        return reduce(join, [&](int span, int v, float known) {
-          float total = first;
-#pragma unroll
-          for (int row = 0; row < 2 * BANDS; ++row) {
-            if (unsigned(lane_row + row / 2 * 64 + row % 2 * 8 - begin) >= count) continue;
-            float& result = acc[row / 2][acc_index(span, row % 2, v)];
-            const float value = WEIGHTED ? weighted.at(row, span, v) : result;
-            total = join(total, term(result, value, known));
-          }
-          return total;
-        });
-      };
-      const auto sum = [&](auto term) {
-        return over_rows(0, [](float a, float b) { return a + b; }, term);
-      };
-
+      const Rows<BANDS> rows = {acc, weighted, lane_row - begin, count};
       float top = 0, weight = count, squares = 0;
       if (WEIGHTED) {
-        top = over_rows(LOWEST, [](float a, float b) { return larger(a, b); },
-                        [](float logit, float, float) { return logit; });
+        top = reduce<true>(rows, [](float logit, float, float) { return logit; });
         share(top);
-        weight = sum([](float& logit, float, float most) {
+        weight = reduce(rows, [](float& logit, float, float most) {
           return logit = power_of_two((logit - most) * 1.44269504f);
         });
         sync_warpgroup(warpgroup());
       }
-      const float total = sum([](float w, float x, float) { return WEIGHTED ? w * x : x; });
-      const float mean = weight == 0 ? 0 : total / weight;
+      const float sum = reduce(rows, [](float w, float x, float) { return WEIGHTED ? w * x : x; });
+      const float mean = weight == 0 ? 0 : sum / weight;
       share(mean);
       if (HAS_STD) {
-        squares = sum([](float w, float x, float centre) {
+        squares = reduce(rows, [](float w, float x, float centre) {
           return (WEIGHTED ? w : 1) * (x - centre) * (x - centre);
         });
         sync_warpgroup(warpgroup());
       }
 
       if (own >= BLOCK_N || channel + own >= channels) continue;
-      float* target = pooling.moments + (pixel / CHUNK + number) * PLANES * channels + channel + own;
+      const i64 chunk = pixel / CHUNK + number;
+      float* target = pooling.moments + chunk * PLANES * channels + channel + own;
       const float planes[] = {mean, squares, weight, top};
 #pragma unroll
       for (int plane = 0; plane < PLANES; ++plane) target[plane * channels] = planes[plane];
@@ -97,24 +81,41 @@ struct ItemMoments {
   }
 
  private:
+  // Those of a lane that are one item's.
+  template <int BANDS>
+  struct Rows {
+    float (&acc)[BANDS][BLOCK_N / 2];
+    const Weighted<BANDS>& weighted;
+    int first, count;  // the lane's first, from the item's first in the chunk
+
+    DEVICE bool has(int row) const { return unsigned(first + row / 2 * 64 + row % 2 * 8) < count; }
+  };
+
   // For the next reduction's terms.
   DEVICE void share(float value) {
     if (threadIdx.x % 128 < BLOCK_N) shared[threadIdx.x % 128] = value;
     sync_warpgroup(warpgroup());
   }
 
-  // Joins all the lanes' of_lane(span, value of its run, what was shared for that channel).
+  // The sum or the largest of term(result, value, what was shared for its channel).
   // The warpgroup must meet again before the next.
-  template <typename Join, typename OfLane>
-  DEVICE float reduce(Join join, OfLane of_lane) {
+  template <bool IS_LARGEST = false, int BANDS, typename Term>
+  DEVICE float reduce(const Rows<BANDS>& rows, Term term) {
     const int lane = threadIdx.x % 32, own = min(int(threadIdx.x % 128), BLOCK_N - 1);
+    const auto join = [](float a, float b) { return IS_LARGEST ? larger(a, b) : a + b; };
 #pragma unroll
     for (int span = 0; span < SPANS; ++span) {
       const int first = span * SPAN + lane % 4 * RUN;
-      float values[RUN];
-      load(shared + first, values);
+      float known[RUN], values[RUN];
+      load(shared + first, known);
+      for (float& each : values) each = IS_LARGEST ? LOWEST : 0;
 #pragma unroll
-      for (int v = 0; v < RUN; ++v) values[v] = of_lane(span, v, values[v]);
+      for (int i = 0; i < 2 * BANDS * RUN; ++i) {
+        const int row = i / RUN, v = i % RUN;
+        float& result = rows.acc[row / 2][acc_index(span, row % 2, v)];
+        const float value = WEIGHTED ? rows.weighted.at(row, span, v) : result;
+        if (rows.has(row)) values[v] = join(values[v], term(result, value, known[v]));
+      }
       // At each exchange, a lane keeps half of its values, and joins another lane's to them.
 #pragma unroll
       for (int kept = RUN / 2; kept; kept /= 2) {

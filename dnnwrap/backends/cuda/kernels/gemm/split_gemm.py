@@ -71,7 +71,8 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     if not (found := _suited(problem, gpu)) or not knobs.pipeline.fits(gpu):
         return None
     (task, out), pipe = found, knobs.pipeline
-    macros = out.macros() | pipe.macros(dtypes.BFLOAT16) | pipeline.tf32_macros(knobs.block_n)
+    macros = out.macros(knobs.block_n) | pipe.macros(dtypes.BFLOAT16)
+    macros |= pipeline.tf32_macros(knobs.block_n)
     passes = [
         Pass(args.kernel(_SOURCE, name, _Args, macros, True), partial(bind, task, out, pipe, gpu))
         for name, bind in (("split_weights", _bind_split), ("split_gemm", _bind))

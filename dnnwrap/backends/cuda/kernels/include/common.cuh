@@ -87,9 +87,15 @@ DEVICE auto rounded_word(const Value (&values)[N]) {
 }
 
 template <typename Element, typename Value, int N>
-DEVICE void store(Element* target, const Value (&values)[N]) {
+DEVICE void store_or_zero(bool is_there, Element* target, const Value (&values)[N]) {
   auto word = rounded_word<Element>(values);
+  if (!is_there) word = {};
   __stwb(reinterpret_cast<decltype(word)*>(target), word);  // an assignment may be split in four
+}
+
+template <typename Element, typename Value, int N>
+DEVICE void store(Element* target, const Value (&values)[N]) {
+  store_or_zero(true, target, values);
 }
 
 // Division by a number that the host knows, for the price of a multiplication.

@@ -12,8 +12,8 @@ DEVICE int relu(int x) { return max(x, 0); }
 DEVICE float sine(float x) { return sizeof(T) == 2 ? approximate_sine(x) : sinf(x); }
 DEVICE float exponential_linear(float x) {
   if (sizeof(T) != 2) return x > 0 ? x : expm1f(x);
-  // Near zero the difference would cancel, and x itself is within a half's rounding of it.
-  return x > -4e-4f ? x : power_of_two(x * 1.44269504f) - 1;
+  // Lowered by its own error, the difference gives way to x near zero, where it would cancel.
+  return larger(x, power_of_two(fabsf(x) * -1.44269504f) - 1.00000012f);
 }
 
 // A float function for each row of ops/activations.py.

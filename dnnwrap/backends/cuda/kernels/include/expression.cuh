@@ -46,6 +46,15 @@ struct Expression {
     return {pixel, int(item.number), group >= item.start + item.rows};
   }
 
+  // move(table) gives another copy of each operand that has one value for each channel.
+  template <typename Move>
+  DEVICE void move_tables(Move move) {
+#define MOVE(number, extent) \
+  if (extent == CHANNEL) operands[number].data = move(operands[number].data);
+    EACH_OPERAND(MOVE)
+#undef MOVE
+  }
+
   // Brings the operands that only this pixel reads as far as the L2 cache.
   DEVICE void prefetch(i64 pixel, int channel) const {
 #define PREFETCH(number, extent) \
@@ -70,18 +79,17 @@ struct Expression {
 #pragma unroll
       for (int number = 0; number < OPERANDS; ++number) in[number] = loaded[number][i];
       EXPRESSION
-#define KEEP(number, has_halo) found[number][i] = has_halo && at.is_halo ? 0 : out[number];
-      EACH_RESULT(KEEP)
-#undef KEEP
+#pragma unroll
+      for (int number = 0; number < RESULTS; ++number) found[number][i] = out[number];
     }
   }
 
   template <int N>
   DEVICE void write(Place at, int channel, const Results<N>& found) const {
-#pragma unroll
-    for (int number = 0; number < RESULTS; ++number) {
-      store(results[number].at(at.pixel, channel), found[number]);
-    }
+#define STORE(number, has_halo) \
+  store_or_zero(!(has_halo && at.is_halo), results[number].at(at.pixel, channel), found[number]);
+    EACH_RESULT(STORE)
+#undef STORE
   }
 
  private:

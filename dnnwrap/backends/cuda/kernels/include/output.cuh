@@ -1,8 +1,8 @@
 // Where the tensor cores' accumulators go: through the epilogue to y, on through an expression if
 // that has RESULTS, or with UNPACK to a micro-batch's targets. With WRITES_PARTIALS, each split's
 // partial sums go to the workspace, and split_k_reduce.cu does the rest.
-// Macros: UNPACK, POSITIONS, WRITES_PARTIALS, VECTOR (that divides y's channels), and the
-// epilogue's and the expression's.
+// Macros: UNPACK, POSITIONS, WRITES_PARTIALS, VECTOR (that divides y's channels), WHOLE_TILES (if
+// no tile reaches past them), and the epilogue's and the expression's.
 #include "common.cuh"
 #include "epilogue.cuh"
 #include "expression.cuh"
@@ -50,6 +50,8 @@ struct Output {
     Expression::Place place;
   };
 
+  DEVICE bool has(int channel) const { return WHOLE_TILES || channel < int(channels); }
+
   // The rest of a bucket, past the last item, is left as it is.
   DEVICE i64 used_pixels(const SegmentTable& header) const {
     if (!UNPACK && !table) return pixels;
@@ -78,16 +80,15 @@ struct Output {
   DEVICE void start_tile(i64 used, PixelPair own, int channel,
                          Number (&acc)[WIDTH * 16]) const {
     channel += threadIdx.x % 4 * RUN;
+    const i64 last[2] = {min(own[0], used - 1), min(own[1], used - 1)};  // so no load needs a test
 #pragma unroll
     for (int i = 0; i < 2 * WIDTH; ++i) {
       const int span = i / 2, half = i % 2, first = channel + span * SPAN;
-      const bool exists = first < int(channels);
       Number values[RUN];
-      load_or_zero(BIAS && exists, bias + first, values);
-      if (RESULTS > 0 && exists && own[half] < used) expression.prefetch(own[half], first);
-      if (RESIDUAL) {
-        add_if(exists && own[half] < used, residual + own[half] * residual_pitch + first, values);
-      }
+      load_or_zero(BIAS && has(first), bias + first, values);
+      const T* added = residual + last[half] * residual_pitch + channel;
+      if (RESIDUAL) add_if(has(first), added + span * SPAN, values);
+      if (RESULTS > 0 && has(first)) expression.prefetch(last[half], first);
 #pragma unroll
       for (int v = 0; v < RUN; ++v) acc[acc_index(span, half, v)] = values[v];
     }
@@ -104,7 +105,7 @@ struct Output {
 #pragma unroll
     for (int i = 0; i < COUNT * VECTORS; ++i) {
       const int channel = first + i / VECTORS * SPAN + i % VECTORS * VECTOR;
-      const bool exists = channel < int(channels);
+      const bool exists = has(channel);
 #pragma unroll
       for (int v = 0; v < VECTOR; ++v) values[i][v] = acc[i / VECTORS][i % VECTORS * VECTOR + v];
       if (BIAS && !IS_STARTED) add_if(exists, bias + channel, values[i]);
@@ -120,7 +121,7 @@ struct Output {
 #pragma unroll
     for (int i = 0; i < COUNT * VECTORS; ++i) {
       const int channel = first + i / VECTORS * SPAN + i % VECTORS * VECTOR;
-      if (channel < int(channels)) {
+      if (has(channel)) {
         if constexpr (RESULTS > 0) expression.write(to.place, channel, results[i]);
         else put(header, to.start, channel, values[i]);
       }
@@ -135,11 +136,12 @@ struct Output {
 
   // A lane's share of its two pixels by WIDTH spans, from this channel. `acc_at(i)` is number i of
   // its accumulators. `results` takes them after the epilogue.
-  template <int WIDTH, bool IS_STARTED = false, typename Acc>
+  template <int WIDTH, bool IS_STARTED = false, bool IS_CROWDED = false, typename Acc>
   DEVICE void write_tile(const SegmentTable& header, i64 used, i64 split, PixelPair own,
                          int channel, Acc acc_at, Expression::Run run = {},
                          Number* results = nullptr) const {
-    constexpr int TOGETHER = WIDTH % 4 == 0 ? 4 : WIDTH % 3 == 0 ? 3 : WIDTH % 2 == 0 ? 2 : 1;
+    constexpr int MOST = WIDTH % 4 == 0 ? 4 : WIDTH % 3 == 0 ? 3 : WIDTH % 2 == 0 ? 2 : 1;
+    constexpr int TOGETHER = IS_CROWDED ? 1 : MOST;  // spans whose operands are loaded at once
     channel += threadIdx.x % 4 * RUN;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

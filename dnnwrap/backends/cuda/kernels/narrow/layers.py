@@ -17,7 +17,7 @@ from dnnwrap.ops.pointwise import Extent, Pointwise
 
 MOST_TABLES = 4
 MOST_PADDING = 8  # beside a row
-_MOST_CHANNELS = 256
+_MOST_CHANNELS = 192  # beyond which a tile of x leaves too little room for the weights
 _MOST_PIXELS = 1 << 30  # TMA takes 32-bit coordinates
 
 
@@ -39,6 +39,10 @@ class Layer(NamedTuple):
     @property
     def packed(self) -> Task[Any] | None:
         return next((task for task in self.inlet if task.rule), None)
+
+    @property
+    def tables(self) -> int:
+        return len(self.pointwise.extents) if self.pointwise else 0
 
     def function(self, activation: str | None = None) -> str:
         return lambda_of(self.pointwise, activation)
@@ -64,6 +68,26 @@ class Layers(NamedTuple):
     @property
     def pitch(self) -> int:
         return self.out.shape.columns + self.padding
+
+    @property
+    def may_add_x(self) -> bool:
+        """Whether the residual could be x itself, and a tile of x then holds a tile's."""
+        x = (*self.first.inlet, self.first.conv)[0].operands["x"]
+        # With the shape of x, y is padded by as many rows as the tile's halo has.
+        return self.is_unit and not self.first.pad and self.last.conv.operands.get("residual") == x
+
+    @property
+    def y_tables(self) -> int:
+        ops = (task.op for task in self.out.rest if isinstance(task.op, Pointwise))
+        return sum(op.extents.count(Extent.CHANNEL) for op in ops)
+
+    @property
+    def constant_bytes(self) -> int:
+        """For the biases and the tables, in whole kibibytes."""
+        first, last = self.first.conv.op, self.last.conv.op
+        floats = first.in_channels * self.first.tables + first.out_channels + 4
+        floats += last.in_channels * self.last.tables + last.out_channels * (1 + self.y_tables)
+        return -(-floats // 256) * 1024
 
 
 @functools.lru_cache(256)

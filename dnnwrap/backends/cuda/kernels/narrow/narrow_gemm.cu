@@ -1,157 +1,21 @@
 // One or two dense convolutions of few channels on sm_90, with stride 1. A tile of x is loaded
 // once, with its halo, and wgmma reads each tap from it in place. The first convolution's result
-// overwrites the tile, so the middle of a residual unit never reaches memory.
+// stays in shared memory, so the middle of a residual unit never reaches the GPU's.
 //
 // Each warpgroup has tiles of its own, so its pointwise work runs beside the others' wgmmas. With
-// no STAGES they share all the weights in shared memory. Otherwise each has a ring of them, which
-// one more warpgroup fills.
+// no STAGES they share all the weights. Otherwise each has a ring of them, which one more
+// warpgroup fills.
 // Macros: IN_CHANNELS, MID_CHANNELS (0 with one convolution), BLOCK_N (y's channels), WARPGROUPS,
-// BANDS (of 64 positions, in a pass), BUFFERS, STAGES, PAD_MODE; for x and for the middle, X_ and
-// MID_ with IS_RAGGED, TABLES and FUNCTION(x, in); X_IS_TRANSFORMED; and the tile's and the output's.
+// BANDS (of 64 positions, in a pass), BUFFERS, STAGES, CONSTANT_BYTES, IS_BATCH, PAD_MODE,
+// X_IS_TRANSFORMED, MID_HAS_BIAS, Y_TABLES; X_ and MID_ with IS_RAGGED, TABLES and FUNCTION; and
+// the tile's and the output's.
 #include "../include/warpgroups.cuh"
-#include "tile.cuh"
+#include "shared.cuh"
 
-constexpr bool IS_UNIT = MID_CHANNELS > 0, IS_STREAMED = STAGES > 0;
-constexpr int THREADS = (WARPGROUPS + IS_STREAMED) * 128, RING = IS_STREAMED ? STAGES : 1;
-constexpr int FIRST_N = IS_UNIT ? MID_CHANNELS : BLOCK_N;
-constexpr int LAST_K = IS_UNIT ? MID_CHANNELS : IN_CHANNELS;
-constexpr int PLANES = (IN_CHANNELS > MID_CHANNELS ? IN_CHANNELS : MID_CHANNELS) / BLOCK_K;
-constexpr int STAGE_BYTES = (FIRST_N > BLOCK_N ? FIRST_N : BLOCK_N) * LINE_BYTES;
 constexpr int PASS = BANDS * 64, PRODUCER_REGISTERS = 32;
-// x starts so many lines after the middle, whose first padding then overwrites nothing still unread.
-constexpr int LEAD = IS_UNIT && HAS_COLUMNS ? 8 : 0;
+constexpr bool IS_CROWDED = BANDS * BLOCK_N / 2 > (WARPGROUPS > 2 ? 64 : 128);  // in registers
 
 using Descriptor = MatrixDescriptor<LINE_BYTES>;
-
-struct Layer {
-  i64 taps, kernel_columns;
-  i64 first_line, column_step, row_step;  // to its first tap, to the next, and to the next row's
-  i64 rows_before, passes;
-};
-
-struct Args {
-  Output output;
-  Grid grid;
-  Inlet inlets[2];  // x, and the middle
-  Layer layers[2];  // the first and the last, which may be the same
-  const T* x;
-  const T* mid_bias;
-  i64 x_pitch, tile_rows, plane_lines, box_rows, boxes;
-  Divisor y_rows, tiles;  // of an item
-
-  struct Work { int item, top; };  // y's first row
-
-  DEVICE Work work(i64 number) const {
-    const int top = tiles.divmod(number) * tile_rows;
-    return {int(number), top};
-  }
-
-  // Of the tiles that hold any of y's first pixels.
-  DEVICE int count(i64 used) const {
-    const Pixel last = Pixels{0, y_rows, output.columns}[used - 1];
-    return used ? last.item * tiles.value + unsigned(last.row) / unsigned(tile_rows) + 1 : 0;
-  }
-};
-
-struct Barriers { Barrier tiles[BUFFERS], full[RING], empty[RING]; };
-
-// One warpgroup's share of shared memory. The producer and the consumer count the same steps.
-struct Shared {
-  Barriers* barriers;
-  char* weights;
-  Tile first;
-  unsigned step = 0;
-
-  DEVICE Shared(const Args& conv, int group) {
-    char* start = dynamic_shared() + -shared_address(dynamic_shared()) % 1024;
-    const int own_tiles = BUFFERS * PLANES * int(conv.plane_lines) * LINE_BYTES;
-    barriers = reinterpret_cast<Barriers*>(start) + group;
-    first = {start + 1024 + group * own_tiles, int(conv.plane_lines)};
-    weights = start + 1024 + WARPGROUPS * own_tiles + group * STAGES * STAGE_BYTES;
-  }
-
-  DEVICE Tile tile(unsigned turn) const {
-    return first.from(turn % BUFFERS * PLANES * first.plane_lines);
-  }
-  DEVICE char* stage() const { return weights + step % RING * STAGE_BYTES; }
-  DEVICE Barrier& full() const { return barriers->full[step % RING]; }
-
-  DEVICE void release_previous() const {
-    if (threadIdx.x % 32 == 0) barriers->empty[(step - 1) % RING].arrive();
-  }
-};
-
-// Both convolutions' weights, each as one box for each tap and plane.
-DEVICE int first_steps(const Args& conv) {
-  return IS_UNIT ? conv.layers[0].taps * (IN_CHANNELS / BLOCK_K) : 0;
-}
-DEVICE int last_steps(const Args& conv) { return conv.layers[1].taps * (LAST_K / BLOCK_K); }
-
-DEVICE void load_all_weights(const Args& conv, const TensorMap& first, const TensorMap& last,
-                             const Shared& shared) {
-  const int steps[2] = {first_steps(conv), last_steps(conv)}, lines[2] = {FIRST_N, BLOCK_N};
-  shared.full().arrive_expecting((steps[0] * lines[0] + steps[1] * lines[1]) * LINE_BYTES);
-  char* target = shared.weights;
-#pragma unroll
-  for (int layer = 0; layer < 2; ++layer) {
-#pragma unroll 1
-    for (int step = 0; step < steps[layer]; ++step, target += lines[layer] * LINE_BYTES) {
-      tma_load_tile(target, layer ? last : first, shared.full(), step * BLOCK_K, 0);
-    }
-  }
-}
-
-DEVICE void stream_weights(const TensorMap& weights, int lines, int steps, int passes,
-                           Shared& shared) {
-#pragma unroll 1
-  for (int pass = 0; pass < passes; ++pass) {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++shared.step) {
-      shared.barriers->empty[shared.step % RING].wait(~(shared.step / RING) & 1);
-      shared.full().arrive_expecting(lines * LINE_BYTES);
-      tma_load_tile(shared.stage(), weights, shared.full(), step * BLOCK_K, 0);
-    }
-  }
-}
-
-// The first row of what the last convolution reads, and of what the first one does.
-DEVICE int last_top(const Args& conv, Args::Work work) {
-  return work.top - conv.layers[1].rows_before;
-}
-DEVICE int first_top(const Args& conv, Args::Work work) {
-  return last_top(conv, work) - (IS_UNIT ? conv.layers[0].rows_before : 0);
-}
-
-// visit(plane, first line, row) for each of TMA's boxes.
-template <typename Visit>
-DEVICE void for_each_box(const Args& conv, Args::Work work, Visit visit) {
-  const int top = first_top(conv, work) - conv.inlets[0].before;
-#pragma unroll 1
-  for (int box = 0, row = 0; box < int(conv.boxes); ++box, row += conv.box_rows) {
-#pragma unroll
-    for (int plane = 0; plane < IN_CHANNELS / BLOCK_K; ++plane) {
-      visit(plane, LEAD + row * conv.grid.pitch(), top + row);
-    }
-  }
-}
-
-DEVICE void load_tile(const Args& conv, const TensorMap& x, const Shared& shared, int number,
-                      unsigned turn) {
-  const Args::Work work = conv.work(number);
-  Barrier& landed = shared.barriers->tiles[turn % BUFFERS];
-  landed.arrive_expecting(conv.boxes * conv.box_rows * conv.grid.pitch() * IN_CHANNELS * sizeof(T));
-  for_each_box(conv, work, [&](int plane, int line, int row) {
-    tma_load_rows(shared.tile(turn).from(line).plane(plane), x, landed, plane * BLOCK_K,
-                  -conv.grid.pad(), row, work.item);
-  });
-}
-
-DEVICE void prefetch_tile(const Args& conv, const TensorMap& x, int number) {
-  const Args::Work work = conv.work(number);
-  for_each_box(conv, work, [&](int plane, int, int row) {
-    tma_prefetch_rows(x, plane * BLOCK_K, -conv.grid.pad(), row, work.item);
-  });
-}
 
 // Adds a convolution of the tile from this line on. `kept` is where its weights are, unless they
 // are streamed.
@@ -191,169 +55,195 @@ DEVICE void multiply(const Layer& layer, Tile tile, int line, const char* kept, 
   for (auto& band : acc) fence_operands(band);
 }
 
-// A lane's first position in a pass.
+// A lane's first position in a pass, and how much later its other rows are.
+DEVICE constexpr int later(int row) { return row / 2 * 64 + row % 2 * 8; }
 DEVICE int lane_position() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
-DEVICE void prepare_x(const Args& conv, Args::Work work, Tile tile, int group) {
-  using namespace activation;
-  const Inlet& inlet = conv.inlets[0];
-  const int top = first_top(conv, work);
-  const bool is_inside = inlet.is_inside<X_IS_RAGGED>(top);
-  if (X_IS_TRANSFORMED) {
-    tile.transform<IN_CHANNELS, X_TABLES>(inlet, inlet.rows * conv.grid.pitch(), X_FUNCTION);
+template <int COUNT>
+DEVICE void start_from(const float* bias, float (&acc)[BANDS][COUNT]) {
+#pragma unroll
+  for (int span = 0; span < 2 * COUNT / SPAN; ++span) {
+    float values[RUN];
+    load(bias + span * SPAN + threadIdx.x % 4 * RUN, values);
+#pragma unroll
+    for (int i = 0; i < BANDS * 16; ++i) {
+      acc[i / 16][acc_index(span, i / RUN % 2, i % RUN)] = values[i % RUN];
+    }
   }
-  if (!is_inside || (X_IS_TRANSFORMED && HAS_COLUMNS)) {
-    if (X_IS_TRANSFORMED) sync_warpgroup(group);
-    const T* x = conv.x + work.item * inlet.length * conv.grid.columns * conv.x_pitch;
-    tile.pad<IN_CHANNELS, X_IS_RAGGED, PAD_MODE>(conv.grid, inlet, top, is_inside, x, conv.x_pitch);
-  }
-  publish_shared();
-  sync_warpgroup(group);
 }
 
-DEVICE void make_middle(const Args& conv, Args::Work work, Tile tile, Shared& shared, int group) {
-  using namespace activation;
-  const Inlet& inlet = conv.inlets[1];
-  const int top = last_top(conv, work), positions = inlet.rows * conv.grid.pitch();
-  const bool is_inside = inlet.is_inside<MID_IS_RAGGED>(top);
-#pragma unroll 1
-  for (int first = 0; first < positions; first += PASS) {
-    float acc[BANDS][FIRST_N / 2];
+// word(row, run) is a run of the residual, in one of the lane's rows.
+template <typename Word>
+DEVICE void add_residual(float (&acc)[BANDS][BLOCK_N / 2], Word word) {
 #pragma unroll
-    for (int span = 0; span < FIRST_N / SPAN; ++span) {
-      float bias[RUN];
-      load_or_zero(conv.mid_bias, conv.mid_bias + span * SPAN + threadIdx.x % 4 * RUN, bias);
+  for (int i = 0; i < 2 * BANDS * BLOCK_N / SPAN; ++i) {
+    const int row = i / (BLOCK_N / SPAN), span = i % (BLOCK_N / SPAN);
+    float values[RUN];
+    load(reinterpret_cast<const T*>(word(row, span * 4 + threadIdx.x % 4)), values);
 #pragma unroll
-      for (int i = 0; i < BANDS * 16; ++i) {
-        acc[i / 16][acc_index(span, i / RUN % 2, i % RUN)] = bias[i % RUN];
-      }
-    }
-    multiply<IN_CHANNELS>(conv.layers[0], tile, LEAD + first, shared.weights, shared, acc);
-    sync_warpgroup(group);  // each warp reads the others' lines
-#pragma unroll
-    for (int span = 0; span < FIRST_N / SPAN; ++span) {
-      const int run = span * 4 + threadIdx.x % 4, position = first + lane_position();
-      const Tables<MID_TABLES> tables(inlet, run * RUN);
-      uint4* own = &tile.word(position + conv.grid.pad(), run);
-#pragma unroll
-      for (int i = 0; i < 2 * BANDS; ++i) {
-        const int band = i / 2, half = i % 2, later = band * 64 + half * 8;
-        float values[RUN];
-#pragma unroll
-        for (int v = 0; v < RUN; ++v) values[v] = acc[band][acc_index(span, half, v)];
-        const uint4 result = tables.apply(MID_FUNCTION, values);
-        if (position + later < positions) own[later * WORDS] = result;
-      }
-    }
+    for (int v = 0; v < RUN; ++v) acc[row / 2][acc_index(span, row % 2, v)] += values[v];
   }
-  if (!is_inside || HAS_COLUMNS) {
+}
+
+struct Consumer {
+  const Args& conv;
+  const SegmentTable& header;
+  const Output& output;
+  const i64 used;
+  const int group;
+  Shared shared;
+  // Where the items end that the last tile lay in.
+  int x_end, mid_end;
+  Expression::Run run;
+
+  // `tile` is `x`, unless that is transformed into another.
+  DEVICE void prepare(Work work, Tile x, Tile tile) {
+    using namespace activation;
+    const Inlet& inlet = conv.inlets[0];
+    const int top = conv.first_top(work), lines = inlet.rows * conv.grid.pitch();
+    const bool is_inside = inlet.is_inside<X_IS_RAGGED>(top, x_end);
+    if (X_IS_TRANSFORMED) {
+      tile.transform<IN_CHANNELS, X_TABLES>(x, shared.constants->of_x(), lines, X_FUNCTION);
+    }
+    if (!is_inside || (X_IS_TRANSFORMED && HAS_COLUMNS)) {
+      if (X_IS_TRANSFORMED) sync_warpgroup(group);
+      const T* item = conv.x + work.item * inlet.length * conv.grid.columns * conv.x_pitch;
+      tile.pad<IN_CHANNELS, X_IS_RAGGED, PAD_MODE>(conv.grid, inlet, top, is_inside, item,
+                                                   conv.x_pitch);
+    }
+    publish_shared();
     sync_warpgroup(group);
-    tile.pad<FIRST_N, MID_IS_RAGGED>(conv.grid, inlet, top, is_inside);
   }
-  publish_shared();
-  sync_warpgroup(group);
-}
 
-// `release` is called once nothing more reads the tile.
-template <typename Release>
-DEVICE void make_y(const Args& conv, const SegmentTable& header, i64 used, Args::Work work,
-                   Tile tile, Shared& shared, Expression::Run& run, Release release) {
-  const Output& output = conv.output;
-  const Grid& grid = conv.grid;
-  const i64 first_pixel = (work.item * conv.y_rows.value + work.top) * grid.columns;
-  const int rows = min(conv.tile_rows, conv.y_rows.value - work.top);
-  const int passes = conv.layers[1].passes;
-  const char* kept = shared.weights + first_steps(conv) * FIRST_N * LINE_BYTES;
-  output.expression.advance(run, first_pixel);
+  // A pass overwrites only lines of `x` that the later ones do not read.
+  DEVICE void make_middle(Work work, Tile x, Tile middle) {
+    using namespace activation;
+    const Inlet& inlet = conv.inlets[1];
+    const int top = conv.last_top(work), positions = inlet.rows * conv.grid.pitch();
+    const bool is_inside = inlet.is_inside<MID_IS_RAGGED>(top, mid_end);
 #pragma unroll 1
-  for (int pass = 0; pass < passes; ++pass) {
-    const auto pixel = [&](int later) {
-      const int position = pass * PASS + lane_position() + later, row = grid.row_of(position);
-      const bool is_there = row < rows && position - row * grid.pitch() < int(grid.columns);
-      return is_there ? first_pixel + (position - row * grid.pad()) : used;
-    };
-    const auto pixels = [&](int band) { return PixelPair{pixel(band * 64), pixel(band * 64 + 8)}; };
-    float acc[BANDS][BLOCK_N / 2];
+    for (int first = 0; first < positions; first += PASS) {
+      float acc[BANDS][FIRST_N / 2];
+      start_from(shared.constants->mid_bias, acc);
+      multiply<IN_CHANNELS>(conv.layers[0], x, first, shared.weights, shared, acc);
+      if (!KEEPS_X || X_IS_TRANSFORMED) sync_warpgroup(group);  // a warp reads the others' lines
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
-      output.start_tile<BLOCK_N / SPAN>(used, pixels(band), 0, acc[band]);
-    }
-    multiply<LAST_K>(conv.layers[1], tile, pass * PASS, kept, shared, acc);
-    if (pass == passes - 1) release();
+      for (int span = 0; span < FIRST_N / SPAN; ++span) {
+        const int own = span * 4 + threadIdx.x % 4, position = first + lane_position();
+        const Tables<MID_TABLES> tables(shared.constants->of_middle(), FIRST_N, own * RUN);
+        uint4* target = &middle.word(position + conv.grid.pad(), own);
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {
-      output.write_tile<BLOCK_N / SPAN, true>(header, used, 0, pixels(band), 0,
-                                              [&](int i) { return acc[band][i]; }, run);
+        for (int row = 0; row < 2 * BANDS; ++row) {
+          float values[RUN];
+#pragma unroll
+          for (int v = 0; v < RUN; ++v) values[v] = acc[row / 2][acc_index(span, row % 2, v)];
+          const uint4 result = tables.apply(MID_FUNCTION, values);
+          if (position + later(row) < positions) target[later(row) * WORDS] = result;
+        }
+      }
     }
-  }
-}
-
-DEVICE void consume(const Args& conv, const SegmentTable& header, const TensorMap& x, int group) {
-  Shared shared(conv, group);
-  const i64 used = conv.output.used_pixels(header);
-  const int count = conv.count(used), stride = gridDim.x * WARPGROUPS;
-  const auto fetch = [&](int number, unsigned turn) {
-    if (threadIdx.x % 128 || number >= count) return;
-    load_tile(conv, x, shared, number, turn);
-    if (PREFETCHES && number + stride < count) prefetch_tile(conv, x, number + stride);
-  };
-  int number = group * gridDim.x + blockIdx.x;
-  for (int turn = 0; turn < BUFFERS; ++turn) fetch(number + turn * stride, turn);
-  if (!IS_STREAMED) Shared(conv, 0).full().wait(0);
-
-  Expression::Run run = {};
-  for (unsigned turn = 0; number < count; number += stride, ++turn) {
-    const Args::Work work = conv.work(number);
-    const Tile tile = shared.tile(turn);
-    shared.barriers->tiles[turn % BUFFERS].wait(turn / BUFFERS & 1);
-    if (X_IS_TRANSFORMED || PAD_MODE != ZEROS) prepare_x(conv, work, tile.from(LEAD), group);
-    if constexpr (IS_UNIT) make_middle(conv, work, tile, shared, group);
-    make_y(conv, header, used, work, tile, shared, run, [&] {
+    if (!is_inside || HAS_COLUMNS) {
       sync_warpgroup(group);
-      fetch(number + BUFFERS * stride, turn);
-    });
+      middle.pad<FIRST_N, MID_IS_RAGGED>(conv.grid, inlet, top, is_inside);
+    }
+    publish_shared();
+    sync_warpgroup(group);
   }
-}
 
-// Starts a warpgroup's barriers, and zeroes the padding after x, which TMA never writes.
-DEVICE void open(const Args& conv, int group) {
-  const Shared shared(conv, group);
-  if (threadIdx.x % 128 == 0) {
-    for (Barrier& each : shared.barriers->tiles) each.init(1);
-    for (Barrier& each : shared.barriers->full) each.init(1);
-    for (Barrier& each : shared.barriers->empty) each.init(4);
+  // `release` is called once nothing more reads `x`.
+  template <typename Release>
+  DEVICE void make_y(Work work, Tile x, Tile tile, Release release) {
+    const Grid& grid = conv.grid;
+    const i64 first_pixel = (work.item * conv.y_rows.value + work.top) * grid.columns;
+    const int rows = min(conv.tile_rows, conv.y_rows.value - work.top), passes = conv.passes[1];
+    const char* kept = shared.weights + conv.first_steps() * FIRST_N * LINE_BYTES;
+    const bool adds_x = KEEPS_X && conv.residual_line >= 0 && output.residual == conv.x;
+    output.expression.advance(run, first_pixel);
+#pragma unroll 1
+    for (int pass = 0; pass < passes; ++pass) {
+      const int first = pass * PASS + lane_position();
+      const auto pixel = [&](int own) {
+        const int position = first + later(own), row = grid.row_of(position);
+        const bool is_there = row < rows && position - row * grid.pitch() < int(grid.columns);
+        return is_there ? first_pixel + (position - row * grid.pad()) : used;
+      };
+      float acc[BANDS][BLOCK_N / 2];
+      start_from(shared.constants->bias, acc);
+      if (RESIDUAL && adds_x) {
+        const int line = first + conv.residual_line, last = x.plane_lines - LEAD - 1;
+        add_residual(acc, [&](int row, int own) {
+          return &x.word(min(line + later(row), last), own);
+        });
+      } else if (RESIDUAL) {
+        add_residual(acc, [&](int row, int own) {
+          return output.residual + min(pixel(row), used - 1) * output.residual_pitch + own * RUN;
+        });
+      }
+#pragma unroll
+      for (int row = 0; row < 2 * BANDS * (RESULTS > 0); ++row) {
+        const int channel = min(int(threadIdx.x % 4 * 64), BLOCK_N - RUN);
+        output.expression.prefetch(min(pixel(row), used - 1), channel);
+      }
+
+      const bool is_last = pass == passes - 1;
+      if (is_last && KEEPS_X) sync_warpgroup(group), release();
+      multiply<LAST_K>(conv.layers[1], tile, pass * PASS, kept, shared, acc);
+      if (is_last) sync_warpgroup(group);
+      if (is_last && !KEEPS_X) release();
+#pragma unroll
+      for (int band = 0; band < BANDS; ++band) {
+        output.write_tile<BLOCK_N / SPAN, true, IS_CROWDED>(
+            header, used, 0, {pixel(2 * band), pixel(2 * band + 1)}, 0,
+            [&](int i) { return acc[band][i]; }, run);
+      }
+    }
   }
-  const int end = LEAD + conv.inlets[0].rows * conv.grid.pitch();
-  for (int i = threadIdx.x % 128; i < BUFFERS * PLANES * WORDS * conv.grid.pad(); i += 128) {
-    constexpr int RUNS = BUFFERS * PLANES * WORDS;
-    shared.first.word(end + i / RUNS, i % RUNS) = {};
+
+  DEVICE void take(Range own, const TensorMap& map) {
+    x_end = mid_end = conv.first_top(conv.work(own.begin)) - conv.inlets[0].before;
+    if (!IS_STREAMED) Shared(conv, 0).full().wait(0);
+    for (int number = own.begin; number < own.end; ++number) {
+      const Work work = conv.work(number);
+      const Tile landed = shared.wait_for_tile(number - own.begin), x = landed.from(LEAD);
+      const Tile tile = KEEPS_X ? shared.buffer(1) : landed;
+      const Tile read = X_IS_TRANSFORMED ? tile.from(LEAD) : x;
+      if (X_IS_TRANSFORMED || PAD_MODE != ZEROS) prepare(work, x, read);
+      if constexpr (IS_UNIT) make_middle(work, read, tile);
+      make_y(work, x, tile, [&] { shared.fetch(conv, map, own, number + TILES_AHEAD); });
+    }
   }
-}
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 narrow_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
             const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap first_weights,
             const __grid_constant__ TensorMap last_weights) {
   if (threadIdx.x == 32) prefetch(x), prefetch(first_weights), prefetch(last_weights);
-  const int group = warpgroup();
-  if (group < WARPGROUPS) open(conv, group);
+  // Each warp of the last warpgroup streams one consumer's weights.
+  const bool consumes = warpgroup() < WARPGROUPS;
+  const int group = consumes ? warpgroup() : __shfl_sync(~0u, threadIdx.x % 128 / 32, 0);
+  Shared shared(conv, group);
+  if (consumes) shared.open(conv);
   publish_shared();
   __syncthreads();
   wait_for_prior_grid();
-  if (group < WARPGROUPS) {
+
+  if (!IS_STREAMED && threadIdx.x == 32) shared.load_weights(conv, first_weights, last_weights);
+  const i64 used = conv.output.used_pixels(header);
+  const Output output = shared.constants->fill(conv);
+  const Range own = conv.share(used, group);
+#pragma unroll 1
+  for (int i = 0; i < TILES_AHEAD * consumes; ++i) shared.fetch(conv, x, own, own.begin + i);
+  __syncthreads();
+  if (consumes) {
     if constexpr (IS_STREAMED) become_consumer<PRODUCER_REGISTERS>();
-    if (!IS_STREAMED && threadIdx.x == 32) {
-      load_all_weights(conv, first_weights, last_weights, Shared(conv, 0));
-    }
-    consume(conv, header, x, group);
+    Consumer{conv, header, output, used, group, shared}.take(own, x);
   } else if constexpr (IS_STREAMED) {
     become_producer<PRODUCER_REGISTERS>();
-    const int served = threadIdx.x % 128 / 32, count = conv.count(conv.output.used_pixels(header));
-    if (threadIdx.x % 32 || served >= WARPGROUPS) return;
-    Shared shared(conv, served);
-    for (int at = served * gridDim.x + blockIdx.x; at < count; at += gridDim.x * WARPGROUPS) {
-      stream_weights(first_weights, FIRST_N, first_steps(conv), conv.layers[0].passes, shared);
-      stream_weights(last_weights, BLOCK_N, last_steps(conv), conv.layers[1].passes, shared);
+    if (threadIdx.x % 32 || group >= WARPGROUPS) return;
+    for (int number = own.begin; number < own.end; ++number) {
+      shared.stream_weights(first_weights, FIRST_N, conv.first_steps(), conv.passes[0]);
+      shared.stream_weights(last_weights, BLOCK_N, conv.last_steps(), conv.passes[1]);
     }
   }
 }

@@ -44,7 +44,6 @@ class _Layer(NamedTuple):
     column_step: int
     row_step: int
     rows_before: int
-    passes: int
 
 
 class _Args(NamedTuple):
@@ -59,6 +58,8 @@ class _Args(NamedTuple):
     plane_lines: int
     box_rows: int
     boxes: int
+    passes: Annotated[Sequence[int], "2"]
+    residual_line: int
     y_rows: args.Divisor
     tiles: args.Divisor
 
@@ -82,18 +83,20 @@ def _build(is_unit: bool, problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> B
         return None
     first, last, out = layers
     dtype, middle = out.task.dtype, first.conv.op.out_channels * is_unit
-    macros = out.macros() | pipeline.wgmma_macros(out.shape.channels, dtype, other=middle)
+    macros = out.macros(out.shape.channels)
+    macros |= pipeline.wgmma_macros(out.shape.channels, dtype, other=middle)
     macros |= {"IN_CHANNELS": first.conv.op.in_channels, "MID_CHANNELS": middle}
     macros |= {"WARPGROUPS": knobs.warpgroups, "BANDS": knobs.bands, "BUFFERS": knobs.buffers}
     macros |= {"STAGES": knobs.stages, "LINE_BYTES": knobs.block_k * dtype.itemsize}
-    macros["PREFETCHES"] = int(knobs.prefetches)
-    macros["HAS_COLUMNS"] = layers.pitch > 1
+    macros |= {"HAS_COLUMNS": layers.pitch > 1, "IS_BATCH": out.shape.batch > 1}
     macros["PAD_MODE"] = first.pad.mode.upper() if first.pad else "ZEROS"
     macros["X_IS_TRANSFORMED"] = first.pointwise is not None
+    macros["MID_HAS_BIAS"] = is_unit and first.conv.epilogue.bias
+    macros |= {"Y_TABLES": layers.y_tables, "CONSTANT_BYTES": layers.constant_bytes}
     between = str(args.activation(first.conv.epilogue, for_halves=True)) if is_unit else None
     for name, layer, activation in (("X", first, None), ("MID", last, between)):
         macros[f"{name}_IS_RAGGED"] = layer.packed is not None
-        macros[f"{name}_TABLES"] = len(layer.pointwise.extents) if layer.pointwise else 0
+        macros[f"{name}_TABLES"] = layer.tables
         macros[f"{name}_FUNCTION"] = layer.function(activation)
     kernel = args.kernel(_SOURCE, "narrow_gemm", _Args, macros, is_specific=True)
     return [Pass(kernel, partial(_bind, layers, tile, gpu))], 0
@@ -109,7 +112,7 @@ def _bind(
         output=out.fields(tensors),
         grid=_Grid(x.columns, layers.padding, args.ceil_div(1 << 32, layers.pitch)),
         inlets=[_inlet(layers, each, tile.rows[n], tensors) for n, each in enumerate(both)],
-        layers=[_layer(layers, each, tile.passes[n]) for n, each in enumerate(both)],
+        layers=[_layer(layers, each) for each in both],
         x=args.pointer(tensors[0], "x"),
         mid_bias=args.pointer(tensors[first.place], "bias"),
         x_pitch=pitch,
@@ -117,6 +120,8 @@ def _bind(
         plane_lines=tile.plane_lines,
         box_rows=tile.box_rows,
         boxes=tile.boxes,
+        passes=tile.passes,
+        residual_line=_residual_line(layers),
         y_rows=args.divisor(out.shape.rows),
         tiles=args.divisor(tile.tiles(layers) // x.batch),
     )
@@ -136,6 +141,11 @@ def _bind(
     return args.launcher(function, blocks, threads, fields, None, tile.shared_bytes, maps)
 
 
+def _residual_line(layers: Layers) -> int:
+    before = sum(conv.rows.before for conv in layers.convs)
+    return before * layers.pitch + layers.padding if layers.may_add_x else -1
+
+
 def _inlet(layers: Layers, layer: Layer, rows: int, tensors: TensorArgs) -> _Inlet:
     own = tensors[layer.place - len(layer.inlet) : layer.place + 1]
     roles = layer.pointwise.inputs[1:] if layer.pointwise else ()
@@ -151,7 +161,7 @@ def _inlet(layers: Layers, layer: Layer, rows: int, tensors: TensorArgs) -> _Inl
     )
 
 
-def _layer(layers: Layers, layer: Layer, passes: int) -> _Layer:
+def _layer(layers: Layers, layer: Layer) -> _Layer:
     rows, columns = layer.conv.op.windows()
     return _Layer(
         taps=rows.size * columns.size,
@@ -160,7 +170,6 @@ def _layer(layers: Layers, layer: Layer, passes: int) -> _Layer:
         column_step=columns.dilation,
         row_step=rows.dilation * layers.pitch - (columns.extent - 1),
         rows_before=rows.before,
-        passes=passes,
     )
 
 

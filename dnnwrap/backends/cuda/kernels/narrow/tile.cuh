@@ -2,8 +2,8 @@
 // padding, which also ends the row before, so a tap is a constant distance from a position. There
 // is one plane of swizzled lines for each BLOCK_K channels.
 // Macros: LINE_BYTES, HAS_COLUMNS.
-#include "../include/padding.cuh"
 #include "../include/output.cuh"
+#include "../include/padding.cuh"
 #include "../include/ptx/ampere.cuh"
 #include "../include/ptx/hopper.cuh"
 
@@ -33,12 +33,16 @@ struct Inlet {
     return IS_RAGGED ? packing.holding(max(row, i64(0))) : Packing::Item{0, 0, length};
   }
 
-  // Whether a tile's rows are all the tensor's own.
+  // Whether a tile's rows are all the tensor's own. `end` is that of an item which held an earlier
+  // tile, so most need no search.
   template <bool IS_RAGGED>
-  DEVICE bool is_inside(i64 top) const {
-    const Packing::Item item = item_at<IS_RAGGED>(top);
-    top -= before;
-    return top >= item.start && top + rows <= min(item.start + item.rows, length);
+  DEVICE bool is_inside(int top, int& end) const {
+    const int first = top - int(before), last = first + int(rows);
+    if (!IS_RAGGED) return first >= 0 && last <= int(length);
+    if (last <= end) return true;
+    const Packing::Item item = item_at<true>(top);
+    if (first >= item.start) end = min(item.start + item.rows, length);
+    return last <= end;
   }
 
   // The tensor's row that the convolution finds at this one, or -1 for zeros.
@@ -57,9 +61,9 @@ template <int COUNT>
 struct Tables {
   float values[COUNT + 1][RUN];
 
-  DEVICE Tables(const Inlet& inlet, int channel) {
+  DEVICE Tables(const float* tables, int channels, int channel) {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) load(inlet.tables[i] + channel, values[i]);
+    for (int i = 0; i < COUNT; ++i) load(tables + i * channels + channel, values[i]);
   }
 
   template <typename Function>
@@ -89,27 +93,31 @@ struct Tile {
     return reinterpret_cast<uint4*>(plane(run / WORDS))[line * WORDS + (run % WORDS ^ swizzle)];
   }
 
-  // In place, on whole rounds of lines. A thread keeps its channels, and so its tables.
+  // From a tile that may be this one. A thread keeps its channels, and so its tables.
   template <int CHANNELS, int TABLES, typename Function>
-  DEVICE void transform(const Inlet& inlet, int lines, Function function) const {
-    constexpr int STEP = 128 / WORDS, TOGETHER = 2;
+  DEVICE void transform(Tile source, const float* kept, int lines, Function function) const {
+    constexpr int STEP = 128 / WORDS, TOGETHER = 4;
 #pragma unroll 1
     for (int run = threadIdx.x % WORDS; run < CHANNELS / RUN; run += WORDS) {
-      const Tables<TABLES> tables(inlet, run * RUN);
+      const Tables<TABLES> tables(kept, CHANNELS, run * RUN);
+      const auto transformed = [&](uint4 given) {
+        float values[RUN];
+        load(reinterpret_cast<const T*>(&given), values);
+        return tables.apply(function, values);
+      };
       int line = threadIdx.x % 128 / WORDS;
+      uint4* own = &word(line, run);
+      const int back = (start - source.start) / 16;
 #pragma unroll 1
-      for (uint4* own = &word(line, run); line < lines; line += TOGETHER * STEP) {
-        float values[TOGETHER][RUN];
+      for (; line + (TOGETHER - 1) * STEP < lines; line += TOGETHER * STEP) {
+        uint4 given[TOGETHER];
 #pragma unroll
-        for (int i = 0; i < TOGETHER; ++i) {
-          load_or_zero(line + i * STEP < lines, reinterpret_cast<T*>(own + i * 128), values[i]);
-        }
+        for (int i = 0; i < TOGETHER; ++i) given[i] = own[i * 128 - back];
 #pragma unroll
-        for (int i = 0; i < TOGETHER; ++i, own += 128) {
-          const uint4 result = tables.apply(function, values[i]);
-          if (line + i * STEP < lines) *own = result;
-        }
+        for (int i = 0; i < TOGETHER; ++i, own += 128) *own = transformed(given[i]);
       }
+#pragma unroll 1
+      for (; line < lines; line += STEP, own += 128) *own = transformed(own[-back]);
     }
   }
 
@@ -125,13 +133,13 @@ struct Tile {
       if (is_inside && column >= 0) continue;
       const i64 source = column < 0 ? -1 : inlet.source<IS_RAGGED, MODE>(top + row);
       if (source >= 0 && source == top + row - inlet.before) continue;
-      const T* copied = x + (source * grid.columns + column) * x_pitch;
+      auto* copied = reinterpret_cast<const uint4*>(x + (source * grid.columns + column) * x_pitch);
       uint4 words[WORDS] = {};
 #pragma unroll
       for (int run = 0; run < CHANNELS / RUN; run += WORDS) {
 #pragma unroll
         for (int i = 0; i < WORDS; ++i) {
-          if (MODE != ZEROS && source >= 0) words[i] = reinterpret_cast<const uint4*>(copied)[run + i];
+          if (MODE != ZEROS && source >= 0) words[i] = copied[run + i];
         }
 #pragma unroll
         for (int i = 0; i < WORDS; ++i) word(line, run + i) = words[i];

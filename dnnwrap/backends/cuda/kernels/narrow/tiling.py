@@ -17,7 +17,7 @@ _BARRIER_BYTES = 2048  # with the alignment
 # That a thread can keep beside its epilogue, by the number of warpgroups.
 _MOST_ACC = {1: 192, 2: 192, 3: 96, 4: 64}
 # In cycles, roughly. They only rank the settings.
-_VALUE, _PASS, _LOAD = 0.1, 900, 1500
+_VALUE, _PASS, _LOAD = 0.1, 700, 1200
 
 
 class Knobs(NamedTuple):
@@ -27,7 +27,6 @@ class Knobs(NamedTuple):
     buffers: int
     stages: int  # of each warpgroup's ring. With none, the weights stay in shared memory.
     block_k: int
-    prefetches: int = 0
 
 
 TABLE = {
@@ -37,7 +36,6 @@ TABLE = {
     "buffers": Knob("buffers", (1, 2)),
     "stages": Knob("stages", (0, 2, 3, 4, 6)),
     "depth": Knob("block_k", (32, 64)),
-    "prefetches": Knob("prefetches", (0, 1)),
 }
 
 
@@ -76,7 +74,7 @@ def tiling(layers: Layers, knobs: Knobs, gpu: DeviceFacts) -> Tiling | None:
     values = knobs.buffers * plane_lines * max(conv.in_channels for conv in convs)
     values = knobs.warpgroups * (values + knobs.stages * widest * knobs.block_k)
     values += 0 if knobs.stages else sum(math.prod(conv.weight_shape) for conv in convs)
-    shared = _BARRIER_BYTES + 2 * values
+    shared = _BARRIER_BYTES + layers.constant_bytes + 2 * values
     rows = x_rows, y_rows + halos[-1], y_rows
     found = Tiling(knobs, rows, passes, boxes, box_rows, plane_lines, shared)
     return found if shared <= gpu.shared_bytes else None
@@ -101,7 +99,7 @@ def _tilings(layers: Layers, gpu: DeviceFacts) -> Iterator[Tiling]:
     for warpgroups, bands, buffers in itertools.product(*sizes):
         for passes in TABLE["passes"].values:
             sized = warpgroups, bands, passes, buffers
-            settings = (Knobs(*sized, *each, int(buffers == 1)) for each in weights)
+            settings = (Knobs(*sized, *each) for each in weights)
             if found := next(filter(None, (tiling(layers, each, gpu) for each in settings)), None):
                 yield found
 
@@ -118,7 +116,8 @@ def _cycles(layers: Layers, tile: Tiling, gpu: DeviceFacts) -> float:
         values += passes * knobs.bands * _BAND * conv.out_channels
     if layers.first.pointwise:
         values += tile.rows[0] * layers.pitch * layers.convs[0].in_channels
-    own = tensor + _VALUE * values + _PASS * sum(tile.passes) + _LOAD * (knobs.buffers == 1)
+    loads = (1 + tile.passes[1] * layers.may_add_x) * (knobs.buffers == 1)
+    own = tensor + _VALUE * values + _PASS * sum(tile.passes) + _LOAD * loads
     in_block = ceil_div(tiles, gpu.multiprocessors)
     serial, shared = ceil_div(in_block, knobs.warpgroups) * own, in_block * tensor
     return math.hypot(serial, shared)

@@ -106,13 +106,6 @@ DEVICE void tma_load_rows(void* target, const TensorMap& map, Barrier& done, int
       : "memory");
 }
 
-// The same, into the L2 cache alone.
-DEVICE void tma_prefetch_rows(const TensorMap& map, int channel, int column, int row, int item) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(channel), "r"(column), "r"(row), "r"(item)
-               : "memory");
-}
-
 // Starts a store of four values in a block of the cluster. Both addresses are this block's.
 DEVICE void st_async(int rank, void* target, Barrier& done, const float* values) {
   asm volatile(
