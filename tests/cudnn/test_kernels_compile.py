@@ -71,6 +71,21 @@ def tensor_core_problems():
     yield (Task(Conv(3, 5, Window(3)), WIDE._replace(channels=3), INT8, FULL),)
 
 
+def narrow_problems(packed):
+    x = Shape(1, 1 << 16, 1, 96)
+    snake = Pointwise((sin(Expr("x") * Expr("x1")),), (Extent.CHANNEL,))
+    between = Task(snake, x, FLOAT16), Task(FillHalo(), x, FLOAT16, **packed)
+    conv = Task(Conv(96, 96, Window(7, 1, 3, 9, 9)), x, FLOAT16, Epilogue(True), alignment=2)
+    yield *between, conv, *between, replace(conv, epilogue=FULL), *between
+    pad = Task(Pad(Padding(1, 1), mode="reflect"), x, BFLOAT16, **packed)
+    yield pad, Task(Conv(96, 96, Window(3)), pad.y.shape, BFLOAT16, alignment=2)
+    last = replace(conv, op=replace(conv.op, out_channels=1))
+    yield last, Task(Unpack(), last.y.shape, FLOAT16, alignment=2)
+    for is_weighted in (False, True):
+        pool = Task(ItemStats(True, True, is_weighted), x, FLOAT16, items=4, **packed)
+        yield replace(conv, op=Conv(96, 96)), pool
+
+
 def network_problems():
     packed = {"alignment": 2, "rule": LengthRule(0, 1, 2, LengthRule(1, 2))}
     steps = (sin(Expr("x") * Expr("x1")) + Expr("x2"), Expr("t0") * Expr("x3"))
@@ -83,6 +98,7 @@ def network_problems():
         yield (Task(RmsNorm(256, 1e-5), WIDE, dtype),)
         yield (Task(ItemStats(), WIDE, dtype),)
         yield (Task(ItemStats(True, True, True), WIDE, dtype, items=4, **packed),)
+    yield from narrow_problems(packed)
     yield (Task(ItemStats(False, True, is_partial=True), WIDE, BFLOAT16, items=1, **packed),)
     yield from ((Task(Pad(Padding(1, 2), mode=mode), WIDE, FLOAT16, **packed),) for mode in MODES)
 

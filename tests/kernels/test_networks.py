@@ -14,7 +14,7 @@ def test_random_networks(forced, tmp_path, seed):
     family = ["tensor_gemm", "hopper_gemm", "narrow_gemm"][seed % 3]
     dtype, widths = ("float16", (32, 64)) if seed % 6 else ("float32", (3, 8))
     network = RandomNetwork(seed, tmp_path, seed % 2 == 0, dtype, widths)
-    knobs = {"warpgroups": 2, "bands": 1, "stages": 2} if family == "narrow_gemm" else None
+    knobs = {"warpgroups": 2, "bands": 1, "passes": 1} if family == "narrow_gemm" else None
     lengths = [70, 0, 1, 9, 33]
     items = [network.item(length) for length in lengths]
     needed = least_arena("cpu", lambda runtime: network.load(runtime)(items))
@@ -43,8 +43,9 @@ def test_statistics_keep_a_small_deviation_and_an_infinite_mean(gpu, tmp_path):
     [
         ({"type": "mean_pool"}, (128, 64, 2, 2)),
         ({"type": "stats_pool", "eps": 0.0}, (256, 32, 2, 1)),
-        ({"type": "stats_pool", "eps": 0.0, "logits": "logits"}, (64, 128, 1, 1)),
-        ({"type": "mean_pool", "logits": "logits"}, (128, 96, 2, 2)),
+        ({"type": "std_pool", "eps": 0.0}, (64, 128, 1, 1)),
+        ({"type": "stats_pool", "eps": 0.0, "logits": "logits"}, None),
+        ({"type": "mean_pool", "logits": "logits"}, None),
     ],
 )
 def test_a_gemm_pools_its_own_result(forced, tmp_path, pool, tile):
@@ -58,9 +59,12 @@ def test_a_gemm_pools_its_own_result(forced, tmp_path, pool, tile):
     if "logits" not in pool:
         del layers[2]
     network = Network(layers, ["pooled"], 8, "float16", tmp_path, rng)
-    knobs = dict(zip(("pixels", "channels", "warpgroups", "teams"), tile, strict=True))
+    forcing = ["attentive_stats"]
+    if tile:
+        knobs = dict(zip(("pixels", "channels", "warpgroups", "teams"), tile, strict=True))
+        forcing = ["hopper_gemm", rng, knobs | {"parts": 1}]
     for limit in ("1GiB", "96KiB"):  # the second in windows
-        with forced.runtime("hopper_gemm", rng, knobs | {"parts": 1}, arena_limit=limit) as runtime:
+        with forced.runtime(*forcing, arena_limit=limit) as runtime:
             model = network.load(runtime)
             network.check_batches(model, [700, 0, 1, 2, 127, 130])
             fused = [step.fused for step in dw.explain(model, 1, 20).steps]

@@ -24,8 +24,23 @@ def restated(task: Task[Conv]) -> Task[Conv]:
     task = with_columns_as_channels(task)
     if task.shape.columns > 1 or task.op.columns != Window():
         return task
+    task = _with_taps_as_channels(task)
     conv = replace(task.op, rows=Window(), columns=task.op.rows)
     return replace(task, shape=task.shape._replace(rows=1, columns=task.shape.rows), op=conv)
+
+
+def _with_taps_as_channels(task: Task[Conv]) -> Task[Conv]:
+    """Where a tap ends within a step, overlapping windows as pixels take fewer steps."""
+    conv, rows = task.op, task.op.rows
+    is_dense = task.shape.batch == rows.dilation == 1 and not task.operands["x"].pitch
+    if not is_dense or rows.is_padded or not pipeline.halves(task) % pipeline.BLOCK_K:
+        return task
+    return replace(
+        task,
+        op=replace(conv, in_channels=conv.fan_in, rows=Window()),
+        shape=task.y.shape._replace(channels=conv.fan_in),
+        pitches=(("x", rows.stride * conv.in_channels),),
+    )
 
 
 def can_gather(conv: Conv) -> bool:

@@ -100,6 +100,7 @@ one_channel(const Args conv, const SegmentTable header) {
   }
   __syncthreads();
   if (!has_work) return;
+  const auto tables = conv.expression.tables<VECTOR>(true, channel);
 
   for (int i = first_patch; i < count; i += pixels_per_step) {
     const Patch patch = patches[i];
@@ -117,7 +118,7 @@ one_channel(const Args conv, const SegmentTable header) {
     activate(values);
     if (RESULTS) {
       Expression::Results<VECTOR> results;
-      conv.expression.evaluate(true, places[i], channel, values, results);
+      conv.expression.evaluate(true, places[i], channel, tables, values, results);
       conv.expression.write(places[i], channel, results);
     } else {
       store(patch.target + channel, values);

@@ -51,10 +51,6 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
     for (int band = 0; band < BANDS; ++band) {
       if (work.begin == 0) start_acc(output, used, work, warp_row + band * 64, acc[band]);
     }
-    Weighted<BANDS> weighted;
-    if (WEIGHTED) {
-      weighted.load(conv.pooling, output, used, work.first_pixel + warp_row, work.first_channel);
-    }
     // A stage's parity tells only its next filling from its last, so a group must not wait ahead.
     if (PINGPONG_GROUPS > 1 && turn > 1) {
       ring.barriers().turns[group].wait((turn - 2) / PINGPONG_GROUPS & 1);
@@ -83,20 +79,21 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
     wgmma_wait<0>();
     ring.release_previous();
 
+    for (auto& band : acc) fence_operands(band);
+    if (SPLIT_K == 1) {
+      write_acc<BANDS, true, STATISTICS || POOLS>(output, header, used, work, warp_row, acc, run);
+    }
 #pragma unroll
     for (int band = 0; band < BANDS; ++band) {
-      fence_operands(acc[band]);
       const int row = warp_row + band * 64;
-      float* results = STATISTICS || POOLS ? acc[band] : nullptr;
       if (SPLIT_K > 1) cluster_reduce_of(ring).scatter(row, acc[band]);
-      else if (!WEIGHTED) write_acc(output, header, used, work, row, acc[band], run, results);
       if (STATISTICS) partial_stats_of(ring).add(used - work.first_pixel - row, acc[band]);
     }
     if (SPLIT_K > 1) cluster_reduce_of(ring).reduce(output, header, used, work);
     if constexpr (POOLS) {
       ItemMoments& moments = reinterpret_cast<ItemMoments*>(ring.spare())[warpgroup() - 1];
       moments.gather(conv.pooling, output.channels, work.first_pixel + first_row,
-                     work.first_channel, acc, weighted);
+                     work.first_channel, acc);
     }
   });
   if (STATISTICS) partial_stats_of(ring).close(conv.statistics, conv.scheduler);

@@ -85,7 +85,6 @@ class _Statistics(NamedTuple):
 
 
 class _Pooling(NamedTuple):
-    values: args.Pointer
     moments: args.Pointer
     items: args.Items
 
@@ -104,10 +103,7 @@ def _group(problem: Problem, gpu: DeviceFacts) -> _Group | None:
         return None
     out = replace(Output.of(*found), others=problem[count:])
     group = _Group(im2col.restated(found[0]), out, problem[count:])
-    is_weighted = group.pooling and group.pooling.op.is_weighted
-    if (group.has_statistics or is_weighted) and out.rest:
-        return None
-    if is_weighted and out.task.epilogue.activation:
+    if (group.has_statistics and out.rest) or (group.pooling and group.pooling.op.is_weighted):
         return None
     return group if im2col.can_gather(group.conv.op) else None
 
@@ -176,7 +172,6 @@ def _bind(
             finished=args.pointer(stats, "counter"),
         ),
         pooling=_Pooling(
-            values=args.pointer(pooled, "values"),
             moments=args.pointer(pooled, "moments"),
             items=args.items(pooled, group.pooling or _NO_POOLING, out.rule_stages),
         ),

@@ -112,8 +112,7 @@ split_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTab
 #pragma unroll 1
       for (int step = work.begin; step < work.end; ++step) add_step(ring, row, total);
       // Started from a large bias, the total would round every step's sum.
-      output.write_tile<SPANS>(header, used, 0, PixelPair::from(work.first_pixel + row),
-                               work.first_channel, [&](int i) { return total[i]; }, run);
+      write_acc<1, false>(output, header, used, work, row, &total, run);
     });
   }
 }

@@ -158,11 +158,8 @@ tensor_gemm(const Args conv, const SegmentTable header) {
     mma_step(stages + unsigned(step) % STAGES * STAGE_BYTES, pixel, channel, acc);
   }
 
-#pragma unroll
-  for (int band = 0; band < BANDS; ++band) {
-    output.write_tile<WARP_N / SPAN>(
-        header, used, split, PixelPair::from(first_pixel + pixel + band * 16),
-        first_channel + channel,
-        [&](int i) { return acc_at(acc[band][i / 4], i % 4); });
-  }
+  const i64 first = first_pixel + pixel + threadIdx.x % 32 / 4;
+  output.write_tile<BANDS, WARP_N / SPAN, false>(
+      header, used, split, [&](int row) { return first + row_offset<16>(row); },
+      first_channel + channel, [&](int band, int i) { return acc_at(acc[band][i / 4], i % 4); });
 }

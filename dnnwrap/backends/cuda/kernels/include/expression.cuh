@@ -63,13 +63,32 @@ struct Expression {
 #undef PREFETCH
   }
 
+  // The operands that have one value for each channel.
   template <int N>
-  DEVICE void evaluate(bool exists, Place at, int channel, const Number (&values)[N],
-                       Results<N>& found) const {
+  struct Tables { float values[OPERANDS + 1][N]; };
+
+  template <int N>
+  DEVICE Tables<N> tables(bool exists, int channel) const {
+    Tables<N> found;
+#define LOAD(number, extent)                                                                  \
+  if (extent == CHANNEL) {                                                                    \
+    const float* table = reinterpret_cast<const float*>(operands[number].data);               \
+    load_or_zero(exists, table + channel, found.values[number]);                              \
+  }
+    EACH_OPERAND(LOAD)
+#undef LOAD
+    return found;
+  }
+
+  template <int N>
+  DEVICE void evaluate(bool exists, Place at, int channel, Tables<N> loaded,
+                       const Number (&values)[N], Results<N>& found) const {
     using namespace activation;
-    float loaded[OPERANDS + 1][N];
-#define LOAD(number, extent) \
-  load_operand<extent>(exists, operands[number], at, channel, loaded[number]);
+#define LOAD(number, extent)                                                                  \
+  if (extent != CHANNEL) {                                                                    \
+    const T* source = operands[number].at(extent == ITEM ? at.item : at.pixel, channel);      \
+    load_or_zero(exists, source, loaded.values[number]);                                      \
+  }
     EACH_OPERAND(LOAD)
 #undef LOAD
 #pragma unroll
@@ -77,7 +96,7 @@ struct Expression {
       const float x = values[i];
       float in[OPERANDS + 1], out[RESULTS + 1];
 #pragma unroll
-      for (int number = 0; number < OPERANDS; ++number) in[number] = loaded[number][i];
+      for (int number = 0; number < OPERANDS; ++number) in[number] = loaded.values[number][i];
       EXPRESSION
 #pragma unroll
       for (int number = 0; number < RESULTS; ++number) found[number][i] = out[number];
@@ -90,16 +109,5 @@ struct Expression {
   store_or_zero(!(has_halo && at.is_halo), results[number].at(at.pixel, channel), found[number]);
     EACH_RESULT(STORE)
 #undef STORE
-  }
-
- private:
-  template <Extent EXTENT, int N>
-  DEVICE static void load_operand(bool exists, const View& view, Place at, int channel,
-                                  float (&values)[N]) {
-    if constexpr (EXTENT == CHANNEL) {
-      load_or_zero(exists, reinterpret_cast<const float*>(view.data) + channel, values);
-    } else {
-      load_or_zero(exists, view.at(EXTENT == ITEM ? at.item : at.pixel, channel), values);
-    }
   }
 };

@@ -9,8 +9,6 @@ enum ItemKind {
   WINDOW,  // the valid rows of a micro-batch's one segment
 };
 
-constexpr float LOWEST = -3.40282347e38f;  // as the largest logit, it gives -inf no weight
-
 struct Span { i64 begin, end; };
 
 struct Item {

@@ -6,29 +6,12 @@
 #include "common.cuh"
 #include "epilogue.cuh"
 #include "expression.cuh"
+#include "fragments.cuh"
 #include "segment_table.cuh"
 
-// The tensor cores leave a lane 2 of every 8 columns. With the weights in this order, those are 8
-// neighbouring channels of every 32, which it can store without asking any other lane.
-constexpr int SPAN = 32, RUN = 8;
-DEVICE int channel_in_column(int column) {
-  return column / SPAN * SPAN + column % 8 / 2 * RUN + column % SPAN / 8 * 2 + column % 2;
-}
-
-// Which of a lane's accumulators holds a value of its run, in its first pixel or its second.
-DEVICE constexpr int acc_index(int span, int half, int value) {
-  return span * 16 + value / 2 * 4 + half * 2 + value % 2;
-}
-
-// A lane's two pixels.
-struct PixelPair {
-  i64 first, second;
-
-  // Of a warp's 16 from this one.
-  DEVICE static PixelPair from(i64 pixel) {
-    return {pixel + threadIdx.x % 32 / 4, pixel + threadIdx.x % 32 / 4 + 8};
-  }
-  DEVICE i64 operator[](int half) const { return half ? second : first; }
+// For a caller of `write_tile` that wants no results.
+struct Discard {
+  DEVICE void operator()(int, int, Number) const {}
 };
 
 struct Output {
@@ -74,59 +57,42 @@ struct Output {
             positions + (segment.position + row) * channels};
   }
 
-  // Sets a lane's accumulators of WIDTH spans, as `write_tile` numbers them, to the bias and the
-  // residual of its two pixels. Their loads then go out together, and cost the epilogue nothing.
+  // Sets a lane's accumulators of WIDTH spans to the bias and the residual of its two pixels in the
+  // band from this one. Their loads then go out together, and cost the epilogue nothing.
   template <int WIDTH>
-  DEVICE void start_tile(i64 used, PixelPair own, int channel,
-                         Number (&acc)[WIDTH * 16]) const {
-    channel += threadIdx.x % 4 * RUN;
-    const i64 last[2] = {min(own[0], used - 1), min(own[1], used - 1)};  // so no load needs a test
+  DEVICE void start_band(i64 used, i64 pixel, int channel, Number (&acc)[WIDTH * 16]) const {
+    pixel += threadIdx.x % 32 / 4, channel += threadIdx.x % 4 * RUN;
+    const i64 own[2] = {min(pixel, used - 1), min(pixel + 8, used - 1)};  // so no load needs a test
 #pragma unroll
     for (int i = 0; i < 2 * WIDTH; ++i) {
       const int span = i / 2, half = i % 2, first = channel + span * SPAN;
       Number values[RUN];
       load_or_zero(BIAS && has(first), bias + first, values);
-      const T* added = residual + last[half] * residual_pitch + channel;
+      const T* added = residual + own[half] * residual_pitch + channel;
       if (RESIDUAL) add_if(has(first), added + span * SPAN, values);
-      if (RESULTS > 0 && has(first)) expression.prefetch(last[half], first);
+      if (RESULTS > 0 && has(first)) expression.prefetch(own[half], first);
 #pragma unroll
       for (int v = 0; v < RUN; ++v) acc[acc_index(span, half, v)] = values[v];
     }
   }
 
-  // Finishes COUNT runs of N channels, which start SPAN apart. All loads precede the first store.
-  // The accumulators become the last results, before they are rounded.
+  // Finishes COUNT runs of N channels of one pixel, which start SPAN apart.
   template <bool IS_STARTED = false, int COUNT, int N>
   DEVICE void write(const SegmentTable& header, Target to, int first,
-                    Number (&acc)[COUNT][N]) const {
+                    const Number (&acc)[COUNT][N]) const {
     constexpr int VECTORS = N / VECTOR;
-    Number values[COUNT * VECTORS][VECTOR];
-    Expression::Results<VECTOR> results[COUNT * VECTORS];
+    const auto channel = [&](int i) { return first + i / VECTORS * SPAN + i % VECTORS * VECTOR; };
+    Vector vectors[COUNT * VECTORS];
 #pragma unroll
     for (int i = 0; i < COUNT * VECTORS; ++i) {
-      const int channel = first + i / VECTORS * SPAN + i % VECTORS * VECTOR;
-      const bool exists = has(channel);
-#pragma unroll
-      for (int v = 0; v < VECTOR; ++v) values[i][v] = acc[i / VECTORS][i % VECTORS * VECTOR + v];
-      if (BIAS && !IS_STARTED) add_if(exists, bias + channel, values[i]);
-      if (RESIDUAL && !IS_STARTED) {
-        add_if(exists, residual + to.pixel * residual_pitch + channel, values[i]);
-      }
-      activate(values[i]);
-      if (POSITIONS) add_if(exists, to.positions + channel, values[i]);
-      if constexpr (RESULTS > 0) {
-        expression.evaluate(exists, to.place, channel, values[i], results[i]);
-      }
+      memcpy(vectors[i].values, &acc[i / VECTORS][i % VECTORS * VECTOR], sizeof vectors[i].values);
+      const bool exists = has(channel(i));
+      finish<IS_STARTED>(exists, to, channel(i), expression.tables<VECTOR>(exists, channel(i)),
+                         vectors[i]);
     }
 #pragma unroll
     for (int i = 0; i < COUNT * VECTORS; ++i) {
-      const int channel = first + i / VECTORS * SPAN + i % VECTORS * VECTOR;
-      if (has(channel)) {
-        if constexpr (RESULTS > 0) expression.write(to.place, channel, results[i]);
-        else put(header, to.start, channel, values[i]);
-      }
-      const void* last = RESULTS > 0 ? results[i][RESULTS - (RESULTS > 0)] : (void*)values[i];
-      memcpy(&acc[i / VECTORS][i % VECTORS * VECTOR], last, sizeof values[i]);
+      if (has(channel(i))) emit(header, to, channel(i), vectors[i]);
     }
   }
 
@@ -134,31 +100,52 @@ struct Output {
     return partial_sums + (split * pixels + pixel) * ((channels + RUN - 1) / RUN * RUN) + channel;
   }
 
-  // A lane's share of its two pixels by WIDTH spans, from this channel. `acc_at(i)` is number i of
-  // its accumulators. `results` takes them after the epilogue.
-  template <int WIDTH, bool IS_STARTED = false, bool IS_CROWDED = false, typename Acc>
-  DEVICE void write_tile(const SegmentTable& header, i64 used, i64 split, PixelPair own,
-                         int channel, Acc acc_at, Expression::Run run = {},
-                         Number* results = nullptr) const {
-    constexpr int MOST = WIDTH % 4 == 0 ? 4 : WIDTH % 3 == 0 ? 3 : WIDTH % 2 == 0 ? 2 : 1;
-    constexpr int TOGETHER = IS_CROWDED ? 1 : MOST;  // spans whose operands are loaded at once
+  // A lane's share of BANDS bands by WIDTH spans, from this channel. pixel(row) is one of its
+  // pixels, two to a band, and acc(band, i) one of its accumulators. keep(band, i, value) takes the
+  // last result in its place, before that is rounded.
+  template <int BANDS, int WIDTH, bool IS_STARTED, typename Pixels, typename Acc,
+            typename Keep = Discard>
+  DEVICE void write_tile(const SegmentTable& header, i64 used, i64 split, Pixels pixel, int channel,
+                         Acc acc, Expression::Run run = {}, Keep keep = {}) const {
+    // These rows share the loads of their channels' tables, and their other loads go out together.
+    constexpr int ROWS = BANDS % 2 ? 2 * BANDS : 4;
     channel += threadIdx.x % 4 * RUN;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Target to = WRITES_PARTIALS ? Target{} : target(header, own[half], used, run);
-      if (WRITES_PARTIALS ? own[half] >= used : !to.start) continue;
+    for (int top = 0; top < 2 * BANDS; top += ROWS) {
+      Target to[ROWS];
 #pragma unroll
-      for (int span = 0; span < WIDTH; span += TOGETHER) {
-        Number acc[TOGETHER][RUN];
+      for (int row = 0; row < ROWS * !WRITES_PARTIALS; ++row) {
+        to[row] = target(header, pixel(top + row), used, run);
+      }
 #pragma unroll
-        for (int i = 0; i < TOGETHER * RUN; ++i) {
-          acc[i / RUN][i % RUN] = acc_at(acc_index(span + i / RUN, half, i % RUN));
-        }
-        if (WRITES_PARTIALS) write_partial(split, own[half], channel + span * SPAN, acc);
-        else write<IS_STARTED>(header, to, channel + span * SPAN, acc);
+      for (int i = 0; i < WIDTH * RUN; i += PART) {
+        const int span = i / RUN, first = channel + span * SPAN + i % RUN;
+        const auto index = [&](int row, int v) { return acc_index(span, row % 2, i % RUN + v); };
+        if constexpr (WRITES_PARTIALS) {
 #pragma unroll
-        for (int i = 0; i < TOGETHER * RUN; ++i) {
-          if (results) results[acc_index(span + i / RUN, half, i % RUN)] = acc[i / RUN][i % RUN];
+          for (int row = top; row < top + ROWS; ++row) {
+            Number values[PART];
+#pragma unroll
+            for (int v = 0; v < PART; ++v) values[v] = acc(row / 2, index(row, v));
+            const bool exists = pixel(row) < used && has(channel + span * SPAN);
+            if (exists) store(partial_sum(split, pixel(row), first), values);
+          }
+        } else {
+          const auto tables = expression.tables<VECTOR>(has(first), first);
+          Vector vectors[ROWS];
+#pragma unroll
+          for (int row = 0; row < ROWS; ++row) {
+            Vector& own = vectors[row];
+#pragma unroll
+            for (int v = 0; v < VECTOR; ++v) own.values[v] = acc((top + row) / 2, index(row, v));
+            finish<IS_STARTED>(has(first) && to[row].start, to[row], first, tables, own);
+#pragma unroll
+            for (int v = 0; v < VECTOR; ++v) keep((top + row) / 2, index(row, v), own.last(v));
+          }
+#pragma unroll
+          for (int row = 0; row < ROWS; ++row) {
+            if (has(first) && to[row].start) emit(header, to[row], first, vectors[row]);
+          }
         }
       }
     }
@@ -186,6 +173,39 @@ struct Output {
   }
 
  private:
+  static constexpr int PART = WRITES_PARTIALS ? 4 : VECTOR;  // values that one instruction stores
+
+  struct Vector {
+    Number values[VECTOR];
+    Expression::Results<VECTOR> results;
+
+    DEVICE Number last(int v) const {
+      if constexpr (RESULTS > 0) return results[RESULTS - 1][v];
+      return values[v];
+    }
+  };
+
+  // The epilogue and the expression. They store nothing, so that the next one's loads need not wait.
+  template <bool IS_STARTED>
+  DEVICE void finish(bool exists, const Target& to, int channel,
+                     const Expression::Tables<VECTOR>& tables, Vector& own) const {
+    if (BIAS && !IS_STARTED) add_if(has(channel), bias + channel, own.values);
+    if (RESIDUAL && !IS_STARTED) {
+      add_if(exists, residual + to.pixel * residual_pitch + channel, own.values);
+    }
+    activate(own.values);
+    if (POSITIONS) add_if(exists, to.positions + channel, own.values);
+    if constexpr (RESULTS > 0) {
+      expression.evaluate(exists, to.place, channel, tables, own.values, own.results);
+    }
+  }
+
+  DEVICE void emit(const SegmentTable& header, const Target& to, int channel,
+                   const Vector& own) const {
+    if constexpr (RESULTS > 0) expression.write(to.place, channel, own.results);
+    else put(header, to.start, channel, own.values);
+  }
+
   DEVICE static char* start_of(const SegmentTable& header, const Segment& segment, i64 row,
                                i64 column) {
     return segment.target + row * header.target_row_stride + column * header.target_column_stride;
@@ -205,18 +225,6 @@ struct Output {
       store(reinterpret_cast<T*>(target), value);
 #pragma unroll
       for (int v = 1; v < VECTOR; ++v) left[v - 1] = left[v];
-    }
-  }
-
-  template <int COUNT>
-  DEVICE void write_partial(i64 split, i64 pixel, int first,
-                            const Number (&acc)[COUNT][RUN]) const {
-#pragma unroll
-    for (int i = 0; i < 2 * COUNT; ++i) {
-      const int run = first + i / 2 * SPAN;
-      const Number* four = acc[i / 2] + i % 2 * 4;
-      const Number values[4] = {four[0], four[1], four[2], four[3]};
-      if (run < int(channels)) store(partial_sum(split, pixel, run + i % 2 * 4), values);
     }
   }
 };

@@ -46,16 +46,22 @@ struct TileScheduler {
   }
 };
 
-// These two take a warp's 16 pixels from this row of the tile.
+// These take a warp's 16 pixels from this row of the tile, and in each later band of 64.
 DEVICE void start_acc(const Output& output, i64 used, const WorkTile& work, int row,
                       float (&acc)[BLOCK_N / 2]) {
-  output.start_tile<SPANS>(used, PixelPair::from(work.first_pixel + row), work.first_channel, acc);
+  output.start_band<SPANS>(used, work.first_pixel + row, work.first_channel, acc);
 }
+
+// With KEEPS, the accumulators become the results.
+template <int BANDS = 1, bool IS_STARTED = true, bool KEEPS = false>
 DEVICE void write_acc(const Output& output, const SegmentTable& header, i64 used,
-                      const WorkTile& work, int row, const float (&acc)[BLOCK_N / 2],
-                      Expression::Run run = {}, float* results = nullptr) {
-  output.write_tile<SPANS, true>(header, used, 0, PixelPair::from(work.first_pixel + row),
-                                 work.first_channel, [&](int i) { return acc[i]; }, run, results);
+                      const WorkTile& work, int row, float (*acc)[BLOCK_N / 2],
+                      Expression::Run run = {}) {
+  const i64 first = work.first_pixel + row + threadIdx.x % 32 / 4;
+  output.write_tile<BANDS, SPANS, IS_STARTED>(
+      header, used, 0, [&](int own) { return first + row_offset<64>(own); }, work.first_channel,
+      [&](int band, int i) { return acc[band][i]; }, run,
+      [&](int band, int i, float result) { if (KEEPS) acc[band][i] = result; });
 }
 
 // Producer and consumers count the same steps.

@@ -10,6 +10,7 @@ from dnnwrap.backends.cuda.kernels.expression import are_pointwise, lambda_of
 from dnnwrap.backends.cuda.kernels.output import SPAN, Output
 from dnnwrap.base import dtypes
 from dnnwrap.ir.function import Function
+from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.padding import Pad, Padding
@@ -48,6 +49,17 @@ class Layer(NamedTuple):
         return lambda_of(self.pointwise, activation)
 
 
+class Sizes(NamedTuple):
+    """All that a tiling depends on."""
+
+    convs: tuple[Conv, ...]
+    y: Shape
+    padding: int
+    constant_bytes: int
+    is_transformed: bool
+    may_add_x: bool
+
+
 class Layers(NamedTuple):
     first: Layer
     last: Layer  # which may be the same
@@ -75,6 +87,11 @@ class Layers(NamedTuple):
         x = (*self.first.inlet, self.first.conv)[0].operands["x"]
         # With the shape of x, y is padded by as many rows as the tile's halo has.
         return self.is_unit and not self.first.pad and self.last.conv.operands.get("residual") == x
+
+    @property
+    def sizes(self) -> Sizes:
+        kinds = self.first.pointwise is not None, self.may_add_x
+        return Sizes(tuple(self.convs), self.out.shape, self.padding, self.constant_bytes, *kinds)
 
     @property
     def y_tables(self) -> int:
@@ -107,6 +124,8 @@ def layers_of(problem: Problem) -> Layers | None:
         return None
     if not layers.is_unit:
         return layers if not first.inlet or _is_padding(first.inlet) else None
+    if any(task.op.is_side_output for task in layers.out.rest):
+        return None  # the next unit applies that activation itself, and saves a tensor
     epilogue = first.conv.epilogue
     is_plain = not (epilogue.residual or isinstance(epilogue.activation, Function))
     can_start = _is_padding(first.inlet) or _is_by_channel(first.inlet)

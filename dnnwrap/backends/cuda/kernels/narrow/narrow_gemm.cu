@@ -6,14 +6,13 @@
 // no STAGES they share all the weights. Otherwise each has a ring of them, which one more
 // warpgroup fills.
 // Macros: IN_CHANNELS, MID_CHANNELS (0 with one convolution), BLOCK_N (y's channels), WARPGROUPS,
-// BANDS (of 64 positions, in a pass), BUFFERS, STAGES, CONSTANT_BYTES, IS_BATCH, PAD_MODE,
-// X_IS_TRANSFORMED, MID_HAS_BIAS, Y_TABLES; X_ and MID_ with IS_RAGGED, TABLES and FUNCTION; and
-// the tile's and the output's.
+// PASS (positions at once), BUFFERS, STAGES, CONSTANT_BYTES, IS_BATCH, PAD_MODE,
+// IS_PACKED_MODEL, X_IS_TRANSFORMED, MID_HAS_BIAS, Y_TABLES; X_ and MID_ with IS_RAGGED, TABLES and
+// FUNCTION; and the tile's and the output's.
 #include "../include/warpgroups.cuh"
 #include "shared.cuh"
 
-constexpr int PASS = BANDS * 64, PRODUCER_REGISTERS = 32;
-constexpr bool IS_CROWDED = BANDS * BLOCK_N / 2 > (WARPGROUPS > 2 ? 64 : 128);  // in registers
+constexpr int BANDS = PASS / 64, PRODUCER_REGISTERS = 32;
 
 using Descriptor = MatrixDescriptor<LINE_BYTES>;
 
@@ -55,8 +54,7 @@ DEVICE void multiply(const Layer& layer, Tile tile, int line, const char* kept, 
   for (auto& band : acc) fence_operands(band);
 }
 
-// A lane's first position in a pass, and how much later its other rows are.
-DEVICE constexpr int later(int row) { return row / 2 * 64 + row % 2 * 8; }
+// A lane's first position in a pass.
 DEVICE int lane_position() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
 template <int COUNT>
@@ -138,7 +136,8 @@ struct Consumer {
 #pragma unroll
           for (int v = 0; v < RUN; ++v) values[v] = acc[row / 2][acc_index(span, row % 2, v)];
           const uint4 result = tables.apply(MID_FUNCTION, values);
-          if (position + later(row) < positions) target[later(row) * WORDS] = result;
+          const int later = row_offset<64>(row);
+          if (position + later < positions) target[later * WORDS] = result;
         }
       }
     }
@@ -163,7 +162,7 @@ struct Consumer {
     for (int pass = 0; pass < passes; ++pass) {
       const int first = pass * PASS + lane_position();
       const auto pixel = [&](int own) {
-        const int position = first + later(own), row = grid.row_of(position);
+        const int position = first + row_offset<64>(own), row = grid.row_of(position);
         const bool is_there = row < rows && position - row * grid.pitch() < int(grid.columns);
         return is_there ? first_pixel + (position - row * grid.pad()) : used;
       };
@@ -172,7 +171,7 @@ struct Consumer {
       if (RESIDUAL && adds_x) {
         const int line = first + conv.residual_line, last = x.plane_lines - LEAD - 1;
         add_residual(acc, [&](int row, int own) {
-          return &x.word(min(line + later(row), last), own);
+          return &x.word(min(line + row_offset<64>(row), last), own);
         });
       } else if (RESIDUAL) {
         add_residual(acc, [&](int row, int own) {
@@ -190,12 +189,8 @@ struct Consumer {
       multiply<LAST_K>(conv.layers[1], tile, pass * PASS, kept, shared, acc);
       if (is_last) sync_warpgroup(group);
       if (is_last && !KEEPS_X) release();
-#pragma unroll
-      for (int band = 0; band < BANDS; ++band) {
-        output.write_tile<BLOCK_N / SPAN, true, IS_CROWDED>(
-            header, used, 0, {pixel(2 * band), pixel(2 * band + 1)}, 0,
-            [&](int i) { return acc[band][i]; }, run);
-      }
+      output.write_tile<BANDS, BLOCK_N / SPAN, true>(
+          header, used, 0, pixel, 0, [&](int band, int i) { return acc[band][i]; }, run);
     }
   }
 
@@ -226,11 +221,13 @@ narrow_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTa
   if (consumes) shared.open(conv);
   publish_shared();
   __syncthreads();
+  // A model's weights are there before any of its kernels, so they can load during the last one.
+  if (!IS_PACKED_MODEL) wait_for_prior_grid();
+  if (!IS_STREAMED && threadIdx.x == 32) shared.load_weights(conv, first_weights, last_weights);
+  const Output output = shared.constants->fill(conv);
   wait_for_prior_grid();
 
-  if (!IS_STREAMED && threadIdx.x == 32) shared.load_weights(conv, first_weights, last_weights);
   const i64 used = conv.output.used_pixels(header);
-  const Output output = shared.constants->fill(conv);
   const Range own = conv.share(used, group);
 #pragma unroll 1
   for (int i = 0; i < TILES_AHEAD * consumes; ++i) shared.fetch(conv, x, own, own.begin + i);

@@ -10,14 +10,13 @@ from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.narrow.layers import MOST_TABLES, Layer, Layers, layers_of
-from dnnwrap.backends.cuda.kernels.narrow.tiling import TABLE, Knobs, Tiling, ranked, tiling
+from dnnwrap.backends.cuda.kernels.narrow.tiling import TABLE, Knobs, Tiling, likely_fastest, tiling
 from dnnwrap.backends.cuda.kernels.output import OutputArgs
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArgs
 from dnnwrap.lowering.tasks import Problem
 from dnnwrap.ops.padding import Padding
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_OFFERS = 2
 _MOST_ALONE = 128  # channels. A wider convolution by itself is bound by its arithmetic.
 _FEWEST_ALONE = 128  # pixels for each multiprocessor. With fewer, its weights take the time.
 
@@ -75,24 +74,26 @@ def _usual(is_unit: bool, problem: Problem, gpu: DeviceFacts) -> Iterator[Knobs]
     conv, is_alone = layers.convs[0], not (is_unit or layers.first.inlet)
     is_small = layers.out.pixels < _FEWEST_ALONE * gpu.multiprocessors
     if not is_alone or not (is_small or max(conv.in_channels, conv.out_channels) > _MOST_ALONE):
-        yield from (each.knobs for each in ranked(layers, gpu)[:_OFFERS])
+        yield from likely_fastest(layers.sizes, gpu)[: 1 if is_alone else 2]
 
 
 def _build(is_unit: bool, problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
-    if not (layers := _suited(is_unit, problem, gpu)) or not (tile := tiling(layers, knobs, gpu)):
+    layers = _suited(is_unit, problem, gpu)
+    if not layers or not (tile := tiling(layers.sizes, knobs, gpu)):
         return None
     first, last, out = layers
     dtype, middle = out.task.dtype, first.conv.op.out_channels * is_unit
     macros = out.macros(out.shape.channels)
     macros |= pipeline.wgmma_macros(out.shape.channels, dtype, other=middle)
     macros |= {"IN_CHANNELS": first.conv.op.in_channels, "MID_CHANNELS": middle}
-    macros |= {"WARPGROUPS": knobs.warpgroups, "BANDS": knobs.bands, "BUFFERS": knobs.buffers}
+    macros |= {"WARPGROUPS": knobs.warpgroups, "PASS": 64 * knobs.bands, "BUFFERS": knobs.buffers}
     macros |= {"STAGES": knobs.stages, "LINE_BYTES": knobs.block_k * dtype.itemsize}
     macros |= {"HAS_COLUMNS": layers.pitch > 1, "IS_BATCH": out.shape.batch > 1}
     macros["PAD_MODE"] = first.pad.mode.upper() if first.pad else "ZEROS"
     macros["X_IS_TRANSFORMED"] = first.pointwise is not None
     macros["MID_HAS_BIAS"] = is_unit and first.conv.epilogue.bias
     macros |= {"Y_TABLES": layers.y_tables, "CONSTANT_BYTES": layers.constant_bytes}
+    macros["IS_PACKED_MODEL"] = out.alignment > 0
     between = str(args.activation(first.conv.epilogue, for_halves=True)) if is_unit else None
     for name, layer, activation in (("X", first, None), ("MID", last, between)):
         macros[f"{name}_IS_RAGGED"] = layer.packed is not None
@@ -123,7 +124,7 @@ def _bind(
         passes=tile.passes,
         residual_line=_residual_line(layers),
         y_rows=args.divisor(out.shape.rows),
-        tiles=args.divisor(tile.tiles(layers) // x.batch),
+        tiles=args.divisor(tile.tiles // x.batch),
     )
     row = x.columns * pitch
     rows = tensor_maps.Tiled(
@@ -136,7 +137,7 @@ def _bind(
         line, channels = each.conv.op.fan_in, each.conv.op.out_channels
         boxes = pipeline.weight_boxes(line, channels, channels, knobs.block_k)
         maps.append((boxes, tensors[each.place]["weight"]))
-    blocks = min(tile.tiles(layers), gpu.multiprocessors)
+    blocks = min(tile.tiles, gpu.multiprocessors)
     threads = (knobs.warpgroups + (knobs.stages > 0)) * 128
     return args.launcher(function, blocks, threads, fields, None, tile.shared_bytes, maps)
 

@@ -4,7 +4,6 @@
 // output is then the sum of one such product from each row of its window.
 // Macros: IN_CHANNELS, TAPS, and the output's.
 #include "../include/output.cuh"
-#include "../include/ptx/ampere.cuh"
 
 constexpr int THREADS = 256, ROWS = 512;  // of x, for a block
 constexpr int TAP_GROUPS = (TAPS + 7) / 8, SPANS = IN_CHANNELS / SPAN;
@@ -20,7 +19,6 @@ struct Args {
   Divisor tiles;  // in an item
 };
 
-// A lane takes one run of each span, of x and of the weights alike: a sum may have any order.
 DEVICE uint4 run_or_zero(bool is_there, const T* row, int span) {
   return is_there ? reinterpret_cast<const uint4*>(row)[span * 4 + threadIdx.x % 4] : uint4{};
 }
@@ -62,11 +60,7 @@ one_output(const __grid_constant__ Args conv, const __grid_constant__ SegmentTab
       float acc[4] = {};
 #pragma unroll
       for (int span = 0; span < SPANS; ++span) {
-        const uint4 upper = runs[2 * own][span], lower = runs[2 * own + 1][span];
-        const uint4 w = weights[group][span];
-        const unsigned b[4] = {w.x, w.y, w.z, w.w};
-        mma(acc, {upper.x, lower.x, upper.y, lower.y}, b, AS<T>);
-        mma(acc, {upper.z, lower.z, upper.w, lower.w}, b + 2, AS<T>);
+        mma_runs(acc, runs[2 * own][span], runs[2 * own + 1][span], weights[group][span]);
       }
 #pragma unroll
       for (int v = 0; v < 4; ++v) {

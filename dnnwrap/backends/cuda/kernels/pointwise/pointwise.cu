@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const Args args)
   if (IS_PACKED && pixel >= expression.used_pixels()) return;
   const Expression::Place at = expression.place(pixel);
   Expression::Results<VECTOR> results;
-  expression.evaluate(true, at, channel, values, results);
+  expression.evaluate(true, at, channel, expression.tables<VECTOR>(true, channel), values,
+                      results);
   expression.write(at, channel, results);
 }

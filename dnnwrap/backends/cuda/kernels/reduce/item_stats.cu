@@ -2,8 +2,7 @@
 // one order. `chunk_stats` finds each channel's moments in each chunk of an item's pixels, unless a
 // GEMM has, and `item_stats` joins those.
 // Macros: T, MOMENT (wider than T), VECTOR, HAS_MEAN, HAS_STD, WEIGHTED, PLANES, and the items'.
-#include "../include/common.cuh"
-#include "../include/items.cuh"
+#include "moments.cuh"
 
 constexpr int THREADS = 128;
 constexpr int LANES = 32, WALKERS = 4;       // of item_stats, across channels and along chunks
@@ -21,57 +20,6 @@ struct Args {
   i64 correction;
   double eps, least_variance;
 };
-
-// The weights are exp(logit - top). The squares are of the distances from the mean.
-template <typename Real>
-struct Moments {
-  Real mean = 0, squares = 0, weight = 0, top = LOWEST;
-
-  DEVICE void join(const Moments& other) {
-    const Real most = larger(top, other.top);
-    const Real kept = WEIGHTED ? expf(top - most) : 1;
-    const Real taken = WEIGHTED ? expf(other.top - most) : 1;
-    const Real own = weight * kept, added = other.weight * taken, distance = other.mean - mean;
-    weight = own + added, top = most;
-    const Real share = weight == 0 ? 0 : added / weight;
-    // The second form keeps an infinity, and the first keeps equal means exactly.
-    const bool is_finite = distance - distance == 0;
-    mean = is_finite ? mean + distance * share : mean * (1 - share) + other.mean * share;
-    squares = squares * kept + other.squares * taken + distance * distance * own * share;
-  }
-};
-
-// Adds the first `count` of some values. Their squares are taken around the new mean, so that they
-// do not cancel even where one value has all the weight.
-DEVICE void add_values(Moments<MOMENT>& sum, const float (&values)[IN_FLIGHT],
-                       const float (&logits)[IN_FLIGHT], int count) {
-  float top = sum.top, weights[IN_FLIGHT];
-  MOMENT moved = 0, total = 0;
-#pragma unroll
-  for (int i = 0; i < IN_FLIGHT; ++i) top = larger(top, logits[i]);
-  const auto weight_of = [&](float logit) {
-    return !WEIGHTED ? 1 : sizeof(T) == 2 ? power_of_two((logit - top) * 1.44269504f)
-                                          : expf(logit - top);
-  };
-  const MOMENT kept = weight_of(sum.top), own = sum.weight * kept;
-  sum.weight = own;
-#pragma unroll
-  for (int i = 0; i < IN_FLIGHT; ++i) {
-    weights[i] = i < count ? weight_of(logits[i]) : 0;
-    sum.weight += weights[i];
-    moved += weights[i] * (values[i] - sum.mean);
-    total += i < count ? weights[i] * values[i] : 0;
-  }
-  moved = sum.weight == 0 ? 0 : moved / sum.weight;
-  // The second form keeps an infinite mean, which has no deviation.
-  sum.mean = HAS_STD || sum.weight == 0 ? sum.mean + moved : (sum.mean * own + total) / sum.weight;
-  sum.top = top;
-  sum.squares = sum.squares * kept + own * moved * moved;
-#pragma unroll
-  for (int i = 0; i < IN_FLIGHT; ++i) {
-    sum.squares += weights[i] * (values[i] - sum.mean) * (values[i] - sum.mean);
-  }
-}
 
 // A thread takes VECTOR channels of one chunk.
 extern "C" __global__ void __launch_bounds__(THREADS) chunk_stats(const Args args) {

@@ -13,7 +13,7 @@ from dnnwrap.ops.reductions import STATS_CHUNK, ItemStats
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _LANES, _WALKERS = 128, 32, 4
-_ITEM_BLOCKS = 4096  # a replay keeps its grid, however many items a micro-batch has
+_ITEM_BLOCKS = 2048  # a replay keeps its grid, however many items a micro-batch has
 
 
 class _Args(NamedTuple):

@@ -108,7 +108,7 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
     wgmma_wait<0>();
     ring.release_previous();
     fence_operands(acc);
-    write_acc(output, header, used, work, row, acc);
+    write_acc(output, header, used, work, row, &acc);
   });
 }
 

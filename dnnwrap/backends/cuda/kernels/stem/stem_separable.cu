@@ -149,7 +149,7 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, i64 used, Stag
       ring.finish_step(operands, acc);
     }
     fence_operands(acc);
-    write_acc(output, header, used, work, row, acc);
+    write_acc(output, header, used, work, row, &acc);
   });
 }
 

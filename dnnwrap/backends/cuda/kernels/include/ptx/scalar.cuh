@@ -18,6 +18,12 @@ DEVICE float power_of_two(float exponent) {
   return result;
 }
 
+DEVICE float approximate_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 DEVICE float approximate_sine(float x) {
   float result;
   asm("sin.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
