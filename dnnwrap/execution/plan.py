@@ -139,8 +139,10 @@ class Plan:
         """For an arena that never moves. What touches no tensor of a caller's is recorded."""
         own = self.addresses(arena, locate)
         fixed, parts = [None] * self.caller_slots + own, list[ExecItem | Launch]()
-        for is_replayed, items in groupby(self.items, lambda item: item.is_replayed):
-            if is_replayed:
+        for is_replayed, run in groupby(self.items, lambda item: item.is_replayed):
+            items = list(run)
+            is_single = len(items) == 1 and items[0].executable.is_one_launch
+            if is_replayed and not is_single:
                 launches = [_blamed(item, item.bind(None, fixed)) for item in items]
                 addresses = [0] * self.caller_slots + own
                 parts.append(backend.record(self.held.stack, launches, addresses))

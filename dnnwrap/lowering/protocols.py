@@ -60,6 +60,7 @@ class Executable:
     duplicate: Callable[[ExitStack], "Executable"] | None = None
     # (a stream). Raises Rejected if even one launch would do lasting harm. Not for worker threads.
     validate: Callable[[int], None] = lambda stream: None
+    is_one_launch: bool = False  # which alone starts sooner than a recording of it does
 
 
 class Priority(enum.IntEnum):

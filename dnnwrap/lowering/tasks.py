@@ -87,6 +87,12 @@ def is_link(problem: Problem, index: int, role: str) -> bool:
     return role == "x" and index > 0
 
 
+def is_shortcut(problem: Problem, index: int, role: str) -> bool:
+    """Whether an operand is a residual around a convolution, which is mostly the group's own x."""
+    is_around = role == "residual" and convolves(problem[:index])
+    return is_around and problem[index].operands[role] == problem[0].operands["x"]
+
+
 def with_columns_as_channels(task: Task[Conv]) -> Task[Conv]:
     """The same sums over the same memory. A Linear of flattened frames is then a 1x1 conv."""
     (batch, rows, columns, channels), conv = task.shape, task.op

@@ -14,7 +14,8 @@ from dnnwrap.ops.movement import Pack
 from dnnwrap.ops.pointwise import Activation, Add, Extent, Pointwise
 from dnnwrap.ops.views import Concat, DepthToTime
 
-_NARROW = 192  # channels, up to which memory and not arithmetic bounds a residual unit of halves
+# Up to here a residual unit of halves is bound by memory, and a tile of it fits on the chip.
+NARROW_CHANNELS = range(32, 193, 32)
 
 
 def simplified(graph: Graph) -> Graph:
@@ -28,9 +29,9 @@ def simplified(graph: Graph) -> Graph:
 def _inputs_of_narrow_units(graph: Graph) -> set[Value]:
     """An activation of one stays with its convolution, whose kernel then reads a single tensor."""
     added = (x for node in graph.nodes if isinstance(node.op, Add) for x in node.operands.values())
-    return {
-        x for x in added if x.type.dtype in dtypes.HALVES and (x.type.channels or 0) <= _NARROW
-    } & {node.y for node in graph.nodes if isinstance(node.op, DepthToTime)}
+    reshaped = {node.y for node in graph.nodes if isinstance(node.op, DepthToTime)}
+    halves = (x for x in added if x in reshaped and x.type.dtype in dtypes.HALVES)
+    return {x for x in halves if x.type.channels in NARROW_CHANNELS}
 
 
 def _without_repeats(graph: Graph) -> Iterator[Node]:

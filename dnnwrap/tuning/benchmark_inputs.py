@@ -12,7 +12,7 @@ from dnnwrap.base.arrays import dense_strides
 from dnnwrap.ir.types import TensorSpec
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.protocols import NO_SLOT, Backend, TensorArg
-from dnnwrap.lowering.tasks import Problem, Task, convolves, is_link, with_input_shape
+from dnnwrap.lowering.tasks import Problem, Task, is_link, is_shortcut, with_input_shape
 
 
 class BenchmarkInputs:
@@ -29,7 +29,7 @@ class BenchmarkInputs:
             for role, spec in task.operands.items():
                 is_passed_on = index and role == ("y" if task.op.is_in_place else "x")
                 slot = self.tensors[index - 1]["y"].slot if is_passed_on else NO_SLOT
-                if _is_shortcut(problem, index, role):
+                if is_shortcut(problem, index, role):
                     slot = self.tensors[0]["x"].slot
                 elif not is_passed_on and not is_link(problem, index, role):
                     slot = len(self.addresses)
@@ -55,12 +55,6 @@ class BenchmarkInputs:
                 self.addresses[x.slot] = table.ctypes.data
             if problem[-1].is_segmented("y"):
                 self.addresses[y.slot] = table.ctypes.data
-
-
-def _is_shortcut(problem: Problem, index: int, role: str) -> bool:
-    """A residual that passes around a convolution is mostly x itself, which is read once."""
-    is_around = role == "residual" and convolves(problem[:index])
-    return is_around and problem[index].operands[role] == problem[0].operands["x"]
 
 
 def activation_bytes(problem: Problem) -> int:

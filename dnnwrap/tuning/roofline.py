@@ -10,7 +10,7 @@ from dnnwrap.base.dtypes import DType
 from dnnwrap.base.settings import Settings
 from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import Backend, Priority
-from dnnwrap.lowering.tasks import Problem, Task, is_link
+from dnnwrap.lowering.tasks import Problem, Task, is_link, is_shortcut
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.movement import Copy
 from dnnwrap.tuning.autotune import autotune
@@ -31,7 +31,8 @@ def least_bytes(problem: Problem) -> int:
     total = 0
     for index, task in enumerate(problem):
         for role, spec in () if task.op.is_in_place else task.operands.items():
-            if role in (*_NOT_TRAFFIC, *task.op.scratch) or is_link(problem, index, role):
+            is_on_chip = is_link(problem, index, role) or is_shortcut(problem, index, role)
+            if is_on_chip or role in (*_NOT_TRAFFIC, *task.op.scratch):
                 continue
             shape = _part_read(task) if role == "x" else spec.shape
             total += math.prod(shape) * spec.dtype.itemsize

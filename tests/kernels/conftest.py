@@ -91,6 +91,12 @@ class Forced:
         self._patch.setattr(provider.KernelProvider, "candidates", candidates)
         return dw.Runtime("cuda", providers=["kernels"], tune="heuristic", **settings)
 
+    @staticmethod
+    def fused(runtime, name):
+        """What each of a family's launches does, in all the plans so far."""
+        steps = (step for _, plan in runtime.executor().plans._plans.items() for step in plan.items)
+        return {", ".join(step.labels) for step in steps if step.engine.startswith(name)}
+
 
 @pytest.fixture
 def forced(gpu, monkeypatch):

@@ -179,3 +179,19 @@ def test_the_last_convolution_unpacks(forced, on_gpu, tmp_path, family, rank, pa
         out = on_gpu(np.full(model(pair).shape[::-1], np.nan, np.float16).T)
         for item, found in zip(pair, to_numpy(model(on_gpu(pair), out=out)), strict=True):
             stack.check(stack.by_time(found), item)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("hopper_gemm", "float16"), ("split_gemm", "float32")]
+)
+@pytest.mark.parametrize("stride", [1, 9])
+def test_windows_of_odd_channels_are_read_whole(forced, family, dtype, stride):
+    rng = np.random.default_rng(stride)
+    x, parameters = normal(rng, (1, 40, 150), dtype), weight_and_bias(rng, (32, 40, 5), dtype)
+    x[0, 3, 46] = np.nan
+    with forced.runtime(family) as runtime:
+        y = f64(dw.conv1d(x, *parameters, stride, runtime=runtime))
+        assert forced.fused(runtime, family)
+    expected = reference.conv1d(x, *parameters, stride)
+    assert_array_equal(np.isnan(y), np.isnan(expected))
+    assert_close(np.nan_to_num(y), np.nan_to_num(expected), dtype)

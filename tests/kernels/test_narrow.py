@@ -107,11 +107,6 @@ def chained(layers, shortcut=None):
         yield layer | own | {"name": f"layer{number}", "output": names[number + 1]}
 
 
-def launches(model, engine):
-    steps = dw.explain(model, 2, 40).steps
-    return [", ".join(step.fused) for step in steps if step.engine.startswith(engine)]
-
-
 @pytest.mark.parametrize(("buffers", "stages"), [(2, 0), (1, 3)])
 @pytest.mark.parametrize("name", UNITS)
 def test_a_residual_unit_is_one_launch_and_right(forced, tmp_path, name, buffers, stages):
@@ -125,7 +120,7 @@ def test_a_residual_unit_is_one_launch_and_right(forced, tmp_path, name, buffers
         model = network.load(runtime)
         network.check_batches(model, [300 // rank**2, 0, 1, 37, 64])
         network.check_stream(model, 40, [0, 1, 17])
-        assert launches(model, "residual_unit") == [fused]
+        assert forced.fused(runtime, "residual_unit") == {fused}
 
 
 def test_a_unit_in_a_batch_of_images(forced):
@@ -151,7 +146,7 @@ def test_padding_by_copies_needs_no_launch(forced, tmp_path, mode):
         model = network.load(runtime)
         network.check_batches(model, [700, 16, 0, 41, 128])
         network.check_stream(model, 60, [0, 1, 17])
-        assert any(each.startswith(mode[:4]) for each in launches(model, "narrow_gemm"))
+        assert any(each.startswith(mode[:4]) for each in forced.fused(runtime, "narrow_gemm"))
 
 
 @pytest.mark.parametrize(
@@ -169,3 +164,15 @@ def test_one_output_channel(forced, shape, kernel, padding, dilation):
         y = dw.conv1d(*operands, runtime=runtime)
     assert forced.engines
     assert_array_equal(np.isnan(f64(y)), np.isnan(reference.conv1d(*exact)))
+
+
+def test_a_unit_may_add_another_tensor_than_its_input(forced, tmp_path):
+    rng = np.random.default_rng(0)
+    strided = conv(32, [3], stride=[2])
+    layers = list(chained([strided, UP, strided, NORM, conv(32, [3]), conv(32, [3]), ADD], 0))
+    layers[1] |= {"padding": [[1, 1]]}
+    layers.append(conv(1, [1]) | {"name": "last", "input": "t6", "output": "y"})
+    network = Network(layers, ["y"], 8, "float16", tmp_path, rng)
+    with forced.runtime("residual_unit", rng, {"buffers": 2, "passes": 1}) as runtime:
+        network.check_batches(network.load(runtime), [301, 0, 2, 77])
+        assert all(each.endswith("add") for each in forced.fused(runtime, "residual_unit") or "?")

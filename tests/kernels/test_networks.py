@@ -67,5 +67,5 @@ def test_a_gemm_pools_its_own_result(forced, tmp_path, pool, tile):
         with forced.runtime(*forcing, arena_limit=limit) as runtime:
             model = network.load(runtime)
             network.check_batches(model, [700, 0, 1, 2, 127, 130])
-            fused = [step.fused for step in dw.explain(model, 1, 20).steps]
-        assert any(each[0] == "conv" and "mean" in each[-1] for each in fused)
+            fused = forced.fused(runtime, forcing[0])
+        assert any(each.endswith(("mean", "deviation")) for each in fused)

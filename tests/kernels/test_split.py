@@ -38,7 +38,7 @@ def test_any_setting_is_right(forced, seed):
     with forced.runtime("split_gemm", rng) as runtime:
         y = dw.conv2d(*operands, **added, runtime=runtime)
     assert forced.engines
-    assert error(y, reference.conv2d(*operands, **added)) < 1.5e-6
+    assert error(y, reference.conv2d(*operands, **added)) < 5e-7
 
 
 def test_a_long_sum_of_one_sign_does_not_drift(convolve):
@@ -47,9 +47,16 @@ def test_a_long_sum_of_one_sign_does_not_drift(convolve):
     assert error(convolve(x, weight), reference.conv1d(x, weight)) < 2e-6
 
 
+def test_a_filter_may_cancel_a_large_offset(convolve):
+    rng = np.random.default_rng(0)
+    x, weight = 30 + normal(rng, (1, 64, 40), "float32"), normal(rng, (32, 64, 3), "float32")
+    weight -= weight.mean(axis=(1, 2), keepdims=True)
+    assert error(convolve(x, weight), reference.conv1d(x, weight)) < 6e-6
+
+
 @pytest.mark.parametrize(
     ("of_x", "of_weight"),
-    [(1e-36, 1e30), (1e30, 1e-35), (1e37, 1e-3), (1e-3, 1e37), (1e-18, 1e-18)],
+    [(2e-38, 1e30), (1e30, 2e-38), (1e37, 1e-3), (1e-3, 1e37), (1e-18, 1e-18)],
 )
 def test_tiny_and_huge_values_keep_their_digits(convolve, of_x, of_weight):
     rng = np.random.default_rng(0)
@@ -59,7 +66,7 @@ def test_tiny_and_huge_values_keep_their_digits(convolve, of_x, of_weight):
 
 
 def test_infinities_nan_and_the_largest_value_are_as_in_ieee(convolve):
-    x, weight = np.ones((1, 32, 6), np.float32), np.zeros((32, 32, 1), np.float32)
+    x, weight = np.ones((1, 128, 6), np.float32), np.zeros((32, 128, 1), np.float32)
     x[0, 0] = np.inf, -np.inf, np.nan, MOST, 0, 1 + 2**-20
     x[0, 0, 2:3].view(np.uint32)[:] = 0x7F800001  # a NaN whose top bits are an infinity's
     weight[:5, 0, 0] = 0.5, -(1 - 2**-15), 0, np.inf, 2**-20
@@ -68,4 +75,4 @@ def test_infinities_nan_and_the_largest_value_are_as_in_ieee(convolve):
     found = convolve(x, weight)[0, :5]
     is_finite = np.isfinite(expected)
     assert_array_equal(found[~is_finite], expected[~is_finite])
-    np.testing.assert_allclose(found[is_finite], expected[is_finite], rtol=4e-6)
+    np.testing.assert_allclose(found[is_finite], expected[is_finite], rtol=5e-7)

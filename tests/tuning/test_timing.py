@@ -1,5 +1,6 @@
 """A race's verdict, from times that are given."""
 
+from collections import Counter
 from itertools import chain, cycle, repeat
 from types import SimpleNamespace
 
@@ -21,3 +22,15 @@ def test_one_stretched_time_does_not_put_the_fastest_out_of_the_race():
     fast, slow = chain([2e-3], repeat(1e-4)), repeat(2e-4)
     backend = SimpleNamespace(time=lambda times, _: next(times))
     assert benchmark(backend, [fast, slow], [], replayed=False) == [1e-4, 2e-4]
+
+
+def test_only_the_four_best_are_timed_to_the_end():
+    counts = Counter()
+
+    def time(number, _):
+        counts[number] += 1
+        return (100 + number) / 1e6
+
+    seconds = benchmark(SimpleNamespace(time=time), range(6), [], replayed=False)
+    assert seconds == pytest.approx([n / 1e6 for n in range(100, 106)])
+    assert list(map(counts.get, range(6))) == [13, 13, 13, 13, 4, 4]

@@ -137,11 +137,9 @@ inline float round_to_tf32(float value) {
   return to_float(tf32{fabsf(__uint_as_float(up)) < infinity() ? up : bits});
 }
 
-#ifdef TF32_WGMMA
-using Half = bfloat16;
-#else
-using Half = T;
-#endif
+template <typename Element> struct Multiplied { using Type = Element; };
+template <> struct Multiplied<float> { using Type = tf32; };
+using Operand = Multiplied<T>::Type;
 
 inline void read_row(u64 slice, int row, void* values) {
   const int bytes = slice >> 32;
@@ -151,7 +149,7 @@ inline void read_row(u64 slice, int row, void* values) {
   }
 }
 
-template <typename Operand, int COUNT, bool ADDS>
+template <int COUNT, bool ADDS>
 void finish_wgmma(const emulator::Deferred& pending) {
   constexpr int DEPTH = 32 / sizeof(Operand);
   float* acc = static_cast<float*>(pending.target);
@@ -176,12 +174,12 @@ void finish_wgmma(const emulator::Deferred& pending) {
 
 template <int COUNT>
 void wgmma(float (&acc)[COUNT], u64 a, u64 b) {
-  emulator::defer(emulator::WGMMAS, {finish_wgmma<Half, COUNT, true>, acc, nullptr, {a, b}});
+  emulator::defer(emulator::WGMMAS, {finish_wgmma<COUNT, true>, acc, nullptr, {a, b}});
 }
 
-template <bool ADDS = true, typename Operand = Half, int COUNT>
+template <bool ADDS = true, int COUNT>
 void wgmma(float (&acc)[COUNT], const unsigned* a, u64 b) {
-  emulator::Deferred pending = {finish_wgmma<Operand, COUNT, ADDS>, acc, a, {0, b}};
+  emulator::Deferred pending = {finish_wgmma<COUNT, ADDS>, acc, a, {0, b}};
   const char* all = emulator::exchange(a, 16);
   for (int i = 0; i < 16; ++i) {
     const int half = i / 8, word = i % 8, lane = threadIdx.x % 32 / 4 * 4 + word % 4;
@@ -193,9 +191,4 @@ void wgmma(float (&acc)[COUNT], const unsigned* a, u64 b) {
 template <int COUNT>
 void wgmma_from_zero(float (&acc)[COUNT], const unsigned* a, u64 b) {
   wgmma<false>(acc, a, b);
-}
-
-template <int COUNT>
-void wgmma_tf32(float (&acc)[COUNT], const unsigned* a, u64 b) {
-  wgmma<true, tf32>(acc, a, b);
 }

@@ -17,12 +17,12 @@ ROW_BYTES, BLOCK_K = 128, 64
 BLOCK_N = (32, 64, 96, 128, 160, 192, 256)
 STAGES = (2, 3, 4, 5, 6, 8)
 _RING_BYTES = 2048  # for its barriers and its alignment
-_PTX_TYPES = {dtypes.FLOAT16: "f16", dtypes.BFLOAT16: "bf16"}
+_PTX_TYPES = {dtypes.FLOAT16: "f16", dtypes.BFLOAT16: "bf16", dtypes.FLOAT32: "tf32"}
 
 
 def suits(task: Task[Conv], gpu: DeviceFacts) -> bool:
     is_whole = not (task.op.in_channels % RUN or task.op.out_channels % SPAN)
-    return gpu.capability == (9, 0) and task.dtype in _PTX_TYPES and is_whole
+    return gpu.capability == (9, 0) and task.dtype in dtypes.HALVES and is_whole
 
 
 def widest_tile(channels: int, most: int) -> int:
@@ -68,7 +68,7 @@ class Pipeline(NamedTuple):
             "STAGES": self.stages,
             "SHARED_BYTES": self.shared_bytes,
             "SPLIT_K": self.split_k,
-            **wgmma_macros(self.block_n, dtype, other=BLOCK_K),
+            **wgmma_macros(self.block_n, dtype, other=BLOCK_K * (dtype in dtypes.HALVES)),
         }
 
     def tiles(self, out: Output) -> tuple[int, int]:
@@ -124,28 +124,22 @@ def steps(task: Task[Conv]) -> int:
 def wgmma_macros(block_n: int, dtype: DType, other: int = 0) -> args.Macros:
     """For tiles of so many columns, and maybe of another number."""
     macros: args.Macros = {"BLOCK_N": block_n, **_wgmma_macros("TILE", block_n, dtype)}
+    macros["UNTRANSPOSED"] = '", 0"' if dtype in dtypes.HALVES else '""'  # TF32 has no other way
     if other not in (0, block_n):
         macros |= {"OTHER_N": other, **_wgmma_macros("OTHER", other, dtype)}
     return macros
 
 
-def tf32_macros(block_n: int) -> args.Macros:
-    return {"TF32_WGMMA": _instruction(block_n, 8, "tf32")}
-
-
 def _wgmma_macros(name: str, columns: int, dtype: DType) -> args.Macros:
-    count = columns // 2
+    count, kind = columns // 2, _PTX_TYPES[dtype]
+    shape = f"m64n{columns}k{32 // dtype.itemsize}"
+    instruction = f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind}"
     return {
-        f"{name}_WGMMA": _instruction(columns, 16, _PTX_TYPES[dtype]),
+        f"{name}_WGMMA": f'"{instruction} {{{_operands(0, count)}}}, "',
         f"{name}_FROM_SHARED": f'"{_operands(count, 2)}"',
         f"{name}_FROM_REGISTERS": f'"{{{_operands(count, 4)}}}, {_operands(count + 4, 1)}"',
         f"{name}_ACC(KIND, acc)": ", ".join(f"KIND(acc[{i}])" for i in range(count)),
     }
-
-
-def _instruction(columns: int, depth: int, kind: str) -> str:
-    name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind}"
-    return f'"{name} {{{_operands(0, columns // 2)}}}, "'
 
 
 def _operands(first: int, length: int) -> str:

@@ -102,4 +102,5 @@ class KernelProvider:
 
             return launches[0] if len(launches) == 1 else launch_all
 
-        return Executable(bind, duplicate=partial(self._build, offer) if own else None)
+        duplicate = partial(self._build, offer) if own else None
+        return Executable(bind, duplicate=duplicate, is_one_launch=len(passes) == 1)

@@ -20,7 +20,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
 _MOST_WEIGHTS = 104  # that a thread can keep in registers beside its other values
 _SHARED_BYTES = 48 << 10
-_PIXELS_PER_BLOCK = (128, 32)
+_PIXELS_PER_BLOCK = (128, 32, 512)
 
 
 class _Args(NamedTuple):

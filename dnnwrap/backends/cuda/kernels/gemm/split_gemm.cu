@@ -1,12 +1,11 @@
 // Dense convolution of float32 on sm_90's tensor cores, at float32's accuracy.
 //
-// A value is its rounding to TF32, `high`, and the rest, `low`. Then x w is high_x high_w, in TF32,
-// and x low_w + low_x w, which is 2^-11 of that and so needs only bfloat16. One pair of bfloat16
-// takes the place of each float, so the correction is one more wgmma of the same shape.
-// The tensor cores truncate as they add, so each step's sum joins a total that is kept apart.
+// A value is its rounding to TF32, `high`, and the rest, `low`. Then x w is high_x high_w, with
+// high_x low_w + low_x high_w as a correction. The tensor cores truncate as they add, so each
+// step's sums join a total that is kept apart.
 //
 // `split_weights` writes each step's weights to the workspace as a line of highs and a line of
-// pairs. TMA gathers x as for hopper_gemm.cu, and the warpgroups split it in their registers.
+// lows. TMA gathers x as for hopper_gemm.cu, and the warpgroups split it in their registers.
 #include "../include/im2col.cuh"
 
 constexpr int PRODUCER_REGISTERS = 40, SPLIT_THREADS = 256;
@@ -21,16 +20,19 @@ struct Args {
   i64 in_channels;
 };
 
-struct Split {
-  unsigned high;
-  float whole, low;  // scaled, so that the two sink below bfloat16's range together
+constexpr float LOW_SCALE = 0x1p8f;  // so that the low of a tiny value does not underflow
 
-  // An infinity or a NaN is all in `high`, whose products with it are IEEE's.
-  DEVICE explicit Split(float value) {
-    const bool is_finite = fabsf(value) < infinity();
-    const float finite = is_finite ? value : 0, rounded = round_to_tf32(finite);
-    high = __float_as_uint(is_finite ? rounded : value * 2);  // whose NaN has its top bits set
-    whole = finite * 0x1p-6f, low = (finite - rounded) * 0x1p6f;
+// For an infinity or a NaN, a one of its sign stands in. The value itself enters one of the three
+// products, which is then IEEE's and outweighs the others.
+struct Split {
+  unsigned high, low, special;
+  bool is_finite;
+
+  DEVICE explicit Split(float value) : is_finite(fabsf(value) < infinity()) {
+    const float finite = is_finite ? value : copysignf(1, value), rounded = round_to_tf32(finite);
+    high = __float_as_uint(rounded);
+    low = __float_as_uint(round_to_tf32((finite - rounded) * LOW_SCALE));
+    special = __float_as_uint(value * 2);  // whose NaN has its top bits set
   }
 };
 
@@ -43,43 +45,50 @@ split_weights(const __grid_constant__ Args conv) {
   const i64 channel = conv.windows.steps_per_tap.divmod(tap) * FLOATS + threadIdx.x % FLOATS;
   const Split w(channel < conv.in_channels ? conv.weight[tap * conv.in_channels + channel] : 0);
   unsigned* target = conv.split + 2 * line * FLOATS + threadIdx.x % FLOATS;
-  target[0] = w.high, target[FLOATS] = round_pair(w.low, w.whole, AS<bfloat16>);
+  target[0] = w.high, target[FLOATS] = w.is_finite ? w.low : w.special;
 }
 
 DEVICE void add_step(Stages& ring, int row, float (&total)[BLOCK_N / 2]) {
-  unsigned highs[SLICES][4], pairs[SLICES][4];
+  unsigned values[SLICES][4], highs[SLICES][4], lows[SLICES][4];
   const int own = row + threadIdx.x % 16;
   ring.wait_until_full();
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
     const int word = (slice * 2 + threadIdx.x % 32 / 16) ^ (own & 7);
-    ldmatrix(ring.stage() + 2 * WEIGHT_BYTES + own * ROW_BYTES + word * 16, highs[slice]);
+    ldmatrix(ring.stage() + 2 * WEIGHT_BYTES + own * ROW_BYTES + word * 16, values[slice]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Split x(__uint_as_float(highs[slice][i]));
-      highs[slice][i] = x.high, pairs[slice][i] = round_pair(x.whole, x.low, AS<bfloat16>);
+      const Split x(__uint_as_float(values[slice][i]));
+      values[slice][i] = x.is_finite ? x.high : x.special;
+      highs[slice][i] = x.high, lows[slice][i] = x.low;
     }
-    fence_operands(highs[slice]), fence_operands(pairs[slice]);
+    fence_operands(values[slice]), fence_operands(highs[slice]), fence_operands(lows[slice]);
   }
 
   const MatrixDescriptor weights(ring.stage());
   float sum[BLOCK_N / 2];
-  wgmma_fence();
-  wgmma_from_zero(sum, pairs[0], weights.slice(BLOCK_N, 0));  // the small terms first
+  const auto add_sum = [&](float scale) {
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_operands(sum);
 #pragma unroll
-  for (int slice = 1; slice < SLICES; ++slice) {
-    wgmma(sum, pairs[slice], weights.slice(BLOCK_N, slice));
-  }
+    for (int i = 0; i < BLOCK_N / 2; ++i) total[i] += sum[i] * scale;
+  };
+  wgmma_fence();
+  wgmma_from_zero(sum, lows[0], weights.slice(0, 0));
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
-    wgmma_tf32(sum, highs[slice], weights.slice(0, slice));
+    if (slice) wgmma(sum, lows[slice], weights.slice(0, slice));
+    wgmma(sum, highs[slice], weights.slice(BLOCK_N, slice));
   }
-  wgmma_commit();
-  wgmma_wait<0>();
-  fence_operands(sum);
-  ++ring.count, ring.release_previous();
+  add_sum(1 / LOW_SCALE);
+  fence_operands(total);
+  wgmma_fence();
+  wgmma_from_zero(sum, values[0], weights.slice(0, 0));
 #pragma unroll
-  for (int i = 0; i < BLOCK_N / 2; ++i) total[i] += sum[i];
+  for (int slice = 1; slice < SLICES; ++slice) wgmma(sum, values[slice], weights.slice(0, slice));
+  add_sum(1);
+  ++ring.count, ring.release_previous();
 }
 
 extern "C" __global__ void PIPELINED

@@ -12,7 +12,6 @@ from dnnwrap.backends.cuda.kernels import args, im2col, output, pipeline
 from dnnwrap.backends.cuda.kernels.family import Built, Family, Knob, Pass, Tunable
 from dnnwrap.backends.cuda.kernels.output import SPAN, Output
 from dnnwrap.backends.cuda.kernels.pipeline import ROW_BYTES, Pipeline
-from dnnwrap.base import dtypes
 from dnnwrap.lowering.protocols import Launch, Priority, TensorArg, TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.ops.conv import Conv
@@ -20,6 +19,7 @@ from dnnwrap.ops.conv import Conv
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BAND, _SPLIT_THREADS = 64, 256
 _FLOATS = ROW_BYTES // 4
+_SHORTEST_SUM = 128  # below which plain float32 is bound by memory too
 
 
 class _Knobs(NamedTuple):
@@ -57,7 +57,7 @@ def _suited(problem: Problem, gpu: DeviceFacts) -> tuple[Task[Conv], Output] | N
 
 
 def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
-    if not (found := _suited(problem, gpu)):
+    if not (found := _suited(problem, gpu)) or found[0].op.fan_in < _SHORTEST_SUM:
         return
     out = found[1]
     settings = [_Knobs(pipeline.widest_tile(out.shape.channels, 128), 2)]
@@ -71,8 +71,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     if not (found := _suited(problem, gpu)) or not knobs.pipeline.fits(gpu):
         return None
     (task, out), pipe = found, knobs.pipeline
-    macros = out.macros(knobs.block_n) | pipe.macros(dtypes.BFLOAT16)
-    macros |= pipeline.tf32_macros(knobs.block_n)
+    macros = out.macros(knobs.block_n) | pipe.macros(task.dtype)
     passes = [
         Pass(args.kernel(_SOURCE, name, _Args, macros, True), partial(bind, task, out, pipe, gpu))
         for name, bind in (("split_weights", _bind_split), ("split_gemm", _bind))

@@ -69,7 +69,7 @@ struct Expression {
 
   template <int N>
   DEVICE Tables<N> tables(bool exists, int channel) const {
-    Tables<N> found;
+    Tables<N> found = {};
 #define LOAD(number, extent)                                                                  \
   if (extent == CHANNEL) {                                                                    \
     const float* table = reinterpret_cast<const float*>(operands[number].data);               \

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.kernels import output
 from dnnwrap.backends.cuda.kernels.expression import are_pointwise, lambda_of
-from dnnwrap.backends.cuda.kernels.output import SPAN, Output
+from dnnwrap.backends.cuda.kernels.output import Output
 from dnnwrap.base import dtypes
 from dnnwrap.ir.function import Function
 from dnnwrap.ir.types import Shape
@@ -15,10 +15,10 @@ from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.padding import Pad, Padding
 from dnnwrap.ops.pointwise import Extent, Pointwise
+from dnnwrap.passes.rewrites import NARROW_CHANNELS
 
 MOST_TABLES = 4
 MOST_PADDING = 8  # beside a row
-_MOST_CHANNELS = 192  # beyond which a tile of x leaves too little room for the weights
 _MOST_PIXELS = 1 << 30  # TMA takes 32-bit coordinates
 
 
@@ -137,7 +137,7 @@ def _is_narrow(task: Task[Conv]) -> bool:
     return (
         task.dtype in dtypes.HALVES
         and conv.groups == conv.rows.stride == conv.columns.stride == 1
-        and all(n % SPAN == 0 and n <= _MOST_CHANNELS for n in (x.channels, y.channels))
+        and all(n in NARROW_CHANNELS for n in (x.channels, y.channels))
         and x.columns == y.columns
         and max(conv.columns.before, conv.columns.after) <= MOST_PADDING
         and max(math.prod(x[:3]), math.prod(y[:3])) <= _MOST_PIXELS

@@ -154,12 +154,12 @@ DEVICE void fence_operands(unsigned (&words)[N]) {
 
 // Starts acc += a b^T for 64 rows of a. Each warp holds 16 rows, laid out as `mma` has them.
 DEVICE void wgmma(float (&acc)[BLOCK_N / 2], u64 a, u64 b) {
-  asm volatile(TILE_WGMMA TILE_FROM_SHARED ", 1, 1, 1, 0, 0;"
+  asm volatile(TILE_WGMMA TILE_FROM_SHARED ", 1, 1, 1" UNTRANSPOSED UNTRANSPOSED ";"
                : TILE_ACC("+f", acc)
                : "l"(a), "l"(b));
 }
 DEVICE void wgmma(float (&acc)[BLOCK_N / 2], const unsigned* a, u64 b) {
-  asm volatile(TILE_WGMMA TILE_FROM_REGISTERS ", 1, 1, 1, 0;"
+  asm volatile(TILE_WGMMA TILE_FROM_REGISTERS ", 1, 1, 1" UNTRANSPOSED ";"
                : TILE_ACC("+f", acc)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
@@ -180,18 +180,10 @@ DEVICE void wgmma_from_zero(float (&acc)[OTHER_N / 2], const unsigned* a, u64 b)
 
 // Starts acc = a b^T.
 DEVICE void wgmma_from_zero(float (&acc)[BLOCK_N / 2], const unsigned* a, u64 b) {
-  asm volatile(TILE_WGMMA TILE_FROM_REGISTERS ", 0, 1, 1, 0;"
+  asm volatile(TILE_WGMMA TILE_FROM_REGISTERS ", 0, 1, 1" UNTRANSPOSED ";"
                : TILE_ACC("=f", acc)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
-
-#ifdef TF32_WGMMA
-DEVICE void wgmma_tf32(float (&acc)[BLOCK_N / 2], const unsigned* a, u64 b) {
-  asm volatile(TF32_WGMMA TILE_FROM_REGISTERS ", 1, 1, 1;"
-               : TILE_ACC("+f", acc)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-}
-#endif
 
 // Of a finite value. It never overflows.
 DEVICE float round_to_tf32(float value) {

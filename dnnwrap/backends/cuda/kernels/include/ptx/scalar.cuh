@@ -59,7 +59,7 @@ DEVICE void prefetch_line(const void* address) {
 }
 
 // From sm_90 on, a kernel is launched before the one ahead of it has ended (programmatic dependent
-// launch). Each must call this before it touches global memory, which lets the next one launch.
+// launch). Each must call this before it touches any global memory but a model's constants.
 DEVICE void wait_for_prior_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
