@@ -26,7 +26,8 @@ extern "C" int cuTensorMapEncodeTiled(Map* map, int type, int rank, const char* 
                                       const uint64_t* sizes, const uint64_t* strides,
                                       const unsigned* box, const unsigned* steps, int interleave,
                                       int swizzle, int, int fill) {
-  bool is_valid = describe(map, type, rank, data, sizes, strides, box[0], interleave, swizzle, fill);
+  bool is_valid =
+      describe(map, type, rank, data, sizes, strides, box[0], interleave, swizzle, fill);
   for (int axis = 0; axis < rank; ++axis) {
     map->box[axis] = box[axis];
     is_valid &= 0 < box[axis] && box[axis] <= 256 && steps[axis] == 1;
@@ -39,7 +40,8 @@ extern "C" int cuTensorMapEncodeIm2col(Map* map, int type, int rank, const char*
                                        const int* lower, const int* upper, unsigned channels,
                                        unsigned pixels, const unsigned* steps, int interleave,
                                        int swizzle, int, int fill) {
-  bool is_valid = describe(map, type, rank, data, sizes, strides, channels, interleave, swizzle, fill);
+  bool is_valid =
+      describe(map, type, rank, data, sizes, strides, channels, interleave, swizzle, fill);
   map->box[0] = channels, map->box[1] = pixels;
   for (int axis = 0; axis < 2; ++axis) {
     map->first_corner[axis] = lower[axis], map->last_corner[axis] = upper[axis];

@@ -185,7 +185,7 @@ struct Output {
     }
   };
 
-  // The epilogue and the expression. They store nothing, so that the next one's loads need not wait.
+  // The epilogue and the expression. They store nothing, so the next one's loads need not wait.
   template <bool IS_STARTED>
   DEVICE void finish(bool exists, const Target& to, int channel,
                      const Expression::Tables<VECTOR>& tables, Vector& own) const {

@@ -35,7 +35,7 @@ DEVICE void add_logits(int pixel, const uint4 (&weights)[4][DEPTH], float (&acc)
     const int word = span * 4 + threadIdx.x % 4;
     const uint4 upper = word_of(pixel, word), lower = word_of(pixel + 8, word);
 #pragma unroll
-    for (int octet = 0; octet < 4; ++octet) mma_runs(acc[octet], upper, lower, weights[octet][span]);
+    for (int i = 0; i < 4; ++i) mma_runs(acc[i], upper, lower, weights[i][span]);
   }
 }
 

@@ -89,7 +89,8 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
         ring.wait_until_full();
         fence_operands(acc);
         wgmma_fence();
-        wgmma_from_zero(stem_values, patches, stem_weights.slice(first_row_of(next), next % SLICES));
+        wgmma_from_zero(stem_values, patches,
+                        stem_weights.slice(first_row_of(next), next % SLICES));
         wgmma_commit();
 #pragma unroll
         for (int slice = 0; slice < SLICES; ++slice) {
