@@ -72,11 +72,16 @@ class Forced:
         def offers(problem):
             if rng is None:
                 return family.offers(problem, rated)[:1]
-            for _ in range(500):
-                setting = {knob: rng.choice(each) for knob, each in family.knobs.values.items()}
-                label = family.knobs.label(setting | (knobs or {}))
-                if offer := family.offer(problem, self._gpu, label):
-                    return [offer]
+            pinned = {name: [value] for name, value in (knobs or {}).items()}
+            drawn = {
+                knob.field: rng.choice(pinned.get(name, knob.values), 500).tolist()
+                for name, knob in family.knobs.table.items()
+            }
+            for values in zip(*drawn.values(), strict=True):
+                setting = family.knobs.fields(**dict(zip(drawn, values, strict=True)))
+                if family.build(problem, self._gpu, setting):
+                    label = family.knobs.label(family.knobs.setting(setting))
+                    return [family.offer(problem, self._gpu, label)]
             return []
 
         def candidates(kernels, problem, limit):
