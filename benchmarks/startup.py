@@ -31,8 +31,9 @@ def figures(workload: Workload, device: str = "cuda") -> Iterator[Figure]:
         def run(who: str) -> dict[str, float]:
             arguments = (who, workload.model, path, device, *workload.shape)
             command = [sys.executable, "-m", __name__, *map(str, arguments)]
-            environment = os.environ | {"DNNWRAP_CACHE_DIR": str(Path(folder, "store"))}
-            return json.loads(subprocess.check_output(command, env=environment))
+            # NVRTC has a cache of its own, in the driver's.
+            caches = {name: f"{folder}/{name}" for name in ("DNNWRAP_CACHE_DIR", "CUDA_CACHE_PATH")}
+            return json.loads(subprocess.check_output(command, env=os.environ | caches))
 
         empty, warm, theirs = run(OURS), run(OURS), run("eager")
     yield Figure("with an empty store, s", empty["seconds"], theirs["seconds"])

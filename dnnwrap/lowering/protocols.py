@@ -84,6 +84,7 @@ class Candidate:
     # Only where each shape needs a compile of its own: build from what was serialized.
     restore: Callable[[ExitStack, bytes], Executable] | None = None
     workspace_is_a_bound: bool = False  # where only a device that is not here knows the figure
+    series: str | None = None  # shared by the knob settings that a heuristic offers, best first
 
 
 class Space(NamedTuple):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
@@ -13,10 +14,11 @@ from dnnwrap.base.settings import Settings
 from dnnwrap.lowering.protocols import Backend, Candidate, Executable, Launch, Priority, Rejected
 from dnnwrap.lowering.tasks import Problem
 from dnnwrap.tuning.benchmark_inputs import BenchmarkInputs, activation_bytes, shrunk_to_fit
-from dnnwrap.tuning.timing import benchmark
+from dnnwrap.tuning.timing import benchmark, first_times, is_far_behind
 
 # With no times, the fewest launches win, but one saved does not pay for one of low priority.
 UNTIMED_COSTS = {Priority.NORMAL: 1.0, Priority.LOW: 2.5, Priority.LAST_RESORT: 1e6}
+_LEADERS = 6  # of a series, whose rest is built and timed only if these are not far behind
 
 
 class TacticId(NamedTuple):
@@ -68,7 +70,7 @@ def autotune(
                 stand_ins[offer] = found
         inputs = BenchmarkInputs(backend, owner, tried, workspace)
         held = owner.enter_context(ExitStack())
-        running = _running(backend, held, inputs, stand_ins, rejections, ahead=is_timed)
+        running = partial(_running, backend, held, inputs, rejections, ahead=is_timed)
         owner.callback(backend.synchronize)
 
         def passes(contender: _Contender) -> bool:
@@ -79,12 +81,17 @@ def autotune(
             return False
 
         if not is_timed:
-            first = (each.offer for each in islice(filter(passes, running), 1))
+            first = (each.offer for each in islice(filter(passes, running(stand_ins)), 1))
             ranked = [Timed(TacticId.of(each), UNTIMED_COSTS[each.priority]) for each in first]
             return Ranking(ranked, rejections)
-        contenders = list(running)
+        leaders = _leaders(stand_ins)
+        contenders = list(running(leaders))
+        known = first_times(backend, [each.launch for each in contenders], inputs.addresses)
+        lost = _lost_series(contenders, known)
+        rest = {k: v for k, v in stand_ins.items() if k not in leaders and k.series not in lost}
+        contenders += running(rest)
         launches = [contender.launch for contender in contenders]
-        seconds = benchmark(backend, launches, inputs.addresses, replayed) if contenders else []
+        seconds = benchmark(backend, launches, inputs.addresses, replayed, known)
         order = sorted(zip(contenders, seconds, strict=True), key=itemgetter(1))
         while order and not passes(order[0][0]):
             del order[0]
@@ -95,12 +102,27 @@ def autotune(
     )
 
 
+def _leaders(stand_ins: dict[Candidate, Candidate]) -> dict[Candidate, Candidate]:
+    leaders, places = {}, Counter[str | None]()
+    for offer, stand_in in stand_ins.items():
+        places[offer.series] += 1
+        if offer.series is None or places[offer.series] <= _LEADERS:
+            leaders[offer] = stand_in
+    return leaders
+
+
+def _lost_series(contenders: list[_Contender], seconds: list[float]) -> set[str | None]:
+    timed = [(each.offer.series, time) for each, time in zip(contenders, seconds, strict=True)]
+    close = {series for series, time in timed if not is_far_behind(time, min(seconds))}
+    return {series for series, _ in timed} - close
+
+
 def _running(
     backend: Backend,
     owner: ExitStack,
     inputs: BenchmarkInputs,
-    stand_ins: dict[Candidate, Candidate],
     rejections: Counter[str],
+    stand_ins: dict[Candidate, Candidate],
     ahead: bool,
 ) -> Iterator[_Contender]:
     """Build and launch each on demand. Where all will be wanted, slow builds start ahead."""

@@ -1,5 +1,6 @@
 """Timing launches against each other."""
 
+import math
 import random
 import statistics
 from collections.abc import Sequence
@@ -16,18 +17,35 @@ _MOST_SPREAD = 1.15
 _MAX_REPEATS, _SECONDS_A_REPLAY = 8, 200e-6
 
 
-def benchmark(
-    backend: Backend, launches: Sequence[Launch], addresses: Sequence[int], replayed: bool
+def first_times(
+    backend: Backend, launches: Sequence[Launch], addresses: Sequence[int]
 ) -> list[float]:
-    """Each warm launch's seconds, as it would run: from a replay, or called by the host."""
+    """Enough to tell which warm launches are far behind."""
     seconds = [backend.time(launch, addresses) for launch in launches]
-    seconds = [  # other work on the device may have stretched any one time
+    return [  # other work on the device may have stretched any one time
         min(time, backend.time(launch, addresses)) if time < _SECONDS_EACH else time
         for launch, time in zip(launches, seconds, strict=True)
     ]
-    best = max(min(seconds), 1e-9)
-    cutoff = best * _BEHIND_FACTOR + _BEHIND_SECONDS
-    close = {index: launches[index] for index, time in enumerate(seconds) if time <= cutoff}
+
+
+def is_far_behind(seconds: float, best: float) -> bool:
+    return seconds > best * _BEHIND_FACTOR + _BEHIND_SECONDS
+
+
+def benchmark(
+    backend: Backend,
+    launches: Sequence[Launch],
+    addresses: Sequence[int],
+    replayed: bool,
+    known: Sequence[float] = (),
+) -> list[float]:
+    """Each warm launch's seconds, as it would run: from a replay, or called by the host.
+
+    `known` has the first times of the first launches.
+    """
+    seconds = [*known, *first_times(backend, launches[len(known) :], addresses)]
+    best = max(min(seconds, default=math.inf), 1e-9)
+    close = {i: launches[i] for i, time in enumerate(seconds) if not is_far_behind(time, best)}
     repeats = max(1, min(_MAX_REPEATS, int(_SECONDS_A_REPLAY / best))) if replayed else 1
 
     samples: dict[int, list[float]] = {index: [] for index in close}

@@ -1,12 +1,14 @@
 """A race's verdict, from times that are given."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import chain, cycle, repeat
 from types import SimpleNamespace
 
 import pytest
 
 from dnnwrap.tuning.timing import benchmark
+from tests.toy_engines import BEST
 
 
 @pytest.mark.parametrize(
@@ -34,3 +36,23 @@ def test_only_the_four_best_are_timed_to_the_end():
     seconds = benchmark(SimpleNamespace(time=time), range(6), [], replayed=False)
     assert seconds == pytest.approx([n / 1e6 for n in range(100, 106)])
     assert list(map(counts.get, range(6))) == [13, 13, 13, 13, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("series", "rival_competes", "built", "winner"),
+    [("slow", True, 6, BEST), ("slow", False, 7, "toy(a=4,b=3)"), (None, True, 7, BEST)],
+)
+def test_a_series_is_cut_short_only_where_its_first_six_are_far_behind(
+    toy, convolve, series, rival_competes, built, winner
+):
+    names = [*(f"toy(a=0,b={b})" for b in range(6)), "toy(a=4,b=3)"]  # they cost 6 to 9, and 2
+
+    def candidates(problem, limit):
+        own = [toy.lookup(None, problem, name, limit) for name in names]
+        rival = [toy.lookup(None, problem, BEST, limit)] if rival_competes else []
+        return [replace(each, series=series) for each in own] + rival if own[0] else []
+
+    toy.candidates = candidates
+    convolve(0, tune="measure")
+    assert set(toy.built) - {BEST} == set(names[:built])
+    assert toy.last_run == winner

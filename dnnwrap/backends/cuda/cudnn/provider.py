@@ -149,7 +149,10 @@ class CudnnProvider:
             return self._operation(owner, task, engine, plan, workspace, compiles)
 
         restore = build if compiles else None
-        return Candidate(self.name, engine.name, workspace, build, compiles, restore=restore)
+        series = None if compiles else f"eng{engine.number}"
+        return Candidate(
+            self.name, engine.name, workspace, build, compiles, restore=restore, series=series
+        )
 
     def _operation(
         self,
