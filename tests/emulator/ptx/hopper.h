@@ -134,7 +134,8 @@ inline float to_float(tf32 value) { return __uint_as_float(value.bits & 0xffffe0
 
 inline float round_to_tf32(float value) {
   const unsigned bits = __float_as_uint(value), up = bits + 0x1000;
-  return to_float(tf32{fabsf(__uint_as_float(up)) < infinity() ? up : bits});
+  const bool is_rounded = fabsf(value) >= 0x1p-126f && isfinite(__uint_as_float(up));
+  return to_float(tf32{is_rounded ? up : bits});
 }
 
 template <typename Element> struct Multiplied { using Type = Element; };

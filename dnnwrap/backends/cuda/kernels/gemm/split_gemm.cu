@@ -20,19 +20,17 @@ struct Args {
   i64 in_channels;
 };
 
-constexpr float LOW_SCALE = 0x1p8f;  // so that the low of a tiny value does not underflow
+constexpr float LOW_SCALE = 0x1p9f;  // so that the low of a tiny value does not underflow
 
-// For an infinity or a NaN, a one of its sign stands in. The value itself enters one of the three
-// products, which is then IEEE's and outweighs the others.
+// The high of an infinity or a NaN is a one of its sign, so its low is the value itself. That
+// enters one of the three products, which is then IEEE's and outweighs the others.
+// A low has one bit more than TF32, so the tensor cores' truncation is as near as any rounding.
 struct Split {
-  unsigned high, low, special;
-  bool is_finite;
+  unsigned high, low;
 
-  DEVICE explicit Split(float value) : is_finite(fabsf(value) < infinity()) {
-    const float finite = is_finite ? value : copysignf(1, value), rounded = round_to_tf32(finite);
-    high = __float_as_uint(rounded);
-    low = __float_as_uint(round_to_tf32((finite - rounded) * LOW_SCALE));
-    special = __float_as_uint(value * 2);  // whose NaN has its top bits set
+  DEVICE explicit Split(float value) {
+    const float rounded = fabsf(value) < infinity() ? round_to_tf32(value) : copysignf(1, value);
+    high = __float_as_uint(rounded), low = __float_as_uint((value - rounded) * LOW_SCALE);
   }
 };
 
@@ -45,24 +43,24 @@ split_weights(const __grid_constant__ Args conv) {
   const i64 channel = conv.windows.steps_per_tap.divmod(tap) * FLOATS + threadIdx.x % FLOATS;
   const Split w(channel < conv.in_channels ? conv.weight[tap * conv.in_channels + channel] : 0);
   unsigned* target = conv.split + 2 * line * FLOATS + threadIdx.x % FLOATS;
-  target[0] = w.high, target[FLOATS] = w.is_finite ? w.low : w.special;
+  target[0] = w.high, target[FLOATS] = w.low;
 }
 
 DEVICE void add_step(Stages& ring, int row, float (&total)[BLOCK_N / 2]) {
-  unsigned values[SLICES][4], highs[SLICES][4], lows[SLICES][4];
+  unsigned highs[SLICES][4], lows[SLICES][4];
   const int own = row + threadIdx.x % 16;
   ring.wait_until_full();
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
     const int word = (slice * 2 + threadIdx.x % 32 / 16) ^ (own & 7);
-    ldmatrix(ring.stage() + 2 * WEIGHT_BYTES + own * ROW_BYTES + word * 16, values[slice]);
+    unsigned values[4];
+    ldmatrix(ring.stage() + 2 * WEIGHT_BYTES + own * ROW_BYTES + word * 16, values);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Split x(__uint_as_float(values[slice][i]));
-      values[slice][i] = x.is_finite ? x.high : x.special;
+      const Split x(__uint_as_float(values[i]));
       highs[slice][i] = x.high, lows[slice][i] = x.low;
     }
-    fence_operands(values[slice]), fence_operands(highs[slice]), fence_operands(lows[slice]);
+    fence_operands(highs[slice]), fence_operands(lows[slice]);
   }
 
   const MatrixDescriptor weights(ring.stage());
@@ -84,9 +82,9 @@ DEVICE void add_step(Stages& ring, int row, float (&total)[BLOCK_N / 2]) {
   add_sum(1 / LOW_SCALE);
   fence_operands(total);
   wgmma_fence();
-  wgmma_from_zero(sum, values[0], weights.slice(0, 0));
+  wgmma_from_zero(sum, highs[0], weights.slice(0, 0));
 #pragma unroll
-  for (int slice = 1; slice < SLICES; ++slice) wgmma(sum, values[slice], weights.slice(0, slice));
+  for (int slice = 1; slice < SLICES; ++slice) wgmma(sum, highs[slice], weights.slice(0, slice));
   add_sum(1);
   ++ring.count, ring.release_previous();
 }

@@ -185,9 +185,9 @@ DEVICE void wgmma_from_zero(float (&acc)[BLOCK_N / 2], const unsigned* a, u64 b)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
-// Of a finite value. It never overflows.
+// Of a finite value, in a third of `cvt`'s instructions. Added toward zero, the half step never
+// overflows. A subnormal is truncated.
 DEVICE float round_to_tf32(float value) {
-  unsigned bits;
-  asm("cvt.rna.satfinite.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return __uint_as_float(bits & 0xffffe000);
+  const float power = __uint_as_float(__float_as_uint(value) & 0xff800000);
+  return __uint_as_float(__float_as_uint(__fmaf_rz(power, 0x1p-11f, value)) & 0xffffe000);
 }
