@@ -23,12 +23,14 @@ struct Args {
 DEVICE int first_row_of(int step) { return step / SLICES * BLOCK_K; }
 
 DEVICE void lay_out_weights(const Stem& stem, char* matrix) {
-  for (int i = threadIdx.x; i < STEM_CHANNELS * 2; i += THREADS) {
-    const int channel = i / 2, k = i % 2 * 8, step = channel / BLOCK_K;
-    const int row = first_row_of(step) + channel % BLOCK_K, byte = (step % SLICES * PATCH + k) * 2;
-    *reinterpret_cast<uint4*>(matrix + row * ROW_BYTES + (byte ^ row % 8 * 16)) = {
-        stem.weight_pair(channel, k), stem.weight_pair(channel, k + 2),
-        stem.weight_pair(channel, k + 4), stem.weight_pair(channel, k + 6)};
+  for (int channel = threadIdx.x; channel < STEM_CHANNELS; channel += THREADS) {
+    unsigned words[PATCH / 2];
+#pragma unroll
+    for (int i = 0; i < PATCH / 2; ++i) words[i] = stem.weight_pair(channel, 2 * i);
+    const int step = channel / BLOCK_K, row = first_row_of(step) + channel % BLOCK_K;
+    uint4* line = reinterpret_cast<uint4*>(matrix + row * ROW_BYTES);
+    line[(step % SLICES * 2) ^ row % 8] = {words[0], words[1], words[2], words[3]};
+    line[(step % SLICES * 2 + 1) ^ row % 8] = {words[4], words[5], words[6], words[7]};
   }
 }
 

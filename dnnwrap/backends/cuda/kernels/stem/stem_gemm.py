@@ -57,10 +57,10 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     if not (found := _reading(problem, gpu)):
         return
     out = Output.of(found.reader)
-    wide, medium, narrow = (pipeline.widest_tile(out.shape.channels, n) for n in (256, 128, 64))
-    settings = [_Knobs(wide, 2)]
+    tile = partial(pipeline.widest_tile, out.shape.channels)
+    settings = [_Knobs(tile(256), 2)]
     if 2 * math.prod(_pipeline(found, settings[0]).tiles(out)) < gpu.multiprocessors:
-        settings = [_Knobs(wide, 1), _Knobs(medium, 2), _Knobs(narrow, 1)]
+        settings = [_Knobs(tile(n), groups) for n, groups in ((256, 1), (128, 2), (96, 2), (64, 1))]
     for knobs in settings:
         yield knobs._replace(stages=_pipeline(found, knobs).most_stages(gpu))
 
