@@ -97,7 +97,7 @@ DEVICE void pool_span(const Args& args, i64 chunk, Span pixels, int first_channe
   for (int plane = 0; plane < PLANES; ++plane) target[plane * args.channels] = planes[plane];
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
 attentive_stats(const __grid_constant__ Args args) {
   wait_for_prior_grid();
   i64 chunk = blockIdx.x;

@@ -25,7 +25,6 @@ _MOST_CHANNELS = 128  # of x, whose weights a warp keeps in registers
 class _Knobs(NamedTuple):
     chunk: int
     spans: int  # for each warp
-    resident: int  # blocks on a multiprocessor
 
 
 class _Args(NamedTuple):
@@ -53,7 +52,6 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
         return None
     macros = item_stats.macros(stats, knobs.chunk)
     macros |= {"T": conv.dtype.name, "IN_CHANNELS": inputs, "BIAS": conv.epilogue.bias}
-    macros["RESIDENT"] = knobs.resident
     kernel = args.kernel(_SOURCE, "attentive_stats", _Args, macros)
     joining = item_stats.launch_of(stats, knobs.chunk, by_item=True)
     return [Pass(kernel, partial(_bind, conv, stats, knobs)), joining], 0
@@ -80,6 +78,6 @@ def _bind(
     return args.launcher(function, chunks * blocks, _THREADS, fields, shared_bytes=shared)
 
 
-_SETTINGS = _Knobs(256, 2, 3), _Knobs(256, 2, 2), _Knobs(256, 1, 2), _Knobs(64, 1, 2)
-_PRESETS = {"(pixels={}, spans={}, blocks={})".format(*each): each for each in _SETTINGS}
+_SETTINGS = _Knobs(256, 2), _Knobs(256, 1), _Knobs(64, 1)
+_PRESETS = {"(pixels={}, spans={})".format(*each): each for each in _SETTINGS}
 FAMILY = Family("attentive_stats", _build, Presets(_PRESETS))
