@@ -220,8 +220,14 @@ def test_doctor_says_which_cudnn_was_loaded():
 
 
 @pytest.mark.parametrize("providers", [["cudnn"], ["cudnn", "kernels"]])
-def test_the_generic_engine_backs_up_int8_only_where_nothing_else_can(h100, providers):
-    task = Task(Conv(2051, 2), Shape(1, 1, 1, 2051), INT8)
+@pytest.mark.parametrize(
+    "task",
+    [
+        Task(Conv(2051, 2), Shape(1, 1, 1, 2051), INT8),
+        Task(Conv(16, 16, Window(3, 1, 1, 2, 0), groups=16), Shape(3, 11, 5, 16), FLOAT16),
+    ],
+)
+def test_the_generic_engine_is_a_backup_only_where_nothing_else_can_be(h100, task, providers):
     provider = CudnnProvider(h100, Settings.parse({"providers": providers}))
     numbers = {engines.Engine.named(c.engine).number for c in provider.candidates((task,), LIMIT)}
     assert numbers - {0}

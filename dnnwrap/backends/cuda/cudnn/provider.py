@@ -69,8 +69,8 @@ class CudnnProvider:
         ]
         # An engine for integers may sum in floats, which only the probe finds out.
         is_doubtful = task.dtype == dtypes.INT8
-        if not is_doubtful or "kernels" in self._settings.providers:
-            offers = [offer for offer in offers if offer.engine.number != GENERIC_ENGINE] or offers
+        generic = [offer for offer in offers if offer.engine.number == GENERIC_ENGINE]
+        offers = [offer for offer in offers if offer not in generic]
         if not searches:
             has_precompiled = not is_doubtful and any(not offer.compiles for offer in offers)
             most = (
@@ -78,6 +78,10 @@ class CudnnProvider:
             )
             surplus = [offer for offer in offers if offer.compiles][most:]
             offers = [offer for offer in offers if offer not in surplus]
+        # The probe may refuse all the others. Our kernels are a better backup, where allowed.
+        is_backup = "kernels" not in self._settings.providers and (is_doubtful or not is_large)
+        if is_backup or not offers:
+            offers += generic
         return [
             self._candidate(task, offer.engine, offer.workspace, offer.compiles) for offer in offers
         ]
