@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from dnnwrap.base.caches import Memo
@@ -52,6 +52,7 @@ class ExecItem:
     executable: Executable
     tensors: list[dict[str, TensorArg]]
     workspace_slot: int
+    overlaps_next: bool = False
 
     def bind(self, call: Call | None, fixed: Sequence[int | None] = ()) -> Launch:
         """A call has the strides of the caller's tensors, and `fixed` any addresses by slot."""
@@ -63,8 +64,9 @@ class ExecItem:
             return TensorArg(*arg[:3], fixed[arg.slot]) if fixed and arg.slot != NO_SLOT else arg
 
         tensors = [{role: bound(arg) for role, arg in task.items()} for task in self.tensors]
+        overlapped = self.executable.bind_overlapped if self.overlaps_next else None
         try:
-            return self.executable.bind(tensors, self.workspace_slot)
+            return (overlapped or self.executable.bind)(tensors, self.workspace_slot)
         except Rejected as rejection:
             raise self.failed(rejection) from None
 
@@ -97,11 +99,16 @@ class Plan:
         self.in_arena: BoundPlan | None = None  # which its cache sets
         self._locations = [_Location(offset) for offset in memory.workspace_offsets]
         with ExitStack() as owner:
-            self.items = [
+            items = [
                 self._build(backend, owner, selection, memory, self.caller_slots + index)
                 for index, selection in enumerate(selections)
             ]
             self.held = RefCounted(owner.pop_all())
+        # After the last comes whatever the caller launches.
+        self.items = [
+            replace(item, overlaps_next=bool(following.executable.bind_overlapped))
+            for item, following in pairwise(items)
+        ] + items[-1:]
         self._movable_launches: _Launches = Memo(_BINDINGS_REMEMBERED)
 
     @classmethod

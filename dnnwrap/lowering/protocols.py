@@ -61,6 +61,9 @@ class Executable:
     # (a stream). Raises Rejected if even one launch would do lasting harm. Not for worker threads.
     validate: Callable[[int], None] = lambda stream: None
     is_one_launch: bool = False  # which alone starts sooner than a recording of it does
+    # As `bind`, but the next launch may start before this ends. Only one that has this too is sure
+    # to wait for its input then.
+    bind_overlapped: Callable[[TensorArgs, int], Launch] | None = None
 
 
 class Priority(enum.IntEnum):

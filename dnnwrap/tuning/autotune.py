@@ -138,7 +138,7 @@ def _running(
         with _counting(rejections):
             built = started[offer].result() if offer in started else stand_in.build(owners[offer])
             built.validate(backend.stream)
-            launch = built.bind(inputs.tensors, inputs.workspace_slot)
+            launch = (built.bind_overlapped or built.bind)(inputs.tensors, inputs.workspace_slot)
             launch(inputs.addresses, backend.stream)
             yield _Contender(offer, built, launch)
 

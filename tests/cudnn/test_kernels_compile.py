@@ -180,8 +180,9 @@ def test_the_list_covers_every_global_function():
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
 def test_every_kernel_waits_for_the_one_before_it(source):
     _, *bodies = source.read_text().split("__global__")
+    triggers = "true" if source.stem == "upload" else "triggers"  # it is never a last pass
     for body in bodies:
-        assert "\n  wait_for_prior_grid();\n" in body.partition("return")[0]
+        assert f"\n  wait_for_prior_grid({triggers});" in body.partition("return")[0]
 
 
 def test_the_list_covers_every_family_and_each_offer_is_found_by_its_name():

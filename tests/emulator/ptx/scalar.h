@@ -25,5 +25,5 @@ unsigned round_relu_pair(float low, float high, const Half* type) {
   return round_pair(larger(low, 0), larger(high, 0), type);
 }
 
-inline void wait_for_prior_grid() {}
+inline void wait_for_prior_grid(bool) {}
 inline void prefetch_line(const void*) {}

@@ -30,6 +30,7 @@ from dnnwrap.ops.activations import ACTIVATIONS
 ByRole = Mapping[str, TensorArg]
 Macros = dict[str, str | int | text.Code]
 
+_BOOLS = ctypes.c_bool(False), ctypes.c_bool(True)
 _BLANK_TABLE = (ctypes.c_int64 * segment_table.table_words(1))()
 _COMMON_MACROS: Macros = {
     "BUILT_IN_ACTIVATIONS": " ".join(
@@ -40,6 +41,11 @@ _COMMON_MACROS: Macros = {
     "SEGMENT_WORDS": segment_table.SEGMENT_WORDS,
     "RULE_STAGES": 1,
 }
+
+
+class Loaded(NamedTuple):
+    function: Any
+    triggers: bool = False  # the next launch, before this one ends. That one must be ours.
 
 
 class Slot(NamedTuple):
@@ -142,7 +148,7 @@ def _words(hint: Any) -> str:
 
 
 def launcher(
-    function: Any,
+    loaded: Loaded,
     blocks: int,
     threads: int,
     fields: Struct,
@@ -150,7 +156,7 @@ def launcher(
     shared_bytes: int = 0,
     maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
 ) -> Launch:
-    """After its struct, a kernel may take a `SegmentTable` and then the maps of some tensors.
+    """A kernel takes `triggers` and its struct, then maybe a `SegmentTable` and tensor maps.
 
     The table is the one in `table_slot`, or else a blank.
     """
@@ -159,14 +165,13 @@ def launcher(
     _flatten(fields, flat, pointers)
     words = (ctypes.c_uint64 * len(flat))(*flat)
     mapped = [(tensor_maps.TensorMap(layout), arg) for layout, arg in maps]
-    arguments = (ctypes.c_void_p * (2 + len(maps)))(
-        ctypes.addressof(words), ctypes.addressof(_BLANK_TABLE), *[m.address for m, _ in mapped]
-    )
+    given = map(ctypes.addressof, (_BOOLS[loaded.triggers], words, _BLANK_TABLE))
+    arguments = (ctypes.c_void_p * (3 + len(maps)))(*given, *[m.address for m, _ in mapped])
     moving = [(tensor_map, arg.slot) for tensor_map, arg in mapped if arg.address is None]
     for tensor_map, arg in mapped:
         if arg.address is not None:
             tensor_map.point_at(arg.address)
-    start = driver.launcher(function, blocks, threads, arguments, shared_bytes)
+    start = driver.launcher(loaded.function, blocks, threads, arguments, shared_bytes)
 
     def launch(addresses: Sequence[int], stream: int, keep_alive: object = mapped) -> None:
         for index, slot in pointers:
@@ -174,7 +179,7 @@ def launcher(
         for tensor_map, slot in moving:
             tensor_map.point_at(addresses[slot])
         if table_slot is not None:
-            arguments[1] = addresses[table_slot]
+            arguments[2] = addresses[table_slot]
         start(stream)
 
     return launch

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from dnnwrap.backends.cuda.compiler import Kernel
 from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels.args import Loaded
 from dnnwrap.lowering.protocols import Launch, Priority, Space, TensorArgs
 from dnnwrap.lowering.tasks import Problem
 
@@ -14,7 +15,7 @@ from dnnwrap.lowering.tasks import Problem
 class Pass(NamedTuple):
     kernel: Kernel
     # (the loaded function, tensors). The last task's tensors include a "workspace".
-    bind: Callable[[Any, TensorArgs], Launch]
+    bind: Callable[[Loaded, TensorArgs], Launch]
     has_counter: bool = False  # they also include a "counter": a zero, which each launch leaves so
 
 

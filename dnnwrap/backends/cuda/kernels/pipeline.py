@@ -1,7 +1,7 @@
 """What the sm_90 GEMMs share, as pipeline.cuh and ptx/hopper.cuh have it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
@@ -91,7 +91,7 @@ class Pipeline(NamedTuple):
 
     def launcher(
         self,
-        function: Any,
+        function: args.Loaded,
         gpu: DeviceFacts,
         out: Output,
         fields: args.Struct,

@@ -25,8 +25,8 @@ struct FillArgs {
   }
 };
 
-extern "C" __global__ void fill(const FillArgs fill) {
-  wait_for_prior_grid();
+extern "C" __global__ void fill(const bool triggers, const FillArgs fill) {
+  wait_for_prior_grid(triggers);
   const i64 index = thread_index();
   if (index >= fill.count) return;
   const Number value[1] = {fill.value(index, scramble(scramble(fill.count) + index), Number())};
@@ -39,8 +39,8 @@ struct SampleArgs {
   i64 count;
 };
 
-extern "C" __global__ void sample(const SampleArgs sample) {
-  wait_for_prior_grid();
+extern "C" __global__ void sample(const bool triggers, const SampleArgs sample) {
+  wait_for_prior_grid(triggers);
   const i64 i = thread_index(), outputs = sample.conv.outputs();
   if (i >= sample.count) return;
   const i64 index = sample.count == outputs ? i : scramble(i) % outputs;

@@ -174,7 +174,8 @@ class Probe:
         self, kernel: Kernel, threads: int, fields: args.Struct, addresses: Sequence[int]
     ) -> None:
         blocks = args.ceil_div(threads, _THREADS)
-        args.launcher(self._loader.load(kernel), blocks, _THREADS, fields)(addresses, self._stream)
+        loaded = args.Loaded(self._loader.load(kernel))
+        args.launcher(loaded, blocks, _THREADS, fields)(addresses, self._stream)
 
 
 def _first_element_read(task: Task[Conv]) -> int:

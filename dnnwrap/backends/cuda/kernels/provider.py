@@ -10,6 +10,7 @@ from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Loader
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import conv, gemm, narrow, pointwise, ragged, reduce, stem
+from dnnwrap.backends.cuda.kernels.args import Loaded
 from dnnwrap.backends.cuda.kernels.family import Family, Offer
 from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import (
@@ -91,10 +92,13 @@ class KernelProvider:
         if any(each.has_counter for each in offer.passes):
             own["counter"] = TensorArg(NO_SLOT, Shape(1, 1, 1, 1), (), driver.zeros(owner, 4))
 
-        def bind(tensors: TensorArgs, workspace_slot: int) -> Launch:
+        def bind(tensors: TensorArgs, workspace_slot: int, triggers: bool = False) -> Launch:
             workspace = TensorArg(workspace_slot, Shape(1, 1, 1, offer.workspace), (0, 0, 0, 1))
             tensors = [*tensors[:-1], {**tensors[-1], **own, "workspace": workspace}]
-            launches = [each.bind(function, tensors) for function, each in passes]
+            launches = [
+                each.bind(Loaded(function, triggers or number < len(passes)), tensors)
+                for number, (function, each) in enumerate(passes, start=1)
+            ]
 
             def launch_all(addresses: Sequence[int], stream: int) -> None:
                 for launch in launches:
@@ -102,5 +106,9 @@ class KernelProvider:
 
             return launches[0] if len(launches) == 1 else launch_all
 
-        duplicate = partial(self._build, offer) if own else None
-        return Executable(bind, duplicate=duplicate, is_one_launch=len(passes) == 1)
+        return Executable(
+            bind,
+            duplicate=partial(self._build, offer) if own else None,
+            is_one_launch=len(passes) == 1,
+            bind_overlapped=partial(bind, triggers=True),
+        )

@@ -63,8 +63,9 @@ DEVICE void convolve_strip(const Args& conv, const Values (&weights)[TAPS], cons
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) depthwise(const Args conv) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+depthwise(const bool triggers, const Args conv) {
+  wait_for_prior_grid(triggers);
   i64 index = thread_index();
   const i64 channel = conv.vectors.divmod(index) * VECTOR;
   if (index >= conv.shares.count) return;

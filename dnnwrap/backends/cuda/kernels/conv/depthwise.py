@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -99,7 +99,7 @@ def _blocks(task: Task[Conv], knobs: _Knobs) -> int:
     return args.ceil_div(math.prod(_shares(task, knobs)), _THREADS)
 
 
-def _bind(task: Task[Conv], knobs: _Knobs, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Conv], knobs: _Knobs, function: args.Loaded, tensors: TensorArgs) -> Launch:
     [by_role], shares = tensors, _shares(task, knobs)
     rows, columns = args.windows(task.op, task.shape)
     fields = _Args(

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -53,7 +53,7 @@ def fields(task: Task[Conv], by_role: args.ByRole) -> DirectArgs:
     )
 
 
-def _bind(task: Task[Conv], function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Conv], function: args.Loaded, tensors: TensorArgs) -> Launch:
     outputs = math.prod(task.y.shape)
     return args.launcher(
         function, args.ceil_div(outputs, _THREADS), _THREADS, fields(task, tensors[0])

@@ -60,11 +60,11 @@ struct alignas(16) Patch {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-one_channel(const Args conv, const SegmentTable header) {
+one_channel(const bool triggers, const Args conv, const SegmentTable header) {
   __shared__ Patch patches[PIXELS];
   __shared__ const T* residuals[RESIDUAL ? PIXELS : 1];
   __shared__ Expression::Place places[RESULTS ? PIXELS : 1];
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
 
   if (PACKED) header.publish(conv.table);
   i64 pixel_block = blockIdx.x;

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -79,7 +79,7 @@ def _bind(
     expression: Expression,
     vector: int,
     pixels: int,
-    function: Any,
+    function: args.Loaded,
     tensors: TensorArgs,
 ) -> Launch:
     source, conv, y = tensors[0], tensors[0 if expression.tasks else -1], task.y.shape

@@ -153,10 +153,11 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, i64 used, Stag
 }
 
 extern "C" __global__ void PIPELINED
-separable(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
-          const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x) {
+separable(const bool triggers, const __grid_constant__ Args conv,
+          const __grid_constant__ SegmentTable header, const __grid_constant__ TensorMap weights,
+          const __grid_constant__ TensorMap x) {
   if (threadIdx.x == 32) prefetch(weights), prefetch(x);
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   Stages ring;
   Shared& shared = *reinterpret_cast<Shared*>(ring.spare());
   const Output& output = conv.scheduler.output;

@@ -117,10 +117,10 @@ struct Fetcher {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, PIXEL_SPANS * CHANNEL_SPANS > 4 ? 1 : 2)
-float_gemm(const __grid_constant__ Args conv) {
+float_gemm(const bool triggers, const __grid_constant__ Args conv) {
   __shared__ Slice<BLOCK_M> x_slices[2];
   __shared__ Slice<BLOCK_N> weight_slices[2];
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
 
   i64 pixel_tile = blockIdx.x;
   const int split = conv.split_k.divmod(pixel_tile);
@@ -176,8 +176,9 @@ float_gemm(const __grid_constant__ Args conv) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) split_k_reduce(const Args conv) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+split_k_reduce(const bool triggers, const Args conv) {
+  wait_for_prior_grid(triggers);
   const i64 element = thread_index() * 4;
   const i64 index = element / conv.out_channels, channel = element % conv.out_channels;
   if (index >= conv.pixels.count) return;

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -83,7 +83,7 @@ def _split_k(task: Task[Conv], knobs: _Knobs) -> int:
 
 
 def _bind(
-    task: Task[Conv], knobs: _Knobs, blocks: int, function: Any, tensors: TensorArgs
+    task: Task[Conv], knobs: _Knobs, blocks: int, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     [by_role] = tensors
     y = task.y.shape

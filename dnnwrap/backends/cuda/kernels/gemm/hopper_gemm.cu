@@ -100,13 +100,14 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
 }
 
 extern "C" __global__ void PIPELINED
-hopper_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
+hopper_gemm(const bool triggers, const __grid_constant__ Args conv,
+            const __grid_constant__ SegmentTable header,
             const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x) {
   if (threadIdx.x == 32) prefetch(weights), prefetch(x);
   Stages ring;
   if (SPLIT_K > 1 && threadIdx.x == 0) cluster_reduce_of(ring).open();
   ring.open();
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   if (warpgroup() == 0) {
     become_producer<PRODUCER_REGISTERS>();
     const Output& output = conv.scheduler.output;

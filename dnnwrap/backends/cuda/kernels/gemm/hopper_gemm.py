@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, im2col, output, pipeline
@@ -159,7 +159,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _bind(
-    group: _Group, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
+    group: _Group, pipe: Pipeline, gpu: DeviceFacts, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     task, out, reduction = group
     stats, pooled = (tensors[-1] if each else {} for each in (group.has_statistics, group.pooling))

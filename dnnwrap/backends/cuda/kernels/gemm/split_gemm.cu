@@ -35,8 +35,8 @@ struct Split {
 };
 
 extern "C" __global__ void __launch_bounds__(SPLIT_THREADS)
-split_weights(const __grid_constant__ Args conv) {
-  wait_for_prior_grid();
+split_weights(const bool triggers, const __grid_constant__ Args conv) {
+  wait_for_prior_grid(triggers);
   const i64 line = thread_index() / FLOATS;
   if (line >= conv.scheduler.output.channels * conv.scheduler.steps) return;
   i64 tap = line;  // of all the output channels
@@ -90,12 +90,13 @@ DEVICE void add_step(Stages& ring, int row, float (&total)[BLOCK_N / 2]) {
 }
 
 extern "C" __global__ void PIPELINED
-split_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
-           const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap x) {
+split_gemm(const bool triggers, const __grid_constant__ Args conv,
+           const __grid_constant__ SegmentTable header, const __grid_constant__ TensorMap weights,
+           const __grid_constant__ TensorMap x) {
   if (threadIdx.x == 32) prefetch(weights), prefetch(x);
   Stages ring;
   ring.open();
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   const Output& output = conv.scheduler.output;
   const i64 used = output.used_pixels(header);
   if (warpgroup() == 0) {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
@@ -94,7 +94,7 @@ def _bind_split(
     out: Output,
     pipe: Pipeline,
     gpu: DeviceFacts,
-    function: Any,
+    function: args.Loaded,
     tensors: TensorArgs,
 ) -> Launch:
     blocks = args.ceil_div(task.op.out_channels * pipeline.steps(task) * _FLOATS, _SPLIT_THREADS)
@@ -106,7 +106,7 @@ def _bind(
     out: Output,
     pipe: Pipeline,
     gpu: DeviceFacts,
-    function: Any,
+    function: args.Loaded,
     tensors: TensorArgs,
 ) -> Launch:
     line = 2 * pipeline.steps(task) * pipeline.BLOCK_K

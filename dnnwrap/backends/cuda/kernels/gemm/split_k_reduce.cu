@@ -9,8 +9,8 @@ struct Args {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-split_k_reduce(const Args args, const SegmentTable header) {
-  wait_for_prior_grid();
+split_k_reduce(const bool triggers, const Args args, const SegmentTable header) {
+  wait_for_prior_grid(triggers);
   const Output& output = args.output;
   output.write_padding(header, threadIdx.x, THREADS);
   i64 pixel = thread_index();

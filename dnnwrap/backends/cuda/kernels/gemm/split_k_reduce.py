@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Pass
@@ -29,7 +29,7 @@ def after(gemm: Pass, out: Output) -> Built:
     return [gemm, Pass(kernel, partial(_bind, out, runs))], workspace
 
 
-def _bind(out: Output, runs: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(out: Output, runs: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     fields = _Args(output=out.fields(tensors), runs=args.divisor(runs))
     blocks = args.ceil_div(out.pixels * runs, _THREADS)
     return args.launcher(function, blocks, _THREADS, fields, out.table_slot(tensors))

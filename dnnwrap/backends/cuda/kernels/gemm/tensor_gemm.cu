@@ -115,8 +115,8 @@ DEVICE void mma_step(const char* stage, int pixel, int channel, Acc (&acc)[BANDS
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-tensor_gemm(const Args conv, const SegmentTable header) {
-  wait_for_prior_grid();
+tensor_gemm(const bool triggers, const Args conv, const SegmentTable header) {
+  wait_for_prior_grid(triggers);
   char* stages = dynamic_shared();
   Corner* corners = reinterpret_cast<Corner*>(stages + STAGES * STAGE_BYTES);
   const Output& output = conv.output;

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, output, pipeline
@@ -136,7 +136,7 @@ def _steps(task: Task[Conv]) -> int:
 
 
 def _bind(
-    task: Task[Conv], out: Output, knobs: _Knobs, function: Any, tensors: TensorArgs
+    task: Task[Conv], out: Output, knobs: _Knobs, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     conv, (down, across) = task.op, _tiles(task, knobs)
     rows, columns = args.windows(conv, task.shape)

@@ -210,8 +210,9 @@ struct Consumer {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-narrow_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
-            const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap first_weights,
+narrow_gemm(const bool triggers, const __grid_constant__ Args conv,
+            const __grid_constant__ SegmentTable header, const __grid_constant__ TensorMap x,
+            const __grid_constant__ TensorMap first_weights,
             const __grid_constant__ TensorMap last_weights) {
   if (threadIdx.x == 32) prefetch(x), prefetch(first_weights), prefetch(last_weights);
   // Each warp of the last warpgroup streams one consumer's weights.
@@ -222,10 +223,10 @@ narrow_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTa
   publish_shared();
   __syncthreads();
   // A model's weights are there before any of its kernels, so they can load during the last one.
-  if (!IS_PACKED_MODEL) wait_for_prior_grid();
+  if (!IS_PACKED_MODEL) wait_for_prior_grid(triggers);
   if (!IS_STREAMED && threadIdx.x == 32) shared.load_weights(conv, first_weights, last_weights);
   const Output output = shared.constants->fill(conv);
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
 
   const i64 used = conv.output.used_pixels(header);
   const Range own = conv.share(used, group);

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.driver import DeviceFacts
@@ -104,7 +104,7 @@ def _build(is_unit: bool, problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> B
 
 
 def _bind(
-    layers: Layers, tile: Tiling, gpu: DeviceFacts, function: Any, tensors: TensorArgs
+    layers: Layers, tile: Tiling, gpu: DeviceFacts, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     (first, last, out), knobs = layers, tile.knobs
     head, both = (*first.inlet, first.conv)[0], (first, last)

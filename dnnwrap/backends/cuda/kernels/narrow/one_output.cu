@@ -24,9 +24,10 @@ DEVICE uint4 run_or_zero(bool is_there, const T* row, int span) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-one_output(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header) {
+one_output(const bool triggers, const __grid_constant__ Args conv,
+           const __grid_constant__ SegmentTable header) {
   __shared__ float products[TAP_GROUPS * 8][ROWS + 4];  // which spreads a band over the banks
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   const Output& output = conv.output;
   output.write_padding(header, threadIdx.x, THREADS);
   const int dilation = conv.rows.dilation, outputs = ROWS - (TAPS - 1) * dilation;

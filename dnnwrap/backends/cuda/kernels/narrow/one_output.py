@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, output
@@ -48,7 +48,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     return [Pass(args.kernel(_SOURCE, "one_output", _Args, macros), partial(_bind, out))], 0
 
 
-def _bind(out: Output, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(out: Output, function: args.Loaded, tensors: TensorArgs) -> Launch:
     task = out.task
     tiles = args.ceil_div(out.shape.rows, _ROWS + 1 - task.op.rows.extent)
     fields = _Args(

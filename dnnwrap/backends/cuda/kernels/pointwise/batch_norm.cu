@@ -7,8 +7,9 @@ struct BatchNormArgs {
   const float* shift;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) batch_norm(const BatchNormArgs norm) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+batch_norm(const bool triggers, const BatchNormArgs norm) {
+  wait_for_prior_grid(triggers);
   const PerVectorArgs& out = norm.out;
   out.write([&](i64 pixel, i64 channel, Values& values) {
     Values mean, scale;

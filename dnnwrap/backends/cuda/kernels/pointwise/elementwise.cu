@@ -97,8 +97,8 @@ struct Args {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-dnnwrap_map(const __grid_constant__ Args map) {
-  wait_for_prior_grid();
+dnnwrap_map(const bool triggers, const __grid_constant__ Args map) {
+  wait_for_prior_grid(triggers);
   i64 rest = thread_index(), index[RANK];
   if (rest >= map.vectors) return;
 #pragma unroll

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -73,7 +73,7 @@ def _vector(op: StridedLoop) -> int:
     return width
 
 
-def _bind(op: StridedLoop, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(op: StridedLoop, vector: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     [by_role], words = tensors, op.function.words
     sizes = (*op.dims[:-1], args.ceil_div(op.dims[-1], vector))
     operands = [

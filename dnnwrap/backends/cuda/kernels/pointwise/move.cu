@@ -25,8 +25,9 @@ struct Args {
 };
 
 // A thread moves VECTOR channels of one pixel.
-extern "C" __global__ void __launch_bounds__(THREADS) move_vectors(const Args move) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+move_vectors(const bool triggers, const Args move) {
+  wait_for_prior_grid(triggers);
   i64 index = thread_index();
   const i64 channel = move.parts.divmod(index) * VECTOR;
   if (index >= move.pixels.count) return;
@@ -51,13 +52,14 @@ struct Cell {
 };
 
 // A block moves TILE pixels by TILE channels, turning them in shared memory.
-extern "C" __global__ void __launch_bounds__(THREADS) move_tiles(const Args move) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+move_tiles(const bool triggers, const Args move) {
   constexpr int STEPS = TILE * TILE / THREADS;
   __shared__ Number tile[TILE][TILE + 1];
   __shared__ Pixel pixels[TILE];
   __shared__ const SOURCE* sources[TILE];  // both null past the end of y
   __shared__ T* targets[TILE];
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
 
   i64 pixel_tile = blockIdx.x;
   const i64 first_channel = move.parts.divmod(pixel_tile) * TILE;

@@ -3,7 +3,7 @@
 import functools
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -54,7 +54,7 @@ def _pass(op: Copy, channels: int, source_dtype: DType, epilogue: Epilogue) -> P
     return Pass(kernel, functools.partial(_bind, is_tiled, vector))
 
 
-def _bind(is_tiled: bool, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(is_tiled: bool, vector: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
     y = by_role["x"].shape
     pixels, parts = math.prod(y[:3]), args.ceil_div(y.channels, _TILE if is_tiled else vector)

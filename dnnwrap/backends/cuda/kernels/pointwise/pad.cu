@@ -32,8 +32,8 @@ struct Args {
   Epilogue epilogue;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) pad(const Args pad) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS) pad(const bool triggers, const Args pad) {
+  wait_for_prior_grid(triggers);
   i64 index = thread_index();
   const i64 channel = pad.vectors.divmod(index) * VECTOR;
   if (index >= pad.pixels.count) return;

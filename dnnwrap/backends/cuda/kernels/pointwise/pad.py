@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -45,7 +45,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     return [Pass(args.kernel(_SOURCE, "pad", _Args, macros), partial(_bind, task, vector))], 0
 
 
-def _bind(task: Task[Pad], vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Pad], vector: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     [by_role], y, along = tensors, task.y.shape, task.op.rows
     rows, columns = (
         _Axis(length, each.before, args.divisor(each.dilation))

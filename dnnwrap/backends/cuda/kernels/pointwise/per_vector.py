@@ -75,7 +75,7 @@ def _build(function: str, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) ->
     return [Pass(kernel, partial(_bind, task, vector))], 0
 
 
-def _bind(task: Task[Any], vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Any], vector: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     [by_role], op = tensors, task.op
     y = op.output_shape(task.shape)
     vectors = y.channels // vector

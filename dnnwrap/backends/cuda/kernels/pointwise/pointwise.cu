@@ -11,8 +11,9 @@ struct Args {
   Expression expression;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) pointwise(const Args args) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+pointwise(const bool triggers, const Args args) {
+  wait_for_prior_grid(triggers);
   i64 pixel = thread_index();
   const int channel = args.vectors.divmod(pixel) * VECTOR;
   if (pixel >= args.pixels) return;

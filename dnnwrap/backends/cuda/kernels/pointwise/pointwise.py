@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -37,7 +37,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     ], 0
 
 
-def _bind(problem: Problem, vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(problem: Problem, vector: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     *pixels, channels = problem[0].y.shape
     fields = _Args(
         x=args.pointer(tensors[0], "x"),

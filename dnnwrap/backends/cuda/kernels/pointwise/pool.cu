@@ -25,8 +25,9 @@ struct PoolArgs {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) pool(const PoolArgs args) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+pool(const bool triggers, const PoolArgs args) {
+  wait_for_prior_grid(triggers);
   args.out.write([&](i64 index, i64 channel, Values& values) {
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) values[i] = -infinity();
@@ -53,8 +54,9 @@ struct AvgPoolArgs {
   Divisor alignment;  // rows of y in a unit
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) avg_pool(const AvgPoolArgs args) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+avg_pool(const bool triggers, const AvgPoolArgs args) {
+  wait_for_prior_grid(triggers);
   const PoolArgs& pool = args.pool;
   pool.out.write([&](i64 index, i64 channel, Values& values) {
     const Pixel pixel = pool.out.pixels[index];

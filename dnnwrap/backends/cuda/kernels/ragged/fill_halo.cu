@@ -13,8 +13,9 @@ struct Args {
 };
 
 // The grid cannot depend on the items, since a replay keeps it.
-extern "C" __global__ void __launch_bounds__(THREADS) fill_halo(const Args halo) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+fill_halo(const bool triggers, const Args halo) {
+  wait_for_prior_grid(triggers);
   float values[VECTOR];
   for (float& each : values) each = halo.value;
   const i64 row_size = halo.columns * halo.vectors.value, items = halo.packing.table->items;

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -33,7 +33,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
     return [Pass(args.kernel(_SOURCE, "fill_halo", _Args, macros), partial(_bind, task, vector))], 0
 
 
-def _bind(task: Task[FillHalo], vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[FillHalo], vector: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
     fields = _Args(
         y=args.pointer(by_role, "y"),

@@ -20,8 +20,8 @@ struct Args {
 
 // Where a row is one sample, a thread takes VECTOR rows of a unit.
 extern "C" __global__ void __launch_bounds__(THREADS)
-pack_samples(const Args pack, const SegmentTable header) {
-  wait_for_prior_grid();
+pack_samples(const bool triggers, const Args pack, const SegmentTable header) {
+  wait_for_prior_grid(triggers);
   header.publish(pack.table);
   const i64 packed_row = thread_index() * VECTOR, unit = pack.alignment.quotient(packed_row);
   if (unit >= header.units) return;
@@ -34,8 +34,8 @@ pack_samples(const Args pack, const SegmentTable header) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-pack(const Args pack, const SegmentTable header) {
-  wait_for_prior_grid();
+pack(const bool triggers, const Args pack, const SegmentTable header) {
+  wait_for_prior_grid(triggers);
   header.publish(pack.table);
   i64 group = thread_index() / ROWS_TOGETHER;
   const int inner = pack.vectors.divmod(group) * VECTOR, row_size = pack.vectors.value * VECTOR;

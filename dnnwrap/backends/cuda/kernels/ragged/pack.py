@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -41,7 +41,7 @@ def _alignment(task: Task[Pack]) -> int:
     return task.alignment or task.shape.rows
 
 
-def _bind(task: Task[Pack], vector: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Pack], vector: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
     row_size = task.shape.columns * task.shape.channels
     threads = args.ceil_div(task.shape.rows, _ROWS_TOGETHER) * _ROWS_TOGETHER * row_size // vector

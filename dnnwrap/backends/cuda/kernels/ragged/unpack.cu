@@ -19,8 +19,8 @@ struct Args {
 
 // The padding's size is not the plan's to know, so the grid strides over what there is to write.
 extern "C" __global__ void __launch_bounds__(THREADS)
-unpack(const Args unpack, const SegmentTable header) {
-  wait_for_prior_grid();
+unpack(const bool triggers, const Args unpack, const SegmentTable header) {
+  wait_for_prior_grid(triggers);
   const i64 count = header.written * unpack.columns.value * unpack.lanes.value;
   for (i64 index = thread_index(); index < count; index += i64(gridDim.x) * THREADS) {
     i64 written = index;

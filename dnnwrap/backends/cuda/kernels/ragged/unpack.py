@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -44,7 +44,7 @@ def _build(problem: Problem, gpu: DeviceFacts, steps: int) -> Built | None:
     return [upload.of("y")] * task.op.has_own_table + [unpack], 0
 
 
-def _bind(task: Task[Unpack], lanes: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(task: Task[Unpack], lanes: int, function: args.Loaded, tensors: TensorArgs) -> Launch:
     [by_role] = tensors
     fields = _Args(
         x=args.pointer(by_role, "x"),

@@ -9,6 +9,6 @@ struct Args {
 };
 
 extern "C" __global__ void upload(const __grid_constant__ Args upload) {
-  wait_for_prior_grid();
+  wait_for_prior_grid(true);  // the launch that reads the table follows
   if (threadIdx.x < upload.count) upload.target[threadIdx.x] = upload.words[threadIdx.x];
 }

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.kernels import args
@@ -27,9 +27,10 @@ class _Args(NamedTuple):
 _KERNEL = args.kernel(Path(__file__).with_suffix(".cu"), "upload", _Args, {"CAPACITY": _WORDS})
 
 
-def _bind(role: str, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(role: str, loaded: args.Loaded, tensors: TensorArgs) -> Launch:
     by_role, words = tensors[0], (ctypes.c_uint64 * (2 + _WORDS))()
-    upload = driver.launcher(function, 1, _THREADS, (ctypes.c_void_p * 1)(ctypes.addressof(words)))
+    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
+    upload = driver.launcher(loaded.function, 1, _THREADS, arguments)
     source, read_word = by_role[role].slot, ctypes.c_int64.from_address
 
     def launch(addresses: Sequence[int], stream: int) -> None:

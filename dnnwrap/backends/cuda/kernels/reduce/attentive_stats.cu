@@ -98,8 +98,8 @@ DEVICE void pool_span(const Args& args, i64 chunk, Span pixels, int first_channe
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-attentive_stats(const __grid_constant__ Args args) {
-  wait_for_prior_grid();
+attentive_stats(const bool triggers, const __grid_constant__ Args args) {
+  wait_for_prior_grid(triggers);
   i64 chunk = blockIdx.x;
   const int block = args.blocks.divmod(chunk);
   const Span pixels = args.items.last_from(chunk).aligned_share(chunk);

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -58,7 +58,11 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _bind(
-    conv: Task[Conv], stats: Task[ItemStats], knobs: _Knobs, function: Any, tensors: TensorArgs
+    conv: Task[Conv],
+    stats: Task[ItemStats],
+    knobs: _Knobs,
+    function: args.Loaded,
+    tensors: TensorArgs,
 ) -> Launch:
     blocks = args.ceil_div(conv.op.out_channels, knobs.spans * _WARPS * SPAN)
     fields = _Args(

@@ -62,8 +62,9 @@ struct Strip {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) chunk_moments(const Args norm) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+chunk_moments(const bool triggers, const Args norm) {
+  wait_for_prior_grid(triggers);
   const Strip strip(norm);
   const i64 count = strip.pixels.end - strip.pixels.begin;
   if (count <= 0) return;
@@ -90,10 +91,10 @@ struct Sums { double values, squares; };
 
 // A block takes a tile of channels, of one item at a time.
 extern "C" __global__ void __launch_bounds__(LANES * WALKERS)
-item_statistics(const Args norm) {
+item_statistics(const bool triggers, const Args norm) {
   __shared__ Sums partial[WALKERS][LANES];
   __shared__ float means[LANES], factors[LANES];  // of the tile's groups
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
 
   const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
   i64 number = blockIdx.x;
@@ -150,8 +151,9 @@ item_statistics(const Args norm) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) standardize(const Args norm) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+standardize(const bool triggers, const Args norm) {
+  wait_for_prior_grid(triggers);
   const Strip strip(norm);
   if (strip.pixels.end <= strip.pixels.begin) return;
   const float* statistics = norm.moments_of(strip.item.first_chunk);

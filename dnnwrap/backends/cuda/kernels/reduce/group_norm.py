@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -57,7 +57,7 @@ def _bind(
     task: Task[GroupNorm | PartialStats],
     vector: int,
     by_item: bool,
-    function: Any,
+    function: args.Loaded,
     tensors: TensorArgs,
 ) -> Launch:
     [by_role], op = tensors, task.op

@@ -22,8 +22,9 @@ struct Args {
 };
 
 // A thread takes VECTOR channels of one chunk.
-extern "C" __global__ void __launch_bounds__(THREADS) chunk_stats(const Args args) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+chunk_stats(const bool triggers, const Args args) {
+  wait_for_prior_grid(triggers);
   i64 chunk = thread_index();
   const i64 channel = args.vectors.divmod(chunk) * VECTOR;
   const Span pixels = args.items.last_from(chunk).aligned_share(chunk);
@@ -69,9 +70,10 @@ DEVICE void write_result(const Args& args, i64 item, i64 channel, const Moments<
 }
 
 // A block takes LANES channels, of one item at a time.
-extern "C" __global__ void __launch_bounds__(LANES * WALKERS) item_stats(const Args args) {
+extern "C" __global__ void __launch_bounds__(LANES * WALKERS)
+item_stats(const bool triggers, const Args args) {
   __shared__ MOMENT shares[WALKERS][4][LANES];
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
   i64 number = blockIdx.x;
   const i64 channel = args.tiles.divmod(number) * LANES + lane, step = args.channels;

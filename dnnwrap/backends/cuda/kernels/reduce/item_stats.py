@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -54,7 +54,7 @@ def macros(task: Task[ItemStats], chunk: int) -> args.Macros:
 
 
 def _bind(
-    task: Task[ItemStats], vector: int, by_item: bool, function: Any, tensors: TensorArgs
+    task: Task[ItemStats], vector: int, by_item: bool, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     by_role, channels = tensors[-1], task.shape.channels
     tiles = args.ceil_div(channels, _LANES)

@@ -58,8 +58,9 @@ struct Share {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) layer_norm(const Args norm) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+layer_norm(const bool triggers, const Args norm) {
+  wait_for_prior_grid(triggers);
   const i64 pixel = thread_index() / LANES;
   // Threads past the end have no channels, but still take part in their warp's sums.
   const i64 channels = pixel < norm.pixels.count ? norm.channels : 0;

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -43,7 +43,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
 
 
 def _bind(
-    task: Task[LayerNorm | RmsNorm], lanes: int, function: Any, tensors: TensorArgs
+    task: Task[LayerNorm | RmsNorm], lanes: int, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     [by_role] = tensors
     fields = _Args(

@@ -15,9 +15,10 @@ struct Args {
   Divisor slices;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) sum_slices(const Args task) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+sum_slices(const bool triggers, const Args task) {
   __shared__ double shares[WALKERS][2 * WIDTH];
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   i64 tile = blockIdx.x;
   const i64 slice = task.slices.divmod(tile), step = task.slices.value * WALKERS;
   const int lane = threadIdx.x % LANES, walker = threadIdx.x / LANES;
@@ -61,8 +62,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_slices(const Args task
 }
 
 // A warp takes one result.
-extern "C" __global__ void __launch_bounds__(THREADS) add_slices(const Args task) {
-  wait_for_prior_grid();
+extern "C" __global__ void __launch_bounds__(THREADS)
+add_slices(const bool triggers, const Args task) {
+  wait_for_prior_grid(triggers);
   const i64 result = thread_index() / 32;
   if (result >= 2 * task.channels) return;
   double total = 0;

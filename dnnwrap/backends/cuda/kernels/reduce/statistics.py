@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -52,7 +52,7 @@ def _build(most_blocks: int, problem: Problem, gpu: DeviceFacts, knobs: NoKnobs)
 
 
 def _bind(
-    task: Task[Statistics], slices: int, blocks: int, function: Any, tensors: TensorArgs
+    task: Task[Statistics], slices: int, blocks: int, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     [by_role] = tensors
     fields = _Args(

@@ -22,8 +22,8 @@ struct Args {
 
 // At most 128 registers, so that one block can gather while another multiplies.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
-stem_depthwise(const Args conv, const SegmentTable header) {
-  wait_for_prior_grid();
+stem_depthwise(const bool triggers, const Args conv, const SegmentTable header) {
+  wait_for_prior_grid(triggers);
   auto* patches = reinterpret_cast<Patches<PIXELS>*>(dynamic_shared());  // for each tap
   const Stem& stem = conv.reader.stem;
   i64 tile = blockIdx.x;

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
@@ -70,7 +70,11 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _bind(
-    found: stem.Reading, knobs: _Knobs, shared_bytes: int, function: Any, tensors: TensorArgs
+    found: stem.Reading,
+    knobs: _Knobs,
+    shared_bytes: int,
+    function: args.Loaded,
+    tensors: TensorArgs,
 ) -> Launch:
     out = Output.of(found.reader)
     across = args.ceil_div(out.shape.channels, knobs.warps * 4 * knobs.vector)

@@ -116,10 +116,10 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
 }
 
 extern "C" __global__ void PIPELINED
-stem_gemm(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
-          const __grid_constant__ TensorMap weights) {
+stem_gemm(const bool triggers, const __grid_constant__ Args conv,
+          const __grid_constant__ SegmentTable header, const __grid_constant__ TensorMap weights) {
   if (threadIdx.x == 32) prefetch(weights);
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   Stages ring;
   lay_out_weights(conv.reader.stem, ring.spare());
   ring.open();

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, pipeline
@@ -76,7 +76,11 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
 
 
 def _bind(
-    found: stem.Reading, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
+    found: stem.Reading,
+    pipe: Pipeline,
+    gpu: DeviceFacts,
+    function: args.Loaded,
+    tensors: TensorArgs,
 ) -> Launch:
     out, weight = Output.of(found.reader), tensors[-1]["weight"]
     fields = _Args(

@@ -70,11 +70,11 @@ DEVICE Affine standardizing(const Moments (&of_warps)[WARPS][CHUNK], int pixel, 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-stem_norm(const Args norm, const SegmentTable header) {
+stem_norm(const bool triggers, const Args norm, const SegmentTable header) {
   __shared__ Patches<CHUNK> patches;
   __shared__ Moments moments[LAYER_NORM ? WARPS : 1][CHUNK];
   __shared__ Affine of_pixels[CHUNK];
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
 
   const Item item = norm.items.last_from(blockIdx.x);
   const Span chunk = item.share(blockIdx.x);

@@ -129,7 +129,9 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: _Knobs) -> Built | None:
     return [*passes, main], affine_bytes + chunks * size * (size + 1) // 2 * 8
 
 
-def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, tensors: TensorArgs) -> Launch:
+def _bind(
+    found: _Fused, knobs: _Knobs, warps: int, function: args.Loaded, tensors: TensorArgs
+) -> Launch:
     scale = "scale" if found.is_layer_norm else "workspace"
     # Only the convolution has the micro-batch's table where the norm is of single pixels.
     out = found.output.fields([{**tensors[0], **tensors[1]}])
@@ -145,7 +147,7 @@ def _bind(found: _Fused, knobs: _Knobs, warps: int, function: Any, tensors: Tens
 
 
 def _bind_statistics(
-    found: _Fused, norm: Task[GroupNorm], blocks: int, function: Any, tensors: TensorArgs
+    found: _Fused, norm: Task[GroupNorm], blocks: int, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     fields = _StatisticsArgs(
         stem=stem.fields(found.conv, tensors),

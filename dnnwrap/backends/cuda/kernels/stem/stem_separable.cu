@@ -154,10 +154,11 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, i64 used, Stag
 }
 
 extern "C" __global__ void PIPELINED
-stem_separable(const __grid_constant__ Args conv, const __grid_constant__ SegmentTable header,
+stem_separable(const bool triggers, const __grid_constant__ Args conv,
+               const __grid_constant__ SegmentTable header,
                const __grid_constant__ TensorMap weights) {
   if (threadIdx.x == 32) prefetch(weights);
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   Stages ring;
   Shared& shared = *reinterpret_cast<Shared*>(ring.spare());
   const i64 used = conv.scheduler.output.used_pixels(header);

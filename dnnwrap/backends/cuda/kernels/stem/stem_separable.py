@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, pipeline
@@ -78,7 +78,7 @@ def _build(problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> Built | None:
 
 
 def _bind(
-    found: _Separable, pipe: Pipeline, gpu: DeviceFacts, function: Any, tensors: TensorArgs
+    found: _Separable, pipe: Pipeline, gpu: DeviceFacts, function: args.Loaded, tensors: TensorArgs
 ) -> Launch:
     depthwise, pointwise = found
     out, weight = Output.of(pointwise), tensors[-1]["weight"]

@@ -30,9 +30,10 @@ DEVICE constexpr int product(int i, int j) { return i * (i + 1) / 2 + j; }  // w
 
 DEVICE double from_bits(unsigned bits) { return to_float(T{static_cast<unsigned short>(bits)}); }
 
-extern "C" __global__ void __launch_bounds__(THREADS) patch_moments(const StatisticsArgs norm) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+patch_moments(const bool triggers, const StatisticsArgs norm) {
   __shared__ double of_warps[THREADS / 32][PRODUCTS];
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   const Span chunk = norm.items.last_from(blockIdx.x).share(blockIdx.x);
   if (chunk.end <= chunk.begin) return;
 
@@ -64,10 +65,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) patch_moments(const Statis
 }
 
 // A block takes an item at a time.
-extern "C" __global__ void __launch_bounds__(THREADS) stem_statistics(const StatisticsArgs norm) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+stem_statistics(const bool triggers, const StatisticsArgs norm) {
   __shared__ double partial[WALKERS][PRODUCTS], averages[PRODUCTS];
   __shared__ double means[MOST_CHANNELS], squares[MOST_CHANNELS];
-  wait_for_prior_grid();
+  wait_for_prior_grid(triggers);
   const int channels = norm.stem.channels, width = norm.group_width;
 
   for (int number = blockIdx.x; number < norm.items.count(); number += gridDim.x) {

@@ -60,8 +60,10 @@ DEVICE void prefetch_line(const void* address) {
 
 // From sm_90 on, a kernel is launched before the one ahead of it has ended (programmatic dependent
 // launch). Each must call this before it touches any global memory but a model's constants.
-DEVICE void wait_for_prior_grid() {
+// It triggers the next launch only where that is ours: some of cuDNN's read before they wait.
+DEVICE void wait_for_prior_grid(bool triggers) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (triggers) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
