@@ -204,7 +204,8 @@ class _Search:
         try:
             executable = build()
             executable.validate(self._backend.stream)
-            launch = executable.bind(inputs.tensors, inputs.workspace_slot)
+            bind = executable.bind_overlapped or executable.bind
+            launch = bind(inputs.tensors, inputs.workspace_slot)
             self._check.vet(executable, launch, proposal.stand_in.workspace)
             seconds = self._benchmark([launch])[0] if is_new else None
         except OutOfMemory:
