@@ -224,7 +224,7 @@ def test_doctor_says_which_cudnn_was_loaded():
     "task",
     [
         Task(Conv(2051, 2), Shape(1, 1, 1, 2051), INT8),
-        Task(Conv(16, 16, Window(3, 1, 1, 2, 0), groups=16), Shape(3, 11, 5, 16), FLOAT16),
+        Task(Conv(16, 16, Window(3)), Shape(3, 11, 5, 16), FLOAT16),
     ],
 )
 def test_the_generic_engine_is_a_backup_only_where_nothing_else_can_be(h100, task, providers):
@@ -232,3 +232,11 @@ def test_the_generic_engine_is_a_backup_only_where_nothing_else_can_be(h100, tas
     numbers = {engines.Engine.named(c.engine).number for c in provider.candidates((task,), LIMIT)}
     assert numbers - {0}
     assert (0 in numbers) == (providers == ["cudnn"])
+
+
+def test_untimed_floats_get_no_generic_backup(h100):
+    task = Task(Conv(16, 16, Window(3)), Shape(3, 11, 5, 16), FLOAT16)
+    provider = CudnnProvider(h100, Settings.parse({"providers": ["cudnn"], "tune": "heuristic"}))
+    numbers = {engines.Engine.named(c.engine).number for c in provider.candidates((task,), LIMIT)}
+    assert numbers
+    assert 0 not in numbers

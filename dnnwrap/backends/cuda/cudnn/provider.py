@@ -69,7 +69,7 @@ class CudnnProvider:
         ]
         # An engine for integers may sum in floats, which only the probe finds out.
         is_doubtful = task.dtype == dtypes.INT8
-        generic = [offer for offer in offers if offer.engine.number == GENERIC_ENGINE]
+        generic = [o for o in offers if o.engine.number == GENERIC_ENGINE and not o.compiles]
         offers = [offer for offer in offers if offer not in generic]
         if not searches:
             has_precompiled = not is_doubtful and any(not offer.compiles for offer in offers)
@@ -78,9 +78,9 @@ class CudnnProvider:
             )
             surplus = [offer for offer in offers if offer.compiles][most:]
             offers = [offer for offer in offers if offer not in surplus]
-        # The probe may refuse all the others. Our kernels are a better backup, where allowed.
-        is_backup = "kernels" not in self._settings.providers and (is_doubtful or not is_large)
-        if is_backup or not offers:
+        # The probe may refuse all the others. Untimed, it would win over a separate epilogue.
+        is_backup = is_doubtful or not (is_large or self._settings.tune == "heuristic")
+        if not offers or (is_backup and "kernels" not in self._settings.providers):
             offers += generic
         return [
             self._candidate(task, offer.engine, offer.workspace, offer.compiles) for offer in offers
