@@ -15,14 +15,16 @@ from tests.reference import assert_close, normal, weight_and_bias
 
 def conv_between_copies(runtime, rng):
     """Its residual is laid out by one launch, and its result by another."""
-    x, residual = normal(rng, (2, 9, 13, 24), "float16"), normal(rng, (2, 16, 5, 3), "float16")
-    weight, _ = weight_and_bias(rng, (16, 24, 2, 4), "float16")
+    dtype, activation = "bfloat16", "swoosh_l"
+    x, residual = normal(rng, (2, 9, 13, 24), dtype), normal(rng, (2, 16, 5, 3), dtype)
+    weight, _ = weight_and_bias(rng, (16, 24, 2, 4), dtype)
     geometry = (2, 3), ((1, 2), (0, 0)), (2, 2), 1
-    layouts = {"layout": "NHWC", "out_layout": "NCHW"}
-    layer = dw.Conv2d(24, 16, (2, 4), *geometry, False, dtype="float16", **layouts, runtime=runtime)
+    options = {"layout": "NHWC", "out_layout": "NCHW", "activation": activation, "dtype": dtype}
+    layer = dw.Conv2d(24, 16, (2, 4), *geometry, False, **options, runtime=runtime)
     layer.load_state_dict({"weight": weight})
-    expected = reference.conv2d(x.transpose(0, 3, 1, 2), weight, None, *geometry, None, residual)
-    return lambda: assert_close(layer(x, residual=residual), expected, "float16")
+    planar = x.transpose(0, 3, 1, 2)
+    expected = reference.conv2d(planar, weight, None, *geometry, activation, residual)
+    return lambda: assert_close(layer(x, residual=residual), expected, dtype)
 
 
 @pytest.mark.parametrize(
