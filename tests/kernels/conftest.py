@@ -14,7 +14,7 @@ from dnnwrap.ops.conv import Conv
 from tests import emulator
 
 FOR_SM_90 = {"hopper_gemm", "narrow_gemm", "residual_unit", "split_gemm"}
-FOR_SM_90 |= {"separable", "stem_gemm", "stem_separable"}
+FOR_SM_90 |= {"attentive_stats", "separable", "stem_gemm", "stem_separable"}
 FIXED = [family for family in provider.FAMILIES if not family.is_tunable]
 
 

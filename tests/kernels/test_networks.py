@@ -69,3 +69,31 @@ def test_a_gemm_pools_its_own_result(forced, tmp_path, pool, tile):
             network.check_batches(model, [700, 0, 1, 2, 127, 130])
             fused = forced.fused(runtime, forcing[0])
         assert any(each.endswith(("mean", "deviation")) for each in fused)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "width", "dtype"), [(16, 288, "bfloat16"), (128, 160, "float16")]
+)
+def test_attentive_pooling_with_extreme_logits(forced, tmp_path, inputs, width, dtype):
+    conv, rng = {"type": "conv1d", "input": "input", "kernel_size": [1]}, np.random.default_rng(0)
+    pool = {"type": "stats_pool", "eps": 0.0, "input": "frames", "logits": "logits"}
+    layers = [
+        conv | {"name": "a", "out_channels": width, "output": "frames"},
+        conv | {"name": "b", "out_channels": width, "output": "logits"},
+        pool | {"output": "pooled"},
+    ]
+    network = Network(layers, ["pooled"], inputs, dtype, tmp_path, rng)
+    state = {name: np.zeros_like(each) for name, each in network.state.items()}
+    state["a.weight"][:, 0], state["b.weight"][1:, -1] = 1, 1
+    state["b.bias"][2:5] = 1e4, -np.inf, np.nan
+    x = np.zeros((600, inputs), np.float32)
+    x[:, 0], x[590, -1] = np.arange(600) % 2 + 100, 200
+    with forced.runtime("attentive_stats") as runtime:
+        model = network.load(runtime)
+        model.load_state_dict(state)
+        _, y = model([np.full((3, inputs), np.nan, np.float32), x])
+        assert forced.fused(runtime, "attentive_stats")
+    # Channel 0 weighs all frames alike. In the others, frame 590 has all the weight.
+    expected = np.float32([[100], [0]]).repeat(width, 1)
+    expected[:, 0], expected[:, 3:5] = (100.5, 0.5), np.nan
+    np.testing.assert_allclose(f64(y).reshape(2, width), expected, atol=1e-6)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from dnnwrap.backends.cuda import driver
 
 MOST_BOX = 256  # along one axis
+MOST_PIXELS = 1 << 30  # a coordinate has 32 bits
 MOST_STEP, MOST_CORNER, MOST_OFFSET = 8, 127, 255  # of windows over a tensor with four axes
 
 _BYTES, _ALIGNMENT, _ELEMENT_BYTES = 128, 64, 2

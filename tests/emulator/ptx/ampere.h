@@ -26,6 +26,17 @@ inline void ldmatrix(const void* row, unsigned (&words)[4]) {
   }
 }
 
+inline void ldmatrix_transposed(const void* row, unsigned (&words)[4]) {
+  const char* rows = emulator::exchange(static_cast<const uint4*>(row), 16);
+  const int lane = threadIdx.x % 32;
+  emulator::require(u64(row) % 16 == 0, "a misaligned matrix row");
+  unsigned short halves[8];
+  for (int i = 0; i < 8; ++i) {
+    halves[i] = emulator::of_lane<unsigned short>(rows, i / 2 * 8 + lane % 4 * 2 + i % 2, lane / 4);
+  }
+  memcpy(words, halves, sizeof halves);
+}
+
 // The PTX manual's layouts. Of a's row r, lane 4 (r % 8) + t holds words t and t + 4 in registers
 // r / 8 and r / 8 + 2. Of b's row n, lane 4 n + t holds them in its two registers.
 template <typename Acc, typename Operand>

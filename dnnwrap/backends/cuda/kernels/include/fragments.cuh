@@ -26,29 +26,3 @@ DEVICE void mma_runs(float (&acc)[4], uint4 upper, uint4 lower, uint4 weights) {
   mma(acc, {upper.x, lower.x, upper.y, lower.y}, b, AS<Half>);
   mma(acc, {upper.z, lower.z, upper.w, lower.w}, b + 2, AS<Half>);
 }
-
-// Joins the 8 lanes that have the same run, and gives each its value number lane / 4. At each
-// exchange, a lane keeps half of its values, and joins another lane's to them.
-template <typename Value, typename Join>
-DEVICE Value join_rows(Value (&values)[RUN], Join join) {
-#pragma unroll
-  for (int kept = RUN / 2; kept; kept /= 2) {
-    const bool keeps_last = threadIdx.x & 4 * kept;
-#pragma unroll
-    for (int i = 0; i < kept; ++i) {
-      float words[2][sizeof(Value) / 4];
-      memcpy(words[0], values + i, sizeof(Value));
-      memcpy(words[1], values + kept + i, sizeof(Value));
-#pragma unroll
-      for (int w = 0; w < sizeof(Value) / 4; ++w) {
-        const float given = words[0][w], other = words[1][w];
-        words[0][w] = keeps_last ? other : given;
-        words[1][w] = __shfl_xor_sync(~0u, keeps_last ? given : other, 4 * kept);
-      }
-      Value pair[2];
-      memcpy(pair, words, sizeof pair);
-      values[i] = join(pair[0], pair[1]);
-    }
-  }
-  return values[0];
-}

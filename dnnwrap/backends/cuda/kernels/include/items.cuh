@@ -57,6 +57,20 @@ struct Items {
     return ITEMS == RAGGED ? packing.holding(row).number : 0;
   }
 
+  // visit(chunk, begin, count) for each item's share of the tensor's chunk that starts at this
+  // pixel, from which `begin` counts.
+  template <typename Visit>
+  DEVICE void for_each_share(i64 pixel, Visit visit) const {
+    for (int number = holding(pixel); number < count(); ++number) {
+      const Span whole = (*this)[number].pixels;
+      if (whole.begin >= pixel + CHUNK) break;
+      const int begin = max(whole.begin - pixel, i64(0));
+      const int end = max(min(whole.end - pixel, i64(CHUNK)), i64(0));
+      if (begin < end) visit(pixel / CHUNK + number, begin, end - begin);
+      if (end == CHUNK) break;
+    }
+  }
+
   DEVICE Item last_from(i64 chunk) const {
     int low = 0;
     for (int left = count(); left > 1; left -= left / 2) {

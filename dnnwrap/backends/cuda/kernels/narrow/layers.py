@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from dnnwrap.backends.cuda import tensor_maps
 from dnnwrap.backends.cuda.kernels import output
 from dnnwrap.backends.cuda.kernels.expression import are_pointwise, lambda_of
 from dnnwrap.backends.cuda.kernels.output import Output
@@ -19,7 +20,6 @@ from dnnwrap.passes.rewrites import NARROW_CHANNELS
 
 MOST_TABLES = 4
 MOST_PADDING = 8  # beside a row
-_MOST_PIXELS = 1 << 30  # TMA takes 32-bit coordinates
 
 
 class Layer(NamedTuple):
@@ -140,7 +140,7 @@ def _is_narrow(task: Task[Conv]) -> bool:
         and all(n in NARROW_CHANNELS for n in (x.channels, y.channels))
         and x.columns == y.columns
         and max(conv.columns.before, conv.columns.after) <= MOST_PADDING
-        and max(math.prod(x[:3]), math.prod(y[:3])) <= _MOST_PIXELS
+        and max(math.prod(x[:3]), math.prod(y[:3])) <= tensor_maps.MOST_PIXELS
     )
 
 

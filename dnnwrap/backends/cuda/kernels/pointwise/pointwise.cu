@@ -14,7 +14,8 @@ struct Args {
 extern "C" __global__ void __launch_bounds__(THREADS)
 pointwise(const bool triggers, const Args args) {
   wait_for_prior_grid(triggers);
-  i64 pixel = thread_index();
+  // Backward, since the end of x is what the L2 cache still holds.
+  i64 pixel = i64(gridDim.x - 1 - blockIdx.x) * THREADS + threadIdx.x;
   const int channel = args.vectors.divmod(pixel) * VECTOR;
   if (pixel >= args.pixels) return;
   float values[VECTOR];

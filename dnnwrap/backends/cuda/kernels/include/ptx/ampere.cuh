@@ -34,6 +34,14 @@ DEVICE void ldmatrix(const void* row, unsigned (&words)[4]) {
                : "memory");
 }
 
+// The same, but lane l gets half l / 4 of row 2 (l % 4) and of the next.
+DEVICE void ldmatrix_transposed(const void* row, unsigned (&words)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
 // acc += a b^T, where a has 16 rows of 32 bytes and b has 8. Lane l holds columns 2 (l % 4) and
 // the next of acc, in row l / 4 and then in row l / 4 + 8. The last argument picks the type.
 #define DEFINE_MMA(Operand, Acc, INSTRUCTION, ACC_KIND)                                     \
