@@ -78,14 +78,14 @@ class _Emulator:
         for ours in (_HERE / "ptx").iterdir():
             theirs = _KERNELS / "include" / "ptx" / f"{ours.stem}.cuh"
             source = source.replace(theirs.read_text(), ours.read_text())
-        cluster = dict(kernel.macros).get("SPLIT_K", 1)
+        cluster = dict(kernel.macros).get("CLUSTER", 1)
         scope = "dnnwrap" if kernel.user_code else ""
         entry = _ENTRY.format(function=f"{scope}::{kernel.function}", cluster=cluster)
         return ctypes.CDLL(
             self._built(text.header("host.h") + self._header + source + entry, *_TRAPS)
         ).launch
 
-    def launcher(self, function, blocks, threads, arguments, shared_bytes=0):
+    def launcher(self, function, blocks, threads, arguments, shared_bytes=0, starts_early=True):
         assert shared_bytes <= GPU.shared_bytes
 
         def launch(stream):

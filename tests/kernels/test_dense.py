@@ -78,6 +78,19 @@ def test_a_block_takes_many_tiles_through_a_short_ring(forced, gpu, teams):
     assert forced.engines
 
 
+@pytest.mark.parametrize(("pixels", "teams"), [(128, 2), (256, 1)])
+@pytest.mark.parametrize("batch", [1, 9])  # with one, the second block's share lies past the end
+def test_a_pair_of_blocks_shares_its_loads_of_x(forced, pixels, teams, batch):
+    rng, geometry = np.random.default_rng(batch), ((2, 1), ((1, 1), (0, 2)))
+    x = normal(rng, (batch, 24, 13, 9), "float16")
+    weight, bias = weight_and_bias(rng, (128, 24, 3, 3), "float16")
+    knobs = {"pixels": pixels, "teams": teams, "channels": 32, "stages": 3, "parts": 1}
+    with forced.runtime("hopper_gemm", rng, knobs) as runtime:
+        y = dw.conv2d(x, weight, bias, *geometry, runtime=runtime)
+    assert forced.engines
+    assert_close(y, reference.conv2d(x, weight, bias, *geometry), "float16")
+
+
 @pytest.mark.parametrize("parts", [2, 3, 4, 6, 8])
 @pytest.mark.parametrize(("pixels", "channels"), [(64, 32), (64, 160), (256, 64)])
 def test_a_cluster_adds_its_parts_and_the_bias_once(forced, pixels, channels, parts):

@@ -71,6 +71,22 @@ def test_a_gemm_pools_its_own_result(forced, tmp_path, pool, tile):
         assert any(each.endswith(("mean", "deviation")) for each in fused)
 
 
+@pytest.mark.parametrize(("width", "pixels", "teams"), [(160, 128, 2), (320, 256, 1)])
+def test_a_block_changes_its_tables_with_its_channels(forced, gpu, tmp_path, width, pixels, teams):
+    conv = {"type": "conv1d", "out_channels": width, "kernel_size": [1], "activation": "relu"}
+    layers = [
+        conv | {"name": "a", "input": "input", "output": "a"},
+        {"type": "batch_norm", "name": "norm", "input": "a", "output": "frames"},
+        {"type": "mean_pool", "input": "frames", "output": "pooled"},
+    ]
+    rng = np.random.default_rng(0)
+    network = Network(layers, ["frames", "pooled"], 8, "float16", tmp_path, rng)
+    knobs = {"pixels": pixels, "channels": 32, "teams": teams, "parts": 1}
+    with forced.runtime("hopper_gemm", rng, knobs) as runtime:
+        network.check_batches(network.load(runtime), [100 * gpu.multiprocessors, 3])
+        assert any("norm" in each for each in forced.fused(runtime, "hopper_gemm"))
+
+
 @pytest.mark.parametrize(
     ("inputs", "width", "dtype"), [(16, 288, "bfloat16"), (128, 160, "float16")]
 )

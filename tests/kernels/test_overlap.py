@@ -33,8 +33,8 @@ def conv_between_copies(runtime, rng):
 def test_a_kernel_triggers_only_one_of_ours(forced, monkeypatch, is_conv_ours, expected):
     triggers, launcher, build = [], driver.launcher, KernelProvider._build
 
-    def watched(function, blocks, threads, arguments, shared_bytes=0):
-        launch = launcher(function, blocks, threads, arguments, shared_bytes)
+    def watched(function, blocks, threads, arguments, *rest):
+        launch = launcher(function, blocks, threads, arguments, *rest)
         first = ctypes.c_bool.from_address(arguments[0])
         return lambda stream: (triggers.append(first.value), launch(stream))
 

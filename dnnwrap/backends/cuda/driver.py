@@ -291,11 +291,16 @@ def load_function(owner: ExitStack, cubin: bytes, name: str) -> Any:
 
 
 def launcher(
-    function: Any, blocks: int, threads: int, arguments: Any, shared_bytes: int = 0
+    function: Any,
+    blocks: int,
+    threads: int,
+    arguments: Any,
+    shared_bytes: int = 0,
+    starts_early: bool = True,
 ) -> Callable[[int], None]:
     """A launch on a stream. `arguments` is a ctypes array of pointers, read at each launch.
 
-    The kernel may start early, so it must call `wait_for_prior_grid`.
+    A kernel that starts early must call `wait_for_prior_grid`.
     """
     if shared_bytes > _USUAL_SHARED_BYTES:
         most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -304,7 +309,7 @@ def launcher(
     # Too many blocks must reach the driver as too many, and not wrap around.
     config = _LaunchConfig((min(blocks, 2**32 - 1), 1, 1), (threads, 1, 1), shared_bytes)
     generation = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_BINARY_VERSION
-    if call(cu.cuFuncGetAttribute, generation, function) >= 90:
+    if starts_early and call(cu.cuFuncGetAttribute, generation, function) >= 90:
         config.attributes, config.attribute_count = ctypes.addressof(_EARLY_LAUNCH), 1
     launch_kernel = library().cuLaunchKernelEx
     given = byref(config), c_void_p(int(function)), byref(arguments), None

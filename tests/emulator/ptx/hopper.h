@@ -12,6 +12,7 @@ struct Barrier {
 
   void init(int count) { *this = {short(count), short(count), 0, 0}; }
   void arrive() { change(1, 0); }
+  void arrive_in(int rank) { in(rank).arrive(); }
   void arrive_expecting(int count) { change(1, count); }
   void wait(unsigned parity) {
     while (phase == parity) emulator::yield();
@@ -42,7 +43,8 @@ inline unsigned swizzle(unsigned address, int row_bytes) {
   return address ^ (address >> 7 & (row_bytes / 16 - 1)) << 4;
 }
 
-inline void land_row(unsigned address, const emulator::Map& map, const int* at, int axes) {
+inline void land_row(unsigned address, const emulator::Map& map, const int* at, int axes,
+                     int rank = -1) {
   emulator::require(address % (2 * map.box[0]) == 0 && at[0] % 8 == 0, "a misaligned TMA load");
   const char* source = map.data;
   bool is_inside = true;
@@ -51,15 +53,16 @@ inline void land_row(unsigned address, const emulator::Map& map, const int* at, 
     source += at[axis] * map.strides[axis];
   }
   for (int i = 0; i < map.box[0]; ++i) {
-    char* target = emulator::shared(swizzle(address + 2 * i, 2 * map.box[0]), 2);
+    char* target = emulator::shared(swizzle(address + 2 * i, 2 * map.box[0]), 2, rank);
     if (is_inside && unsigned(at[0] + i) < map.sizes[0]) memcpy(target, source + 2 * i, 2);
     else memset(target, 0, 2);
   }
 }
 
-inline void tma_load_im2col(void* target, const TensorMap& tensor, Barrier& done, int channel,
-                            int column, int row, int item, unsigned short right,
-                            unsigned short down) {
+template <int BLOCKS>
+void tma_load_im2col(void* target, const TensorMap& tensor, Barrier& done, int channel, int column,
+                     int row, int item, unsigned short right, unsigned short down) {
+  const auto rank = [](int block) { return BLOCKS > 1 ? block : -1; };
   const emulator::Map& map = tensor.layout;
   const auto is_past = [&](int axis, int corner) {
     return corner >= int(map.sizes[axis + 1]) + map.last_corner[axis];
@@ -69,12 +72,14 @@ inline void tma_load_im2col(void* target, const TensorMap& tensor, Barrier& done
                     "a window outside its bounding box");
   for (int pixel = 0; pixel < map.box[1]; ++pixel) {
     const int at[4] = {channel, column + right, row + down, item};
-    land_row(shared_address(target) + pixel * 128, map, at, 4);
+    for (int block = 0; block < BLOCKS; ++block) {
+      land_row(shared_address(target) + pixel * 128, map, at, 4, rank(block));
+    }
     if (!is_past(0, column += map.steps[0])) continue;
     column = map.first_corner[0];
     if (is_past(1, row += map.steps[1])) row = map.first_corner[1], ++item;
   }
-  done.change(0, -map.box[1] * 128);
+  for (int block = 0; block < BLOCKS; ++block) done.in(rank(block)).change(0, -map.box[1] * 128);
 }
 
 inline void tma_load_tile(void* target, const TensorMap& tensor, Barrier& done, int first,

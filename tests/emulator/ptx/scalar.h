@@ -26,4 +26,7 @@ unsigned round_relu_pair(float low, float high, const Half* type) {
 }
 
 inline void wait_for_prior_grid(bool) {}
+template <typename Word>
+void store_word(Word* target, Word word) { *target = word; }
+
 inline void prefetch_line(const void*) {}

@@ -155,6 +155,7 @@ def launcher(
     table_slot: int | None = None,
     shared_bytes: int = 0,
     maps: Sequence[tuple[tensor_maps.Layout, TensorArg]] = (),
+    starts_early: bool = True,
 ) -> Launch:
     """A kernel takes `triggers` and its struct, then maybe a `SegmentTable` and tensor maps.
 
@@ -171,7 +172,7 @@ def launcher(
     for tensor_map, arg in mapped:
         if arg.address is not None:
             tensor_map.point_at(arg.address)
-    start = driver.launcher(loaded.function, blocks, threads, arguments, shared_bytes)
+    start = driver.launcher(loaded.function, blocks, threads, arguments, shared_bytes, starts_early)
 
     def launch(addresses: Sequence[int], stream: int, keep_alive: object = mapped) -> None:
         for index, slot in pointers:

@@ -91,6 +91,11 @@ class Expression:
         )
 
     @property
+    def tables(self) -> int:
+        """Its operands that have one value for each channel."""
+        return sum(extent is Extent.CHANNEL for *_, extent in self._operands())
+
+    @property
     def packed(self) -> Task[Any] | None:
         return next((task for task in self.tasks if task.rule), None)
 

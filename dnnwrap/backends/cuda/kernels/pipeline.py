@@ -44,9 +44,11 @@ class Pipeline(NamedTuple):
     stages: int
     pingpong_groups: int = 1
     split_k: int = 1
+    multicast: int = 1  # blocks that share each load of x. It divides the tiles across.
     stage_rows: int = 0  # besides the weights'
     spare_bytes: int = 0
     keeps_channels: bool = False  # all of a block's tiles must have the same
+    starts_early: bool = True  # while the launch before it still runs
 
     @property
     def shared_bytes(self) -> int:
@@ -68,6 +70,8 @@ class Pipeline(NamedTuple):
             "STAGES": self.stages,
             "SHARED_BYTES": self.shared_bytes,
             "SPLIT_K": self.split_k,
+            "MULTICAST": self.multicast,
+            "CLUSTER": self.split_k * self.multicast,
             **wgmma_macros(self.block_n, dtype, other=BLOCK_K * (dtype in dtypes.HALVES)),
         }
 
@@ -81,7 +85,7 @@ class Pipeline(NamedTuple):
             return down * across * self.split_k
         if self.keeps_channels:
             return across * min(down, max(gpu.multiprocessors // across, 1))
-        return min(down * across, gpu.multiprocessors)
+        return min(down * across, gpu.multiprocessors // self.multicast * self.multicast)
 
     def scheduler(self, task: Task[Conv], out: Output, tensors: TensorArgs) -> TileScheduler:
         return TileScheduler(out.fields(tensors), args.divisor(self.tiles(out)[1]), steps(task))
@@ -99,8 +103,8 @@ class Pipeline(NamedTuple):
         maps: Sequence[tuple[tensor_maps.Layout, TensorArg]],
     ) -> Launch:
         blocks, threads = self.blocks(out, gpu), (1 + self.warpgroups) * 128
-        table = out.table_slot(tensors)
-        return args.launcher(function, blocks, threads, fields, table, self.shared_bytes, maps)
+        table, shared, early = out.table_slot(tensors), self.shared_bytes, self.starts_early
+        return args.launcher(function, blocks, threads, fields, table, shared, maps, early)
 
 
 def weight_boxes(

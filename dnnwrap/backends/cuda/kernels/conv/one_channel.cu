@@ -118,7 +118,8 @@ one_channel(const bool triggers, const Args conv, const SegmentTable header) {
     activate(values);
     if (RESULTS) {
       Expression::Results<VECTOR> results;
-      conv.expression.evaluate(true, places[i], channel, tables, values, results);
+      const auto fetched = conv.expression.fetch<VECTOR>(true, places[i], channel);
+      conv.expression.evaluate(fetched, tables, values, results);
       conv.expression.write(places[i], channel, results);
     } else {
       store(patch.target + channel, values);

@@ -8,6 +8,7 @@
 #include "cluster_reduce.cuh"
 #include "item_moments.cuh"
 #include "partial_stats.cuh"
+#include "tile_tables.cuh"
 
 constexpr int BANDS = BLOCK_M / WARPGROUPS_PER_TILE / 64;  // of 64 pixels, for each warpgroup
 constexpr int PRODUCER_REGISTERS = 40;
@@ -15,7 +16,7 @@ constexpr int SPARE = POOLS         ? WARPGROUPS * sizeof(ItemMoments)
                       : STATISTICS  ? sizeof(PartialStats)
                       : SPLIT_K > 1 ? sizeof(ClusterReduce)
                                     : 0;
-using Stages = Ring<WEIGHT_BYTES + BLOCK_M * ROW_BYTES, SPARE>;
+using Stages = Ring<WEIGHT_BYTES + BLOCK_M * ROW_BYTES, SPARE + WARPGROUPS * TILE_TABLES_BYTES>;
 
 struct Args {
   TileScheduler scheduler;
@@ -35,7 +36,8 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
   const int group = (warpgroup() - 1) / WARPGROUPS_PER_TILE;
   const int first_row = (warpgroup() - 1) % WARPGROUPS_PER_TILE * BANDS * 64;
   const int warp_row = first_row + threadIdx.x % 128 / 32 * 16;
-  const Output& output = conv.scheduler.output;
+  char* tables = ring.spare() + SPARE + (warpgroup() - 1) * TILE_TABLES_BYTES;
+  Output output = conv.scheduler.output;
   const i64 used = output.used_pixels(header);
   unsigned turn = 0;
   Expression::Run run = {};
@@ -45,6 +47,7 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
       ring.count += work.end - work.begin;
       return;
     }
+    output.expression = start_copying_tables(conv.scheduler.output, work.first_channel, tables);
     output.expression.advance(run, work.first_pixel);
     float acc[BANDS][BLOCK_N / 2] = {};
 #pragma unroll
@@ -76,6 +79,7 @@ DEVICE void consume(const Args& conv, const SegmentTable& header, Stages& ring) 
     if (PINGPONG_GROUPS > 1 && threadIdx.x % 32 == 0) {
       ring.barriers().turns[turn % PINGPONG_GROUPS].arrive();
     }
+    wait_for_tables();
     wgmma_wait<0>();
     ring.release_previous();
 
@@ -117,6 +121,7 @@ hopper_gemm(const bool triggers, const __grid_constant__ Args conv,
       conv.windows.fill_stages(x, work, ring, WEIGHT_BYTES,
                                [&](int, int along) { ring.begin_stage(weights, work, along); });
     });
+    if (MULTICAST > 1) ring.drain();
   } else {
     become_consumer<PRODUCER_REGISTERS>();
     consume(conv, header, ring);

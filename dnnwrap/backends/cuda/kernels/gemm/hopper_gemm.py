@@ -22,6 +22,8 @@ from dnnwrap.ops.reductions import ItemStats, Statistics
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BAND = 64
+_LARGE_M = 256  # pixels that a block takes at once. With these, the L2 cache bounds it.
+_LONG_SUM, _MANY_WAVES = 48, 8  # in steps, and in tiles for each multiprocessor
 _FRAGMENT, _BARRIER_BYTES = 8 * output.SPAN, 16  # as cluster_reduce.cuh has them
 _STATS_BYTES = 16  # a channel's, as partial_stats.cuh has them
 _MOMENTS_BYTES, _MOST_POOLED = 20, 128  # a channel's, and channels, as item_moments.cuh has them
@@ -60,8 +62,16 @@ class _Knobs(NamedTuple):
             spare = (4 * self.warpgroups * self.block_n + 1) * _STATS_BYTES
         if group.pooling:
             spare = self.warpgroups * self.block_n * _MOMENTS_BYTES
+        if self.split_k == 1:
+            spare += self.warpgroups * group.out.expression.tables * self.block_n * 4
+        across = args.ceil_div(group.out.shape.channels, self.block_n)
+        is_large = self.block_m * self.pingpong_groups >= _LARGE_M and self.split_k == 1
         return Pipeline(
             **self._asdict(),
+            multicast=math.gcd(across, 2) if is_large else 1,
+            # Without multicast, the GPU merges neighbours' loads of x, which an early launch would
+            # place far apart.
+            starts_early=not is_large or across == 1 or across % 2 == 0,
             stage_rows=self.block_m,
             spare_bytes=spare,
             keeps_channels=group.has_statistics,
@@ -117,13 +127,15 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     def tiles(knobs: _Knobs) -> int:
         return math.prod(knobs.pipeline(group).tiles(out))
 
+    def padded(block_n: int) -> int:
+        return args.ceil_div(out.shape.channels, block_n) * block_n
+
     cooperative = _Knobs(256, tile(128), 2)
-    if 2 * tiles(cooperative) >= gpu.multiprocessors:
-        settings = [
-            _Knobs(128, tile(128), 2, pingpong_groups=2),
-            _Knobs(128, tile(160), 2, pingpong_groups=2),
-            cooperative,
-        ]
+    if steps >= _LONG_SUM and tiles(cooperative) >= _MANY_WAVES * gpu.multiprocessors:
+        settings = [cooperative]  # ping-pong loads a third more, and has little epilogue to hide
+    elif 2 * tiles(cooperative) >= gpu.multiprocessors:
+        widths = (n for n in map(tile, (128, 160)) if padded(n) <= padded(cooperative.block_n))
+        settings = [*(_Knobs(128, n, 2, pingpong_groups=2) for n in widths), cooperative]
     else:
         settings = [_Knobs(128, tile(128), 2), *(_Knobs(64, tile(n), 1) for n in (128, 64, 32))]
         settings = settings[2:] if 8 * tiles(settings[0]) < gpu.multiprocessors else settings[:3]
@@ -176,7 +188,7 @@ def _bind(
             items=args.items(pooled, group.pooling or _NO_POOLING, out.rule_stages),
         ),
     )
-    weights, x = pipe.weights(task), im2col.tensor_map(task, pipe.block_m)
+    weights, x = pipe.weights(task), im2col.tensor_map(task, pipe.block_m // pipe.multicast)
     maps = (weights, tensors[0]["weight"]), (x, tensors[0]["x"])
     return pipe.launcher(function, gpu, out, fields, tensors, maps)
 

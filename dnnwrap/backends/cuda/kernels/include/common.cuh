@@ -90,7 +90,7 @@ template <typename Element, typename Value, int N>
 DEVICE void store_or_zero(bool is_there, Element* target, const Value (&values)[N]) {
   auto word = rounded_word<Element>(values);
   if (!is_there) word = {};
-  __stwb(reinterpret_cast<decltype(word)*>(target), word);  // an assignment may be split in four
+  store_word(reinterpret_cast<decltype(word)*>(target), word);
 }
 
 template <typename Element, typename Value, int N>

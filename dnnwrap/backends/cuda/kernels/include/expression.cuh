@@ -18,6 +18,10 @@ struct Expression {
     }
   };
 
+#define COUNT(number, extent) +(extent != CHANNEL)
+  static constexpr int FETCHES = 0 EACH_OPERAND(COUNT);  // for each value
+#undef COUNT
+
   View operands[OPERANDS + 1], results[RESULTS + 1];  // C++ has no empty array
   Packing packing;
   Divisor group_pixels;  // in a row of a packed tensor, and else in an item
@@ -80,17 +84,32 @@ struct Expression {
     return found;
   }
 
+  // The other operands, as they are stored.
   template <int N>
-  DEVICE void evaluate(bool exists, Place at, int channel, Tables<N> loaded,
-                       const Number (&values)[N], Results<N>& found) const {
-    using namespace activation;
+  struct Fetched { typename WordOf<sizeof(T) * N>::Type words[OPERANDS + 1]; };
+
+  template <int N>
+  DEVICE Fetched<N> fetch(bool exists, Place at, int channel) const {
+    using Word = typename WordOf<sizeof(T) * N>::Type;
+    Fetched<N> found = {};
 #define LOAD(number, extent)                                                                  \
-  if (extent != CHANNEL) {                                                                    \
+  if (extent != CHANNEL && exists) {                                                          \
     const T* source = operands[number].at(extent == ITEM ? at.item : at.pixel, channel);      \
-    load_or_zero(exists, source, loaded.values[number]);                                      \
+    found.words[number] = *reinterpret_cast<const Word*>(source);                             \
   }
     EACH_OPERAND(LOAD)
 #undef LOAD
+    return found;
+  }
+
+  template <int N>
+  DEVICE void evaluate(Fetched<N> fetched, Tables<N> loaded, const Number (&values)[N],
+                       Results<N>& found) const {
+    using namespace activation;
+#define WIDEN(number, extent) \
+  if (extent != CHANNEL) load(reinterpret_cast<T*>(fetched.words + number), loaded.values[number]);
+    EACH_OPERAND(WIDEN)
+#undef WIDEN
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const float x = values[i];

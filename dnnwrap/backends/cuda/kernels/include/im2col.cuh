@@ -12,7 +12,8 @@ struct Im2col {
   template <typename Stages, typename Begin>
   DEVICE void fill_stages(const TensorMap& x, const WorkTile& work, Stages& ring, int offset,
                           Begin begin_stage) const {
-    const Pixel first = pixels[work.first_pixel];
+    const int skipped = blockIdx.x % MULTICAST * (BLOCK_M / MULTICAST);
+    const Pixel first = pixels[work.first_pixel + skipped];
     const int top = rows.position(first.row, 0), left = columns.position(first.column, 0);
     const int item = first.item, channels = halves, width = columns.size;
     i64 tap = work.begin;
@@ -20,8 +21,9 @@ struct Im2col {
     int column = kernel_columns.divmod(tap), row = tap;
     for (int step = work.begin; step < work.end; ++step, ++ring.count) {
       begin_stage(step, (row * width + column) * channels + channel);
-      tma_load_im2col(ring.stage() + offset, x, ring.full(), channel, left, top, item,
-                      column * int(columns.dilation), row * int(rows.dilation));
+      tma_load_im2col<MULTICAST>(ring.stage() + offset + skipped * ROW_BYTES, x, ring.full(),
+                                 channel, left, top, item, column * int(columns.dilation),
+                                 row * int(rows.dilation));
       if ((channel += BLOCK_K) < channels) continue;
       channel = 0;
       if (++column == width) column = 0, ++row;

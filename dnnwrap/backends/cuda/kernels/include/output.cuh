@@ -87,8 +87,8 @@ struct Output {
     for (int i = 0; i < COUNT * VECTORS; ++i) {
       memcpy(vectors[i].values, &acc[i / VECTORS][i % VECTORS * VECTOR], sizeof vectors[i].values);
       const bool exists = has(channel(i));
-      finish<IS_STARTED>(exists, to, channel(i), expression.tables<VECTOR>(exists, channel(i)),
-                         vectors[i]);
+      finish<IS_STARTED>(exists, to, channel(i), fetch(to, channel(i)),
+                         expression.tables<VECTOR>(exists, channel(i)), vectors[i]);
     }
 #pragma unroll
     for (int i = 0; i < COUNT * VECTORS; ++i) {
@@ -117,9 +117,18 @@ struct Output {
       for (int row = 0; row < ROWS * !WRITES_PARTIALS; ++row) {
         to[row] = target(header, pixel(top + row), used, run);
       }
+      // A load behind a store waits for it, so all go ahead where the registers allow.
+      constexpr int PARTS = WIDTH * RUN / PART, FETCHES = PARTS * ROWS * Expression::FETCHES;
+      constexpr bool FETCHES_AHEAD = !WRITES_PARTIALS && FETCHES <= MOST_AHEAD;
+      const auto first_of = [&](int i) { return channel + i / RUN * SPAN + i % RUN; };
+      Expression::Fetched<VECTOR> ahead[PARTS][ROWS];
+#pragma unroll
+      for (int i = 0; i < PARTS * ROWS * FETCHES_AHEAD; ++i) {
+        ahead[i / ROWS][i % ROWS] = fetch(to[i % ROWS], first_of(i / ROWS * PART));
+      }
 #pragma unroll
       for (int i = 0; i < WIDTH * RUN; i += PART) {
-        const int span = i / RUN, first = channel + span * SPAN + i % RUN;
+        const int span = i / RUN, first = first_of(i);
         const auto index = [&](int row, int v) { return acc_index(span, row % 2, i % RUN + v); };
         if constexpr (WRITES_PARTIALS) {
 #pragma unroll
@@ -138,7 +147,8 @@ struct Output {
             Vector& own = vectors[row];
 #pragma unroll
             for (int v = 0; v < VECTOR; ++v) own.values[v] = acc((top + row) / 2, index(row, v));
-            finish<IS_STARTED>(has(first) && to[row].start, to[row], first, tables, own);
+            const auto fetched = FETCHES_AHEAD ? ahead[i / PART][row] : fetch(to[row], first);
+            finish<IS_STARTED>(has(first) && to[row].start, to[row], first, fetched, tables, own);
 #pragma unroll
             for (int v = 0; v < VECTOR; ++v) keep((top + row) / 2, index(row, v), own.last(v));
           }
@@ -174,6 +184,7 @@ struct Output {
 
  private:
   static constexpr int PART = WRITES_PARTIALS ? 4 : VECTOR;  // values that one instruction stores
+  static constexpr int MOST_AHEAD = 8;                       // words, of up to four registers
 
   struct Vector {
     Number values[VECTOR];
@@ -185,9 +196,14 @@ struct Output {
     }
   };
 
+  DEVICE Expression::Fetched<VECTOR> fetch(const Target& to, int channel) const {
+    return expression.fetch<VECTOR>(has(channel) && to.start, to.place, channel);
+  }
+
   // The epilogue and the expression. They store nothing, so the next one's loads need not wait.
   template <bool IS_STARTED>
   DEVICE void finish(bool exists, const Target& to, int channel,
+                     const Expression::Fetched<VECTOR>& fetched,
                      const Expression::Tables<VECTOR>& tables, Vector& own) const {
     if (BIAS && !IS_STARTED) add_if(has(channel), bias + channel, own.values);
     if (RESIDUAL && !IS_STARTED) {
@@ -195,9 +211,7 @@ struct Output {
     }
     activate(own.values);
     if (POSITIONS) add_if(exists, to.positions + channel, own.values);
-    if constexpr (RESULTS > 0) {
-      expression.evaluate(exists, to.place, channel, tables, own.values, own.results);
-    }
+    if constexpr (RESULTS > 0) expression.evaluate(fetched, tables, own.values, own.results);
   }
 
   DEVICE void emit(const SegmentTable& header, const Target& to, int channel,

@@ -1,9 +1,10 @@
 // A persistent, warp-specialized GEMM on sm_90: a block takes tile after tile. One thread
 // of its first warpgroup has TMA fill a ring of stages, and the other warpgroups
 // multiply what lands there. With SPLIT_K above one, the blocks of a cluster take one tile between
-// them, and each a part of its steps.
-// Macros: BLOCK_M, BLOCK_N, WARPGROUPS, PINGPONG_GROUPS, STAGES, SPLIT_K, SHARED_BYTES, and the
-// output's.
+// them, and each a part of its steps. With MULTICAST above one, they take tiles of the same pixels,
+// and each loads a part of those for all.
+// Macros: BLOCK_M, BLOCK_N, WARPGROUPS, PINGPONG_GROUPS, STAGES, SPLIT_K, MULTICAST, CLUSTER (their
+// product), SHARED_BYTES, and the output's.
 #include "output.cuh"
 #include "ptx/ampere.cuh"
 #include "ptx/hopper.cuh"
@@ -14,8 +15,8 @@ constexpr int WARPGROUPS_PER_TILE = WARPGROUPS / PINGPONG_GROUPS;
 constexpr int ROW_BYTES = 128, BLOCK_K = ROW_BYTES / 2, SLICES = BLOCK_K / 16;  // in halves
 constexpr int WEIGHT_BYTES = BLOCK_N * ROW_BYTES, SPANS = BLOCK_N / SPAN;
 
-#if SPLIT_K > 1
-#define PIPELINED __launch_bounds__(THREADS, 1) __cluster_dims__(SPLIT_K, 1, 1)
+#if CLUSTER > 1
+#define PIPELINED __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 #else
 #define PIPELINED __launch_bounds__(THREADS, 1)
 #endif
@@ -88,20 +89,28 @@ struct Ring {
   DEVICE void open() const {
     if (threadIdx.x == 0) {
       for (Barrier& each : barriers().full) each.init(1);
-      for (Barrier& each : barriers().empty) each.init(WARPGROUPS_PER_TILE * 4);
+      for (Barrier& each : barriers().empty) each.init(WARPGROUPS_PER_TILE * 4 * MULTICAST);
       for (Barrier& each : barriers().turns) each.init(WARPGROUPS_PER_TILE * 4);
     }
     publish_shared();
-    if (SPLIT_K > 1) sync_cluster();
+    if (CLUSTER > 1) sync_cluster();
     else __syncthreads();
   }
 
   DEVICE void wait_until_full() const { full().wait(count / STAGES & 1); }
+  DEVICE void wait_until_empty() const {
+    barriers().empty[count % STAGES].wait(~(count / STAGES) & 1);
+  }
 
   // The next stage, which is full once so many bytes have landed.
   DEVICE void claim(int bytes) const {
-    barriers().empty[count % STAGES].wait(~(count / STAGES) & 1);
+    wait_until_empty();
     full().arrive_expecting(bytes);
+  }
+
+  // Keeps the producer, and so its block, until the others have made their last arrivals here.
+  DEVICE void drain() {
+    for (int stage = 0; stage < STAGES; ++stage, ++count) wait_until_empty();
   }
 
   // Claims a stage that starts with its weights, and copies those from this point of their line.
@@ -119,7 +128,10 @@ struct Ring {
 
   // By each warp that shares the tile, once its wgmmas of the step before this one have ended.
   DEVICE void release_previous() const {
-    if (threadIdx.x % 32 == 0) barriers().empty[(count - 1) % STAGES].arrive();
+    Barrier& empty = barriers().empty[(count - 1) % STAGES];
+    if (threadIdx.x % 32 >= MULTICAST) return;
+    if (MULTICAST > 1) empty.arrive_in(threadIdx.x % 32);
+    else empty.arrive();
   }
 
   // Adds the product of these operands and the full stage's weights, and then lets the stage go.

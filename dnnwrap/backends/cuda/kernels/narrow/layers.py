@@ -94,16 +94,12 @@ class Layers(NamedTuple):
         return Sizes(tuple(self.convs), self.out.shape, self.padding, self.constant_bytes, *kinds)
 
     @property
-    def y_tables(self) -> int:
-        ops = (task.op for task in self.out.rest if isinstance(task.op, Pointwise))
-        return sum(op.extents.count(Extent.CHANNEL) for op in ops)
-
-    @property
     def constant_bytes(self) -> int:
         """For the biases and the tables, in whole kibibytes."""
         first, last = self.first.conv.op, self.last.conv.op
         floats = first.in_channels * self.first.tables + first.out_channels + 4
-        floats += last.in_channels * self.last.tables + last.out_channels * (1 + self.y_tables)
+        floats += last.in_channels * self.last.tables
+        floats += last.out_channels * (1 + self.out.expression.tables)
         return -(-floats // 256) * 1024
 
 

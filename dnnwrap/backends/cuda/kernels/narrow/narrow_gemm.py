@@ -92,7 +92,7 @@ def _build(is_unit: bool, problem: Problem, gpu: DeviceFacts, knobs: Knobs) -> B
     macros["PAD_MODE"] = first.pad.mode.upper() if first.pad else "ZEROS"
     macros["X_IS_TRANSFORMED"] = first.pointwise is not None
     macros["MID_HAS_BIAS"] = is_unit and first.conv.epilogue.bias
-    macros |= {"Y_TABLES": layers.y_tables, "CONSTANT_BYTES": layers.constant_bytes}
+    macros |= {"Y_TABLES": out.expression.tables, "CONSTANT_BYTES": layers.constant_bytes}
     macros["IS_PACKED_MODEL"] = out.alignment > 0
     between = str(args.activation(first.conv.epilogue, for_halves=True)) if is_unit else None
     for name, layer, activation in (("X", first, None), ("MID", last, between)):

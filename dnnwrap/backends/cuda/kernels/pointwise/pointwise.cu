@@ -24,7 +24,7 @@ pointwise(const bool triggers, const Args args) {
   if (IS_PACKED && pixel >= expression.used_pixels()) return;
   const Expression::Place at = expression.place(pixel);
   Expression::Results<VECTOR> results;
-  expression.evaluate(true, at, channel, expression.tables<VECTOR>(true, channel), values,
-                      results);
+  expression.evaluate(expression.fetch<VECTOR>(true, at, channel),
+                      expression.tables<VECTOR>(true, channel), values, results);
   expression.write(at, channel, results);
 }

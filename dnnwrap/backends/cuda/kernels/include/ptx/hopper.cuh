@@ -20,6 +20,16 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // At the same address in a block of the cluster.
+  DEVICE void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .b32 remote;\n"
+        "  mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
                      shared_address(this)), "r"(bytes) : "memory");
@@ -75,16 +85,23 @@ DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %
 template <int COUNT>
 DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// One tap of consecutive windows, from the window whose corner is (column, row, item).
+// One tap of consecutive windows, from the window whose corner is (column, row, item). It lands at
+// the same addresses in so many BLOCKS of the cluster.
+template <int BLOCKS>
 DEVICE void tma_load_im2col(void* target, const TensorMap& map, Barrier& done, int channel,
                             int column, int row, int item, unsigned short right,
                             unsigned short down) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(shared_address(target)),
-      "l"(&map), "r"(shared_address(&done)), "r"(channel), "r"(column), "r"(row), "r"(item),
-      "h"(right), "h"(down)
-      : "memory");
+  constexpr unsigned short MASK = (1 << BLOCKS) - 1;
+#define LOAD(MODIFIER, LAST)                                                                    \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col"                          \
+               ".mbarrier::complete_tx::bytes" MODIFIER                                         \
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}" LAST ";"                         \
+               ::"r"(shared_address(target)), "l"(&map), "r"(shared_address(&done)),            \
+               "r"(channel), "r"(column), "r"(row), "r"(item), "h"(right), "h"(down), "h"(MASK) \
+               : "memory")
+  if constexpr (BLOCKS > 1) LOAD(".multicast::cluster", ", %9");
+  else LOAD("", "");
+#undef LOAD
 }
 
 // The box at (first, 0, 0, 0, last).

@@ -54,6 +54,15 @@ DEVICE unsigned round_relu_pair(float low, float high, const bfloat16*) {
   return pair;
 }
 
+// To global memory, in one instruction. The widest go past the L1 cache, which keeps the tables.
+template <typename Word>
+DEVICE void store_word(Word* target, Word word) { __stwb(target, word); }
+DEVICE void store_word(uint4* target, uint4 word) {
+  asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target),
+               "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+               : "memory");
+}
+
 DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
