@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -196,6 +197,26 @@ def test_ragged_calls_in_flight_keep_their_own_tables(torch, wenet):
     assert not torch.cuda.current_stream().query()
     for y, out_lengths in results:
         assert_close(host(y), whole * (np.arange(7) < out_lengths[:, None])[..., None], "float16")
+
+
+def test_cudnn_sees_a_residual_that_was_just_written(torch):
+    """In cuDNN 9.19, the engine that wins here reads it before it waits for our copy."""
+    geometry, activation = ((2, 3), ((1, 2), (0, 0)), (2, 2), 1), "swoosh_l"
+    options = {"layout": "NHWC", "out_layout": "NCHW", "activation": activation}
+    random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    weight = random(16, 24, 2, 4) / 16
+    with dw.Runtime("cuda", providers=["cudnn"]) as own:
+        layer = dw.Conv2d(
+            24, 16, (2, 4), *geometry, False, **options, dtype="bfloat16", runtime=own
+        )
+        layer.load_state_dict({"weight": weight})
+        for _ in range(5):
+            x, residual = random(2, 9, 13, 24), random(2, 16, 5, 3)
+            torch.cuda._sleep(50_000_000)  # only launches that are already queued can overlap
+            y = layer(x, residual=residual)
+            operands = host(x.permute(0, 3, 1, 2)), host(weight), None
+            expected = reference.conv2d(*operands, *geometry, activation, host(residual))
+            assert_close(host(y), expected, "bfloat16")
 
 
 def test_a_result_is_an_ordinary_tensor_in_any_mode(torch, wenet):

@@ -50,12 +50,3 @@ def test_a_kernel_triggers_only_one_of_ours(forced, monkeypatch, is_conv_ours, e
         triggers.clear()
         check()
     assert triggers == expected
-
-
-@pytest.mark.gpu
-def test_cudnn_sees_a_residual_that_was_just_written():
-    """In cuDNN 9.19, the engine that wins here reads it before it waits."""
-    rng = np.random.default_rng(0)
-    with dw.Runtime("cuda", providers=["cudnn"]) as runtime:
-        for _ in range(5):
-            conv_between_copies(runtime, rng)()
