@@ -60,8 +60,8 @@ class Forced:
         self.engines = set()
         self._gpu, self._patch = gpu, patch
 
-    def runtime(self, name, rng=None, knobs=None, **settings):
-        """With `rng`, any setting that the family accepts and that has these knobs."""
+    def runtime(self, name, rng=None, knobs=None, offer=0, **settings):
+        """One of its offers or, with `rng`, any setting that it accepts with these knobs."""
         [family] = [each for each in provider.FAMILIES if each.name == name]
         if name in FOR_SM_90 and self._gpu.capability != (9, 0):
             pytest.skip(f"{name} is for sm_90")
@@ -71,7 +71,7 @@ class Forced:
 
         def offers(problem):
             if rng is None:
-                return family.offers(problem, rated)[:1]
+                return family.offers(problem, rated)[offer:][:1]
             pinned = {name: [value] for name, value in (knobs or {}).items()}
             drawn = {
                 knob.field: rng.choice(pinned.get(name, knob.values), 500).tolist()

@@ -5,7 +5,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
+from dnnwrap.backends.cuda.kernels.gemm import hopper_gemm
 from dnnwrap.base.arrays import to_numpy
+from dnnwrap.base.dtypes import FLOAT16
+from dnnwrap.ir.types import Shape
+from dnnwrap.lowering.tasks import Task
+from dnnwrap.ops.conv import Conv
 from tests import emulator, reference
 from tests.reference import ACTIVATIONS, DTYPES, assert_close, f64, normal, weight_and_bias
 from tests.stacks import INPUTS, Stack
@@ -89,6 +94,24 @@ def test_a_pair_of_blocks_shares_its_loads_of_x(forced, pixels, teams, batch):
         y = dw.conv2d(x, weight, bias, *geometry, runtime=runtime)
     assert forced.engines
     assert_close(y, reference.conv2d(x, weight, bias, *geometry), "float16")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "expected"),
+    [
+        (1024, 1024, [(128, 128, 2, True), (256, 128, 2, True)]),
+        (1024, 640, [(128, 128, 1, False), (128, 160, 2, True), (256, 128, 1, False)]),
+        (1024, 128, [(128, 128, 1, True), (256, 128, 1, True)]),
+        (3072, 3072, [(256, 128, 2, True)]),
+    ],
+)
+def test_large_tiles_pair_up_or_start_late(inputs, outputs, expected):
+    odd = emulator.GPU._replace(multiprocessors=131)
+    problem = (Task(Conv(inputs, outputs), Shape(1, 32768, 1, inputs), FLOAT16),)
+    group = hopper_gemm._group(problem, odd)
+    pipes = [each.pipeline(group) for each in dict.fromkeys(hopper_gemm._usual(problem, odd))]
+    assert [(p.block_m, p.block_n, p.multicast, p.starts_early) for p in pipes] == expected
+    assert all(each.blocks(group.out, odd) % each.multicast == 0 for each in pipes)
 
 
 @pytest.mark.parametrize("parts", [2, 3, 4, 6, 8])

@@ -87,10 +87,11 @@ def test_a_block_changes_its_tables_with_its_channels(forced, gpu, tmp_path, wid
         assert any("norm" in each for each in forced.fused(runtime, "hopper_gemm"))
 
 
+@pytest.mark.parametrize("offer", [0, 1])
 @pytest.mark.parametrize(
     ("inputs", "width", "dtype"), [(16, 288, "bfloat16"), (128, 160, "float16")]
 )
-def test_attentive_pooling_with_extreme_logits(forced, tmp_path, inputs, width, dtype):
+def test_attentive_pooling_with_extreme_logits(forced, tmp_path, inputs, width, dtype, offer):
     conv, rng = {"type": "conv1d", "input": "input", "kernel_size": [1]}, np.random.default_rng(0)
     pool = {"type": "stats_pool", "eps": 0.0, "input": "frames", "logits": "logits"}
     layers = [
@@ -104,7 +105,7 @@ def test_attentive_pooling_with_extreme_logits(forced, tmp_path, inputs, width, 
     state["b.bias"][2:5] = 1e4, -np.inf, np.nan
     x = np.zeros((600, inputs), np.float32)
     x[:, 0], x[590, -1] = np.arange(600) % 2 + 100, 200
-    with forced.runtime("attentive_stats") as runtime:
+    with forced.runtime("attentive_stats", offer=offer) as runtime:
         model = network.load(runtime)
         model.load_state_dict(state)
         _, y = model([np.full((3, inputs), np.nan, np.float32), x])

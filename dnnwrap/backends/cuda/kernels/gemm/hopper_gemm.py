@@ -22,7 +22,7 @@ from dnnwrap.ops.reductions import ItemStats, Statistics
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _BAND = 64
-_LARGE_M = 256  # pixels that a block takes at once. With these, the L2 cache bounds it.
+_LARGE_M = 256  # a block that takes so many pixels at once is bound by the L2 cache
 _LONG_SUM, _MANY_WAVES = 48, 8  # in steps, and in tiles for each multiprocessor
 _FRAGMENT, _BARRIER_BYTES = 8 * output.SPAN, 16  # as cluster_reduce.cuh has them
 _STATS_BYTES = 16  # a channel's, as partial_stats.cuh has them
@@ -66,12 +66,13 @@ class _Knobs(NamedTuple):
             spare += self.warpgroups * group.out.expression.tables * self.block_n * 4
         across = args.ceil_div(group.out.shape.channels, self.block_n)
         is_large = self.block_m * self.pingpong_groups >= _LARGE_M and self.split_k == 1
+        multicast = math.gcd(across, 2) if is_large else 1
         return Pipeline(
             **self._asdict(),
-            multicast=math.gcd(across, 2) if is_large else 1,
+            multicast=multicast,
             # Without multicast, the GPU merges neighbours' loads of x, which an early launch would
             # place far apart.
-            starts_early=not is_large or across == 1 or across % 2 == 0,
+            starts_early=not is_large or multicast > 1 or across == 1,
             stage_rows=self.block_m,
             spare_bytes=spare,
             keeps_channels=group.has_statistics,
@@ -134,6 +135,7 @@ def _usual(problem: Problem, gpu: DeviceFacts) -> Iterator[_Knobs]:
     if steps >= _LONG_SUM and tiles(cooperative) >= _MANY_WAVES * gpu.multiprocessors:
         settings = [cooperative]  # ping-pong loads a third more, and has little epilogue to hide
     elif 2 * tiles(cooperative) >= gpu.multiprocessors:
+        # A tile that pads more can tie in a trial, where the power limit levels all, and then lose.
         widths = (n for n in map(tile, (128, 160)) if padded(n) <= padded(cooperative.block_n))
         settings = [*(_Knobs(128, n, 2, pingpong_groups=2) for n in widths), cooperative]
     else:

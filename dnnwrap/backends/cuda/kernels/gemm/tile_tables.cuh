@@ -17,7 +17,9 @@ DEVICE Expression start_copying_tables(const Output& output, int first_channel, 
     if (own < BLOCK_N && output.has(first_channel + own)) {
       cp_async_or_zero<16>(true, next + own, source + own);
     }
-    return reinterpret_cast<char*>((next += BLOCK_N) - BLOCK_N - first_channel);
+    float* by_channel = next - first_channel;  // the expression indexes it like the original
+    next += BLOCK_N;
+    return reinterpret_cast<char*>(by_channel);
   });
   cp_async_commit();
   return expression;

@@ -118,8 +118,8 @@ struct Output {
         to[row] = target(header, pixel(top + row), used, run);
       }
       // A load behind a store waits for it, so all go ahead where the registers allow.
-      constexpr int PARTS = WIDTH * RUN / PART, FETCHES = PARTS * ROWS * Expression::FETCHES;
-      constexpr bool FETCHES_AHEAD = !WRITES_PARTIALS && FETCHES <= MOST_AHEAD;
+      constexpr int PARTS = WIDTH * RUN / PART, ALL_WORDS = PARTS * ROWS * Expression::FETCHES;
+      constexpr bool FETCHES_AHEAD = !WRITES_PARTIALS && ALL_WORDS <= MOST_AHEAD;
       const auto first_of = [&](int i) { return channel + i / RUN * SPAN + i % RUN; };
       Expression::Fetched<VECTOR> ahead[PARTS][ROWS];
 #pragma unroll

@@ -113,7 +113,7 @@ DEVICE void write_moments(const Args& args, i64 chunk, int channel,
   sum.join(swapped(given, 1));
   sum.join(swapped(sum, 2));
   if (threadIdx.x % 4 > 1 || channel >= args.channels) return;
-  // A bias changes no weight, unless it is not finite.
+  // A finite bias changes no weight. With any other, bias - bias is NaN, as the softmax would be.
   const float bias = BIAS ? to_float(args.bias[channel]) : 0;
   const float planes[PLANES] = {sum.mean, sum.squares, sum.weight, sum.top + (bias - bias)};
   float* target = args.moments + chunk * PLANES * args.channels + channel;

@@ -54,7 +54,7 @@ DEVICE unsigned round_relu_pair(float low, float high, const bfloat16*) {
   return pair;
 }
 
-// To global memory, in one instruction. The widest go past the L1 cache, which keeps the tables.
+// To global memory, in one instruction. The widest evict nothing from the L1 cache.
 template <typename Word>
 DEVICE void store_word(Word* target, Word word) { __stwb(target, word); }
 DEVICE void store_word(uint4* target, uint4 word) {
