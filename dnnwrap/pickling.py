@@ -25,7 +25,9 @@ from dnnwrap.base.settings import Settings
 from dnnwrap.io import features
 from dnnwrap.ir.graph import Constant
 from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.nn.audio import AudioInput
 from dnnwrap.nn.elementwise import Elementwise
+from dnnwrap.nn.interface import Interface
 from dnnwrap.nn.layer import Layer, Weight
 from dnnwrap.nn.layers import (
     activations,
@@ -39,7 +41,7 @@ from dnnwrap.nn.layers import (
     padding,
     pooling,
 )
-from dnnwrap.nn.model import Interface, Model, Origin
+from dnnwrap.nn.model import Model, Origin
 from dnnwrap.nn.module import Module
 from dnnwrap.nn.stream import Stream
 from dnnwrap.nn.topology import JoinNode, Keep, Part, Recall, ResidualNode, Topology
@@ -140,7 +142,8 @@ def _array(key: str, weight: Weight, content: bytes) -> NDArray[Any]:
 
 
 def _model_fields(model: Model) -> Fields:
-    interface, source = model.interface, model.origin.source
+    audio, source = model._audio, model.origin.source
+    interface = audio.of if audio else model.interface
     is_public = source == "random" or source.startswith("hf:")  # and so not a path
     return {
         "name": model.name,
@@ -152,6 +155,7 @@ def _model_fields(model: Model) -> Fields:
         "dtype": model.dtype.name,
         "runtime": model.runtime,
         "origin": (source if is_public else "a pickle", list(model.origin.left_out)),
+        **({"audio": (audio.sample_rate, audio.is_features_only)} if audio else {}),
     }
 
 
@@ -159,14 +163,16 @@ def _model(fields: Fields) -> Model:
     recipe = fields["features"] and features.from_description(**fields["features"])
     given = fields.get("results") or [("output", fields["result"], None)]
     results = tuple(replace(IOSpec(name, *spec), sample_rate=rate) for name, spec, rate in given)
+    interface = Interface(IOSpec("input", *fields["input"]), results, recipe)
     return Model(
         fields["name"],
-        Interface(IOSpec("input", *fields["input"]), results, recipe),
+        interface,
         fields["layers"],
         _order(fields["order"]),
         dtypes.parse(fields["dtype"]),
         fields["runtime"],
         Origin(*fields["origin"]),
+        AudioInput(interface, *fields["audio"]) if "audio" in fields else None,
     )
 
 

@@ -119,6 +119,8 @@ class Runtime:
         """Run a layer or a model, maybe into an array for each result. Not public."""
         x = inputs[0]
         executor = self._executors.get(x.device) or self.executor(x.device)
+        if call.takes_audio:
+            call.check_samples(inputs)
         if not outs:
             return invoke(executor, call, inputs)
         outs = [out_view(call.name, each, x, executor) for each in outs]

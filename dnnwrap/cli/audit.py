@@ -23,6 +23,7 @@ def audit(
     batch: Annotated[str, typer.Option(help="Batch sizes, such as 1,32 or 1:64.")] = "1",
     length: Annotated[str, typer.Option(help="Lengths, such as 200,1000 or 100:3000.")] = "1000",
     width: options.Width = None,
+    sample_rate: options.SampleRate = None,
     profile: Annotated[
         str | None, typer.Option(help="h100, cpu or a file. By default the GPU here, or else h100.")
     ] = None,
@@ -45,7 +46,7 @@ def audit(
         weights = load.keywords["weights"]
         named = {"model": load(weights="random" if weights is None else weights)}
     named |= {"width": width, "profile": profile, "budget": budget, "fit": fit}
-    report = dnnwrap.audit(batch=batch, length=length, **named, **settings)
+    report = dnnwrap.audit(batch=batch, length=length, sample_rate=sample_rate, **named, **settings)
     if json:
         output.as_json(report)
     else:

@@ -18,12 +18,13 @@ def bench(
     batch: Annotated[str, typer.Option(help="Batch sizes, such as 1,32.")] = "1",
     length: Annotated[str, typer.Option(help="Lengths in frames, such as 200,1000.")] = "1000",
     width: options.Width = None,
+    sample_rate: options.SampleRate = None,
     repeats: Annotated[int, typer.Option(help="Timed calls at each size.")] = 30,
     json: options.Json = False,
 ) -> None:
     """Time a model's warm calls at each batch size and length."""
     sizes = list(product(_integers("--batch", batch), _integers("--length", length)))
-    loaded = load(runtime=runtime)
+    loaded = options.at_rate(load(runtime=runtime), sample_rate)
     output.note(f"{loaded.name} in {loaded.dtype} on {runtime.device_description}")
     results = [dnnwrap.bench(loaded, *size, width=width, repeats=repeats) for size in sizes]
     if json:

@@ -20,10 +20,11 @@ def explain(
     batch: Annotated[int, typer.Option(help="Items in the batch.")] = 1,
     length: Annotated[int, typer.Option(help="Frames in each item.")] = 1000,
     width: options.Width = None,
+    sample_rate: options.SampleRate = None,
     json: options.Json = False,
 ) -> None:
     """Show each step of a plan: what was fused, its time beside its floor, and who won it."""
-    loaded = load(runtime=runtime)
+    loaded = options.at_rate(load(runtime=runtime), sample_rate)
     report = dnnwrap.explain(loaded, batch, length, width=width)
     if json:
         output.as_json(report)

@@ -13,6 +13,10 @@ from dnnwrap.base import strict_yaml
 
 Command = Callable[..., None]
 Load = functools.partial[dnnwrap.Model]  # takes runtime=
+SampleRate = Annotated[
+    int | None,
+    typer.Option(metavar="HZ", help="Start from audio at this rate. Lengths are samples."),
+]
 Width = Annotated[int | None, typer.Option(help="For a model of images; the length by default.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
@@ -133,6 +137,10 @@ def with_model(default_weights: str | None) -> Callable[[Command], Command]:
         return _replacing(command, "load", added, wrapped)
 
     return decorate
+
+
+def at_rate(model: dnnwrap.Model, sample_rate: int | None) -> dnnwrap.Model:
+    return model if sample_rate is None else model.from_audio(sample_rate)
 
 
 def _assignment(text: str) -> tuple[str, Any]:

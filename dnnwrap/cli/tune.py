@@ -21,6 +21,7 @@ def tune(
     load: options.Load,
     batch: Annotated[int, typer.Option(help="The largest batch.")] = 1,
     length: Annotated[int, typer.Option(help="The longest item, in frames.")] = 3000,
+    sample_rate: options.SampleRate = None,
     json: options.Json = False,
 ) -> None:
     """Fill the tuning store for every size up to a batch and a length."""
@@ -42,7 +43,7 @@ def tune(
             bar.update(bar.task_ids[0], completed=done, total=total)
 
         for model in models:
-            model.warmup(batch, length, progress=show)
+            options.at_rate(model, sample_rate).warmup(batch, length, progress=show)
     if runtime.store.failure:
         output.note(f"error: cannot save to {runtime.store.folder}: {runtime.store.failure}.")
         raise typer.Exit(output.FAILED)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from dnnwrap.base.arrays import ArrayView, Preparer
+from dnnwrap.base.arrays import HOST, ArrayView, Preparer
 from dnnwrap.base.caches import Memo
 from dnnwrap.execution.calls.ragged import DenseCall
 from dnnwrap.execution.executor import Executor
@@ -53,6 +53,8 @@ class FastPaths:
         """After a call on `x` that went the long way."""
         if view.array is not x or not view.is_plain or view.device != executor.device:
             return
+        if self._call.takes_audio and view.device == HOST:
+            return  # its values are checked in every call
         # Making one takes microseconds, which a length that never comes again would not repay.
         if not self._seen_once.pop(view.meta, False):
             self._seen_once.remember(view.meta, True)

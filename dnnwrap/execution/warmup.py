@@ -18,10 +18,10 @@ def buckets_up_to(
     plans: PlanSource[Any], model: RaggedProgram, batch: int, length: int
 ) -> list[tuple[PackedProgram, int]]:
     """Every bucket that a batch up to this size can need, or a stream's push of this length."""
-    packer = model.packer
-    pushed = min(length + model.least_window - 1, model.longest)
+    packer, (chunks, length) = model.packer, model.in_chunks(length)
+    pushed = 0 if model.chunk else min(length + model.least_window - 1, model.longest)
     units: list[tuple[PackedProgram, int]] = [
-        (model, max(batch * packer.units(length), packer.units(pushed)))
+        (model, max(batch * chunks * packer.units(length), packer.units(pushed)))
     ]
     if packer.units(length) > plans.capacity(model.program):
         model.check_window_fits(plans, length)
@@ -41,6 +41,7 @@ def warm_up(
     with executor.planning() as plans:
         wanted = buckets_up_to(plans, model, batch, length)
         plans.states.saving_plan(model.state_shape)
+        _, length = model.in_chunks(length)
         if length > model.longest_item(plans) and model.passes:
             plans.spill(model.passes.spilled(length)[1])
     done = 0

@@ -88,7 +88,8 @@ class _Loader:
             changed = file.with_defaults(found.params) if found.params else file
             assembly = assemble(changed, self.dtype) if found.params else own
         if found.audio_refusal:
-            interface = replace(assembly.interface, features=Refused(reason=found.audio_refusal))
+            refused = Refused("refused", reason=found.audio_refusal)
+            interface = replace(assembly.interface, features=refused)
             assembly = assembly._replace(interface=interface)
         try:
             with found.blamed():

@@ -19,7 +19,8 @@ from dnnwrap.io.audio.reader import Item, Reader, Source
 from dnnwrap.io.audio.recording import Segment
 from dnnwrap.io.audio.samples import Samples
 from dnnwrap.io.results import Result
-from dnnwrap.nn.model import Interface, Model, checked
+from dnnwrap.nn.interface import Interface
+from dnnwrap.nn.model import Model, checked
 
 Given = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | tuple[Any, int]
 
@@ -29,8 +30,13 @@ def read_input(model: Model, path: Given, *, channel: Channel | None = None) -> 
 
     `path` may also be a file's bytes, a binary file, or (samples, rate). See docs/audio.md.
     """
-    with _reading(checked(model).interface, path, channel) as item:
-        return item.array
+    interface = checked(model).interface
+    with _reading(interface, path, channel) as item:
+        if not (item.is_audio and interface.features) or interface.source.sample_rate:
+            return item.array
+        # On the host and with no runtime, so that a data loader's forked workers can call it.
+        frames = interface.features(item.array, interface.bins)
+        return frames if interface.source.axes[1] == "H" else frames.T
 
 
 def run(model: Model, path: Given, *, channel: Channel | None = None) -> Any:
@@ -70,7 +76,9 @@ def _named(given: Any) -> tuple[str, Source | IO[bytes] | Samples]:
     )
 
 
+def taking(model: Model, item: Item) -> Model:
+    return model.from_audio(model.interface.sample_rate) if item.is_audio else model
+
+
 def run_alone(model: Model, item: Item) -> Result:
-    interface = model.interface
-    batch = item.array[np.newaxis] if item.pieces == 1 else np.stack(item.split(interface))
-    return results.joined(interface, results.of_each(interface, model(batch)))
+    return results.of_each(model.interface, taking(model, item)(item.array[np.newaxis]))[0]

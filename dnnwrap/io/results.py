@@ -2,14 +2,13 @@
 
 import io
 import zipfile
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dnnwrap.base import dtypes
-from dnnwrap.nn.model import Interface
+from dnnwrap.nn.interface import Interface
 
 Result = NDArray[Any] | dict[str, NDArray[Any]]  # by name where a model has several outputs
 
@@ -24,19 +23,6 @@ def shape(result: Result) -> Any:
 
 def of_each(interface: Interface, batch: Result) -> list[Result]:
     return [interface.named(each) for each in zip(*arrays(batch), strict=True)]
-
-
-def joined(interface: Interface, pieces: Sequence[Result]) -> Result:
-    """Along time. An output that has none gets a first axis for the pieces."""
-    if len(pieces) == 1:
-        return pieces[0]
-    outputs = zip(interface.results, zip(*map(arrays, pieces), strict=True), strict=True)
-    return interface.named(
-        [
-            np.concatenate(parts, spec.axes.index("H") - 1) if "H" in spec.axes else np.stack(parts)
-            for spec, parts in outputs
-        ]
-    )
 
 
 def suffixes(interface: Interface) -> list[str]:

@@ -21,7 +21,7 @@ class IOSpec:
     columns: int | None = None
     channels_last: bool = True  # of a result: else its strides follow `axes`
     integers: DType | None = None  # what it is read as, where its function has checked its dtype
-    sample_rate: int | None = None  # of a result that is audio
+    sample_rate: int | None = None  # of audio. As an input, that may be int16 too.
 
     def type_in(self, dtype: DType) -> TensorType:
         """Of a model's input, in which an axis that is not there has size one."""
@@ -53,9 +53,17 @@ class IOSpec:
         dims, _, dtype, _ = meta
         expected = f"({', '.join(self.axis_names)})"
         if len(dims) != len(self.axes):
+            cure = " Audio has no channel axis here: pick one channel, or average them."
             raise InputError(
                 f"{layer}: the {self.name} has shape {tuple(dims)}, but it must have "
                 f"{len(self.axes)} axes: {expected}."
+                + cure
+                * bool(self.sample_rate and len(dims) > len(self.axes))
+            )
+        if self.sample_rate and dtype not in dtypes.FLOATS:
+            raise InputError(
+                f"{layer}: the {self.name} has dtype {dtype}, but samples must be floats within "
+                "±1, or int16. Convert it."
             )
         if self.integers is None and dtype not in dtypes.FLOATS:
             raise InputError(

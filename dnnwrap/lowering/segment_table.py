@@ -16,7 +16,8 @@ from dnnwrap.ir.receptive_field import ReceptiveField, joint_span, longest_span
 from dnnwrap.lowering.packing import Packer
 
 MOST_SEGMENTS = 1024
-SOURCE_TYPES = dtypes.FLOATS  # a segment's `type` is an index into these
+# A segment's `type` is an index into these. The last is audio, and is scaled to ±1 as it is read.
+SOURCE_TYPES = (*dtypes.FLOATS, dtypes.INT16)
 
 
 class Strides(NamedTuple):
@@ -45,6 +46,7 @@ class Segment(NamedTuple):
     position: int = 0  # of the first valid output in the whole item
     saved: int = 0  # the address of its first rows as dense float32, which a stream has kept
     saved_rows: int = 0
+    silent_rows: int = 0  # its last, which the source lacks and which read as zero
 
 
 class Header(NamedTuple):
@@ -198,12 +200,13 @@ def windows(
 
 def cut(segment: Segment, start: int, stop: int, row_size: int) -> Segment:
     """The segment with only these rows of its source, each of `row_size` values."""
-    source, type, row_stride, inner_stride, _, *outputs, saved, saved_rows = segment
+    source, type, row_stride, inner_stride, length, *outputs, saved, saved_rows, silent = segment
     return Segment._make(
         (
             *(source + start * row_stride, type, row_stride, inner_stride, stop - start, *outputs),
             saved + start * row_size * dtypes.FLOAT32.itemsize,
             max(0, min(saved_rows, stop) - start),
+            max(0, stop - max(length - silent, start)),
         )
     )
 

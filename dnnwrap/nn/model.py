@@ -2,23 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any
 
-from numpy.typing import NDArray
-
-from dnnwrap.base import arrays, checks
+from dnnwrap.base import arrays, checks, dtypes
 from dnnwrap.base.arrays import ArrayView
+from dnnwrap.base.caches import Memo
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
+from dnnwrap.execution.calls.chunks import ChunkedProgram
 from dnnwrap.execution.calls.ragged import DenseCall, ListCall, PaddedCall, RaggedProgram
 from dnnwrap.execution.calls.static import StaticShapeCall
 from dnnwrap.execution.calls.streaming import StepCache
 from dnnwrap.execution.fast_paths import FastPaths
 from dnnwrap.execution.warmup import Progress, warm_up
 from dnnwrap.ir.graph import Graph, Value
-from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.lowering.program import Program
 from dnnwrap.nn import topology
+from dnnwrap.nn.audio import AudioInput
+from dnnwrap.nn.interface import Interface
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.lengths import Lengths
 from dnnwrap.nn.stream import Stream
@@ -26,6 +27,7 @@ from dnnwrap.ops.movement import Copy
 from dnnwrap.runtime import Runtime
 
 _LISTS = (list, tuple)
+_RATES_REMEMBERED = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,42 +37,6 @@ class _Ways:
     dense: StaticShapeCall | DenseCall
     steps: StepCache | None = None  # with a time axis
     fast_paths: FastPaths | None = None  # likewise
-
-
-class Features(Protocol):
-    """How an input is made from audio."""
-
-    piece_frames: ClassVar[int | None]  # where each run of so many frames is an item of its own
-
-    @property
-    def channel(self) -> int | Literal["average"]: ...
-
-    @property
-    def resampler(self) -> str: ...
-
-    @property
-    def sample_rate(self) -> int: ...
-
-    def __call__(self, samples: NDArray[Any], bins: int) -> NDArray[Any]: ...
-
-
-@dataclass(frozen=True)
-class Interface:
-    """What a model takes and gives."""
-
-    source: IOSpec
-    results: tuple[IOSpec, ...]
-    features: Features | None
-
-    @property
-    def has_time(self) -> bool:
-        return "time" in self.source.axis_names
-
-    def named(self, values: Sequence[Any]) -> Any:
-        """One for each output, as a caller gets them: by name where there are several."""
-        if len(self.results) == 1:
-            return values[0]
-        return {spec.name: each for spec, each in zip(self.results, values, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -93,14 +59,17 @@ class Model(Layer):
         dtype: DType,
         runtime: Runtime,
         origin: Origin,
+        audio: AudioInput | None = None,
     ) -> None:
         super().__init__(dtype)
         self.name = name
         self.runtime = runtime
-        self.interface = interface
+        self.interface = audio.interface if audio else interface
         self.origin = origin
         self._adopt(layers)
         self._order = order
+        self._audio = audio
+        self._from_audio: Memo[tuple[int, bool], Model] = Memo(_RATES_REMEMBERED)
         self._ways: _Ways | None = None
 
     def __call__(self, x: Any, lengths: Any = None, *, out: Any = None) -> Any:
@@ -127,6 +96,17 @@ class Model(Layer):
         out_lengths = [*map(given.like, call.out_lengths)]  # first: a copy to a GPU waits for it
         return named(self.runtime.execute(call, inputs, outs)), named(out_lengths)
 
+    def from_audio(self, sample_rate: int | None = None) -> "Model":
+        """The same model, with the same weights, of (batch, samples): floats within ±1, or int16.
+
+        The rate is by default that of its features. Any other is resampled.
+        """
+        return self._of_audio(sample_rate, bool(self._audio and self._audio.is_features_only))
+
+    def features(self, sample_rate: int | None = None) -> "Model":
+        """A model from such samples to this one's usual input, in float32."""
+        return self._of_audio(sample_rate, is_features_only=True)
+
     def warmup(self, batch: int, length: int, *, progress: Progress | None = None) -> None:
         """Plan and allocate for every batch up to this size, and keep the plans.
 
@@ -151,11 +131,30 @@ class Model(Layer):
                 f"{self.name} cannot stream: {reason}, so no output is final before the input "
                 "ends. Call the model on the whole input."
             )
+        if steps.packed.chunk:
+            raise InputError(
+                f"{self.name} cannot stream: it takes audio in chunks of {steps.packed.chunk} "
+                "samples. Call the model on each."
+            )
         return Stream(self.runtime, steps, self.interface.named)
 
     def dense_call(self) -> StaticShapeCall | DenseCall:
         """Not public."""
         return self._made().dense
+
+    def _of_audio(self, sample_rate: object, is_features_only: bool) -> "Model":
+        own = self._audio.of if self._audio else self.interface
+        with checks.blamed(self.name):
+            key = AudioInput.rate_for(own, sample_rate), is_features_only
+            if self._audio and key == (self._audio.sample_rate, self._audio.is_features_only):
+                return self
+            if known := self._from_audio.get(key):
+                return known
+            audio = AudioInput(own, *key)
+        parts: tuple[Any, ...] = self._children, self._order, self.dtype
+        layers, order, dtype = ({}, (), dtypes.FLOAT32) if is_features_only else parts
+        made = Model(self.name, own, layers, order, dtype, self.runtime, self.origin, audio)
+        return self._from_audio.remember(key, made)
 
     def _made(self) -> _Ways:
         ways = self._ways
@@ -166,8 +165,10 @@ class Model(Layer):
                 self.name, self._graph(), io, packed=interface.has_time, is_model=True
             )
             if interface.has_time:
-                dense = DenseCall(RaggedProgram(program))
-                ways = _Ways(dense, StepCache(dense.packed), FastPaths(dense))
+                chunk = self._audio and self._audio.chunk
+                packed = ChunkedProgram(program, chunk) if chunk else RaggedProgram(program)
+                dense = DenseCall(packed)
+                ways = _Ways(dense, StepCache(packed), FastPaths(dense))
             else:
                 ways = _Ways(StaticShapeCall(program))
             self._ways = ways
@@ -175,14 +176,19 @@ class Model(Layer):
 
     def _graph(self) -> Graph:
         graph, kept = Graph(), dict[topology.Slot, Value]()
-        x = graph.input(self.interface.source.type_in(self.dtype))
+        if self._audio:
+            x = self._audio.add_to(graph, self.dtype)
+        else:
+            x = graph.input(self.interface.source.type_in(self.dtype))
         last, outputs = topology.add_to(graph, self._order, self._children, x, kept), list[Value]()
         for spec in self.interface.results:
             y = kept.get(spec.name, last)
-            if y is x or y in outputs:  # each array of the caller's is a tensor of its own
+            if (
+                y in graph.inputs or y in outputs
+            ):  # each array of the caller's is a tensor of its own
                 y = graph.add(spec.name, Copy(self.dtype), y)
             outputs.append(y)
-        return Graph([x], graph.leading_to(outputs).nodes, outputs)
+        return Graph(graph.inputs, graph.leading_to(outputs).nodes, outputs)
 
     def _outs(self, out: Any) -> list[Any]:
         names = [spec.name for spec in self.interface.results]
@@ -216,10 +222,15 @@ class Model(Layer):
         ]
 
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
+        if self._audio:
+            raise InputError(
+                f"{self.name} takes audio, so it cannot be a layer. Call it by itself."
+            )
         return topology.add_to(graph, self._order, self._children, x, {})
 
     def __repr__(self) -> str:
-        layers = checks.listing(list(self._children))
+        rate = self.interface.source.sample_rate
+        layers = checks.listing([*[f"features of {rate} Hz"] * bool(rate), *self._children])
         return f"<dnnwrap.Model {self.name!r} in {self.dtype}: {layers}>"
 
     def _forget_programs(self) -> None:

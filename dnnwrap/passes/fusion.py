@@ -14,7 +14,7 @@ from dnnwrap.ir.op import Op
 from dnnwrap.ir.window import Window
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.elementwise import Elementwise
-from dnnwrap.ops.movement import Flatten, Pack, Unpack
+from dnnwrap.ops.movement import Copy, Flatten, Pack, Unpack
 from dnnwrap.ops.norms import BatchNorm
 from dnnwrap.ops.padding import Pad
 from dnnwrap.ops.pointwise import Activation, Add, AddPositions, Bias, EpilogueOp, Normalize
@@ -178,6 +178,15 @@ def _pack_with_normalize(first: Node, second: Node) -> Node | None:
     return replace(_within(first, second, Pack(True)), labels=second.labels + first.labels)
 
 
+def _cast_with_normalize(first: Node, second: Node) -> Node | None:
+    """Features are normalized before they are rounded, as when they are packed."""
+    cast = Copy(second.x.type.dtype)
+    if first.op != cast or first.epilogue or not isinstance(second.op, Normalize):
+        return None
+    merged = _within(first, second, replace(cast, normalize=True))
+    return replace(merged, labels=second.labels + first.labels)
+
+
 def _unpack_with_positions(first: Node, second: Node) -> Node | None:
     if not isinstance(first.op, AddPositions) or second.op != Unpack():
         return None
@@ -186,5 +195,5 @@ def _unpack_with_positions(first: Node, second: Node) -> Node | None:
 
 _PATTERNS = (
     *(_with_epilogue, _with_batch_norm, _with_pad, _with_flatten),
-    *(_pack_with_normalize, _unpack_with_positions),
+    *(_pack_with_normalize, _cast_with_normalize, _unpack_with_positions),
 )

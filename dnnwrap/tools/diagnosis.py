@@ -53,11 +53,10 @@ def doctor() -> list[Finding]:
 def _audio() -> str:
     try:
         import av
-        import kaldi_native_fbank  # noqa: F401
         import soundfile
         import soxr  # noqa: F401
     except (ImportError, OSError) as error:
-        raise Error(f"{error}. Install: pip install av soundfile soxr kaldi-native-fbank") from None
+        raise Error(f"{error}. Install: pip install av soundfile soxr") from None
     ffmpeg = f"FFmpeg {av.ffmpeg_version_info} (PyAV {av.__version__})"
     return f"{ffmpeg}, libsndfile {soundfile.__libsndfile_version__}"
 

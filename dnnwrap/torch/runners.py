@@ -16,10 +16,11 @@ from dnnwrap.base import dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
 from dnnwrap.lowering.io_spec import IOSpec
+from dnnwrap.nn.interface import Interface
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.layers.containers import Sequential
 from dnnwrap.nn.layers.frames import Flatten
-from dnnwrap.nn.model import Interface, Model, Origin
+from dnnwrap.nn.model import Model, Origin
 from dnnwrap.runtime import Runtime
 from dnnwrap.torch.stages import Stage, Tensor, size_after
 

@@ -78,5 +78,5 @@ def test_running_a_model_imports_nothing_for_audio_the_hub_the_cli_or_cuda():
     )
     modules = set(done.stdout.split())
     assert "dnnwrap.runtime" in modules
-    heavy = "soundfile soxr kaldi_native_fbank huggingface_hub typer rich cuda.bindings torch"
+    heavy = "soundfile soxr huggingface_hub typer rich cuda.bindings torch"
     assert not modules & set(heavy.split())

@@ -20,12 +20,15 @@ from dnnwrap.backends.cuda.driver import USUAL_STACK_BYTES, DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, probe, provider
 from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.base.promotion import ELEMENTS
+from dnnwrap.io.features import PRESETS
 from dnnwrap.ir.expression import Expr, sin
 from dnnwrap.ir.graph import Epilogue
 from dnnwrap.ir.types import MemoryFormat, Shape
 from dnnwrap.ir.window import LengthRule, Window
 from dnnwrap.lowering.tasks import Task
 from dnnwrap.ops.activations import ACTIVATIONS
+from dnnwrap.ops.audio.resample import Resample
+from dnnwrap.ops.audio.stats import FeatureStats
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.elementwise import StridedLoop
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
@@ -103,6 +106,26 @@ def network_problems():
     yield from ((Task(Pad(Padding(1, 2), mode=mode), WIDE, FLOAT16, **packed),) for mode in MODES)
 
 
+def audio_problems():
+    def chained(ops, columns=1):
+        shape, dtype, rule, tasks = Shape(1, 2560, columns, 1), FLOAT32, LengthRule(), []
+        for op in ops:
+            tasks.append(Task(op, shape, dtype, alignment=640, rule=rule))
+            (shape, dtype, *_), rule = tasks[-1].y, rule.then(op.rules()[0])
+        return tuple(tasks)
+
+    odd, largest = {"fft_size": 801, "window_size": 801}, {"fft_size": 8192, "window_size": 8192}
+    recipes = [PRESETS[name] for name in ("kaldi_fbank", "whisper", "icefall")]
+    recipes += [replace(PRESETS["nemo"], remove_dc=True, **sizes) for sizes in (odd, largest)]
+    endings = [Copy(FLOAT16, normalize=True), FillHalo()], [Unpack()]
+    for number, recipe in enumerate(recipes):
+        yield chained([Pack(), recipe.ops(80).log_mel, *endings[number % 2]][number > 2 :])
+    for rate in (8000, 44100):
+        yield chained([Pack(), Resample.between(rate, 16000, "soxr")])
+    for op in (FeatureStats("variance", is_partial=True), FeatureStats("maximum")):
+        yield from (chained([op], 80), chained([op.application, Copy(BFLOAT16)], 80))
+
+
 def strided_loop(function, metas):
     return Task(StridedLoop.over(function, metas), Shape(1, 1, 1, 1), metas[0][2])
 
@@ -157,7 +180,7 @@ def all_problems():
     problems += [
         (Task(Statistics(), Shape(8, 100, 80, 24), dtype),) for dtype in (FLOAT32, BFLOAT16)
     ]
-    problems += [*network_problems(), *user_problems()]
+    problems += [*network_problems(), *audio_problems(), *user_problems()]
     return problems
 
 

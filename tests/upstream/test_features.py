@@ -271,7 +271,7 @@ def test_silence_gives_the_floor(with_features, features, level):
 )
 def test_audio_must_be_longer_than_its_reflection(with_features, features, rate, length):
     with pytest.raises(
-        dw.InputError, match=f"{length} samples .* edges: .* least {length + 1}. Pad"
+        dw.InputError, match=f"{length} samples .* edges, .* least {length + 1}. Pad"
     ):
         dw.read_input(with_features(features), (SAMPLES[:length], rate))
 
@@ -340,11 +340,12 @@ def test_whisper_on_one_silent_sample(saved):
 )
 def test_the_limits_on_bins(with_features, saved, kind, most):
     clip = saved(SAMPLES[:1600])
-    for bins in (3, most):
-        assert dw.read_input(with_features(f"type: {kind}", bins), clip).shape[1] == bins
-    for bins in (2, most + 1):
-        with pytest.raises(dw.InputError, match=f"has {bins} bins, .* only 3 to {most}"):
-            dw.read_input(with_features(f"type: {kind}", bins), clip)
+    for bins in range(1, most + 1):
+        model = with_features(f"type: {kind}", bins)
+        assert model.interface.features.ops(bins).log_mel.bank.bins == bins
+    assert dw.read_input(model, clip).shape[1] == most
+    with pytest.raises(dw.InputError, match=f"has {most + 1} bins, .* hold no frequency"):
+        dw.read_input(with_features(f"type: {kind}", most + 1), clip)
 
 
 @pytest.mark.parametrize(
@@ -353,12 +354,18 @@ def test_the_limits_on_bins(with_features, saved, kind, most):
         ("window: povey", "features needs a type"),
         ("type: kaldi", "Did you mean 'kaldi_fbank'"),
         ("type: kaldi_fbank, window: hann", "Did you mean 'hanning'"),
-        ("type: whisper, normalize: true", "unknown key 'normalize'"),
+        ("type: whisper, multiple: 2", "unknown key 'multiple'"),
+        ("type: waveform, hop: 160", "unknown key 'hop'"),
+        ("type: whisper, chunk_size: 30", "chunk_size is 30, .* Give it in samples"),
+        ("type: whisper, eps: 1.0e-9", "eps goes under the root of power: 1"),
+        ("type: nemo, power: 3", "power must be an integer from 1 to 2"),
+        ("type: nemo, scale: -1", "scale must be a number from 0.001"),
+        ("type: nemo, mel_scale: slany", "Did you mean 'slaney'"),
         ("type: nemo, normalize: NA", "normalize must be true or false"),
         ("type: waveform, sample_rate: 0", "sample_rate must be .* 1000 to 192000, not 0. .* Hz"),
         ("type: waveform, sample_rate: 22.05", "sample_rate must be an integer"),
         ("type: mel, sample_rate: 1000000", "sample_rate must be .* to 192000"),
-        ("type: icefall, sample_rate: 8000", "sample_rate is 8000, .* only at 16000 Hz. Remove"),
+        ("type: icefall, sample_rate: 8000", "sample_rate is 8000, .* for 16000 Hz. Remove .* hop"),
         ("type: waveform, multiple: 0", "multiple must be .* 1 to 65536"),
         ("type: waveform, multiple: true", "multiple must be an integer"),
         ("type: waveform, multiple: 2000000000", "multiple must be .* 1 to 65536"),

@@ -6,6 +6,7 @@ from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors
 from dnnwrap.backends.cpu.ops import items_of
 from dnnwrap.base import arrays, dtypes
+from dnnwrap.base.samples import INT16_FULL_SCALE
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.tasks import Task
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
@@ -27,12 +28,15 @@ def pack(task: Task[Pack], tensors: Tensors) -> None:
     y[...] = 0  # what the arena held could be denormal, which is slow
     inner = y[0].size
     for segment, start, item in segment_table.items(header, segments):
-        rows, kept = y[start * (task.alignment or len(y)) :][: segment.length], segment.saved_rows
+        length, kept = segment.length - segment.silent_rows, segment.saved_rows
+        rows = y[start * (task.alignment or len(y)) :][:length]
         dtype = segment_table.SOURCE_TYPES[segment.type]
         source = segment.source + item * header.strides.source_item + kept * segment.row_stride
         strides = (segment.row_stride // dtype.itemsize, segment.inner_stride // dtype.itemsize)
         saved = arrays.at_address(segment.saved, (kept, inner), (inner, 1), dtypes.FLOAT32)
-        given = arrays.at_address(source, (segment.length - kept, inner), strides, dtype)
+        given = arrays.at_address(source, (length - kept, inner), strides, dtype)
+        if dtype == dtypes.INT16:
+            given = given / np.float32(INT16_FULL_SCALE)
         for target, values in ((rows[:kept], saved), (rows[kept:], given)):
             target[...] = _normalized(values.reshape(target.shape), tensors)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnwrap.backends.cpu import conv, elementwise, group_norm, item_stats, movement, ops
+from dnnwrap.backends.cpu import audio, conv, elementwise, group_norm, item_stats, movement, ops
 from dnnwrap.backends.cpu.compiler import Compiler, Loop
 from dnnwrap.backends.cpu.epilogue import Tensors
 from dnnwrap.base import arrays, dtypes
@@ -17,6 +17,9 @@ from dnnwrap.ir.function import Function
 from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import Candidate, Executable, Launch, Space, TensorArgs
 from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.audio.log_mel import LogMel
+from dnnwrap.ops.audio.resample import Resample
+from dnnwrap.ops.audio.stats import ApplyStats, FeatureStats
 from dnnwrap.ops.conv import Conv
 from dnnwrap.ops.elementwise import StridedLoop
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
@@ -38,6 +41,10 @@ _FUNCTIONS: dict[type, tuple[str, Callable[..., None]]] = {
     GroupNorm: ("group_norm", group_norm.group_norm),
     PartialStats: ("partial_stats", group_norm.partial_stats),
     Statistics: ("statistics", ops.statistics),
+    Resample: ("resample", audio.resample),
+    LogMel: ("log_mel", audio.log_mel),
+    FeatureStats: ("feature_stats", audio.feature_stats),
+    ApplyStats: ("apply_stats", audio.apply_stats),
 }
 _TILED_GEMM = re.compile(r"gemm\(rows=([1-9][0-9]{0,9})\)")  # plain "gemm" picks its own tile
 

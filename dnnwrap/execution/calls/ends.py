@@ -1,9 +1,11 @@
 """The two ends of a ragged call: reading the caller's input, and laying out each result."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dnnwrap.base.arrays import ArrayMeta, ArrayView
+from dnnwrap.base import checks, dtypes, samples
+from dnnwrap.base.arrays import HOST, ArrayMeta, ArrayView
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.receptive_field import ReceptiveField
 from dnnwrap.ir.types import MemoryFormat, Shape, TensorType
@@ -13,6 +15,7 @@ from dnnwrap.lowering.program import Program, Result
 from dnnwrap.lowering.segment_table import Strides
 
 _TYPES = {dtype: (index, dtype.itemsize) for index, dtype in enumerate(segment_table.SOURCE_TYPES)}
+_FLOAT_TYPES = {dtype: _TYPES[dtype] for dtype in dtypes.FLOATS}
 
 
 class Source(NamedTuple):
@@ -33,10 +36,11 @@ class Reader:
         self._rank, self._time = len(spec.axes), spec.axes.index("H")
         self._inner = max(spec.axes.find("W"), spec.axes.find("C"))
         self._size = spec.columns or spec.channels
+        self._types = _TYPES if spec.sample_rate else _FLOAT_TYPES
 
     def __call__(self, meta: ArrayMeta, name: str = "") -> Source:
         dims, strides, dtype, _ = meta
-        inner, found = self._inner, _TYPES.get(dtype)
+        inner, found = self._inner, self._types.get(dtype)
         if found is None or len(dims) != self._rank or (inner >= 0 and dims[inner] != self._size):
             replace(self._spec, name=name or self._spec.name).check(self._layer, meta)
         assert found is not None
@@ -46,6 +50,18 @@ class Reader:
             strides[0] * size, type, strides[time] * size, strides[inner] * size, dims[time]
         )
 
+    def check_samples(self, x: ArrayView, name: str = "", lengths: Sequence[int] = ()) -> None:
+        """Of audio on the host. On a GPU, looking at them would make the call wait."""
+        dims, _, dtype, _ = x.meta
+        if x.device != HOST or dtype not in _FLOAT_TYPES or len(dims) != self._rank:
+            return
+        given = x.host_array()
+        with checks.blamed(f"{self._layer}: the {name or self._spec.name}"):
+            for part in (
+                (row[:n] for row, n in zip(given, lengths, strict=False)) if lengths else [given]
+            ):
+                samples.check_floats(part)
+
 
 class Output:
     """One of a packed program's: rows that follow the input's, or one vector for each item."""
@@ -54,6 +70,7 @@ class Output:
         self, program: Program, spec: IOSpec, type: TensorType, field: ReceptiveField
     ) -> None:
         self.field, self.is_per_item = field, type.is_per_item
+        self.chunk = 0  # the rows of input that run as an item, where a model takes it in chunks
         self._program, self._spec, self._dtype = program, spec, type.dtype
         *_, self._columns, self._channels = type.at(Shape(1, 1, 1, 1))
         size, self._axes = type.dtype.itemsize, spec.axes
@@ -62,23 +79,27 @@ class Output:
 
     def rows(self, length: int) -> int:
         """Of an item."""
+        if self.chunk:
+            return -(length // -self.chunk) * (self.is_per_item or self.field.outputs(self.chunk))
         return (
             int(length >= self.field.shortest) if self.is_per_item else self.field.outputs(length)
         )
 
     def rows_of_each(self, lengths: list[int]) -> list[int]:
-        if self.is_per_item:
+        if self.is_per_item or self.chunk:
             return list(map(self.rows, lengths))
         return self.field.outputs_of_each(lengths)
 
     def batch_rows(self, length: int) -> int:
         """Of a padded batch. A vector keeps its place even where every item is too short."""
-        return 1 if self.is_per_item else self.field.outputs(length)
+        return 1 if self.is_per_item else self.rows(length)
 
     def item_result(self, rows: int) -> Result:
         columns, channels, dtype, axes = self._columns, self._channels, self._dtype, self._axes
         if axes == "NHC":
             return (rows, channels), (channels, 1), dtype
+        if axes == "NCH":
+            return (channels, rows), (1, channels), dtype
         if axes == "NCHW":
             return (channels, rows, columns), (1, columns * channels, channels), dtype
         return (rows * channels,), (1,), dtype

@@ -21,10 +21,14 @@ class Checked(Protocol):
 class Invocation(ABC):
     def __init__(self, program: Program) -> None:
         self.program, self.name = program, program.name
+        self.takes_audio = program.io[0].sample_rate is not None
 
     def input_name(self, index: int) -> str:
         """In an error."""
         return f"the {self.program.io[index].name}"
+
+    def check_samples(self, inputs: list[ArrayView]) -> None:  # noqa: B027 (most take no audio)
+        """Where it takes audio: refuse values that are not samples."""
 
     @abstractmethod
     def check(self, inputs: list[ArrayView], outs: Outs) -> Checked:

@@ -17,7 +17,6 @@ from dnnwrap.execution.plan_source import P, PlanSource
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.program import Program, Result, Signature
 from dnnwrap.lowering.segment_table import (
-    ITEMS,
     MOST_SEGMENTS,
     PADDED_LENGTH,
     SOURCE,
@@ -31,15 +30,21 @@ from dnnwrap.passes.reductions import global_reduction
 Item = Sequence[Segment]  # one for each output
 Tables = Sequence["array[int]"]  # of a micro-batch, likewise
 
+_MOST_CHANNELS, _FEWEST_FRAMES = 8, 256  # of an array that can only be (frames, channels)
+
 
 class RaggedProgram(PackedProgram):
     """What all the ways of calling one model share."""
 
+    chunk = 0  # see ChunkedProgram
+
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self.reduction = global_reduction(program.source)
-        # A norm over time has scratch for only so many. Otherwise one segment can repeat freely.
-        self.most_items = program.most_items or (MOST_SEGMENTS if self.reduction else sys.maxsize)
+        # A norm over time has scratch for only so many, and an audio op has blocks. Otherwise one
+        # segment can repeat freely.
+        is_bounded = self.reduction or program.io[0].sample_rate
+        self.most_items = program.most_items or (MOST_SEGMENTS if is_bounded else sys.maxsize)
         self.read_batch = Reader(program.name, program.io[0])
         self.read_item = Reader(program.name, program.io[0].without_batch("item"))
         self.state_shape = self.frame._replace(rows=self.least_window)  # of a stream
@@ -49,6 +54,13 @@ class RaggedProgram(PackedProgram):
         if not self.shortest <= length <= self.longest:
             unit = "samples" if self.program.io[0].axes == "NH" else "frames"
             self.program.check_size(self.frame._replace(rows=length), (unit, "frequencies"))
+
+    def in_chunks(self, length: int) -> tuple[int, int]:
+        """How many items of what length one item runs as."""
+        return 1, length
+
+    def chunks(self, item: Item, strides: Sequence[Strides]) -> list[Item]:
+        return [item]
 
     def batch(self, x: ArrayView, source: Source, outs: Outs) -> "_Batch":
         batch = _Batch([], source, [], [])
@@ -133,7 +145,9 @@ class _Batch(NamedTuple):
 class _DenseBatch(NamedTuple):
     results: Sequence[Result]
     batch: _Batch
-    tables: Tables  # for the whole batch in one micro-batch, but for their addresses
+    items: int
+    # For the whole batch in one micro-batch, but for their addresses. None if its items are cut.
+    tables: Tables
     signature: Signature
 
 
@@ -145,6 +159,9 @@ class DenseCall(Invocation):
         self.packed = packed
         self._batches: Memo[ArrayMeta, _DenseBatch] = Memo()
 
+    def check_samples(self, inputs: list[ArrayView]) -> None:
+        self.packed.read_batch.check_samples(inputs[0])
+
     def check(self, inputs: list[ArrayView], outs: Outs) -> _DenseBatch:
         x, known = inputs[0], self._batches
         if outs:
@@ -153,27 +170,35 @@ class DenseCall(Invocation):
 
     def _checked(self, x: ArrayView, outs: Outs) -> _DenseBatch:
         packed = self.packed
-        source = packed.read_batch(x.meta)
-        packed.check_length(source.length)
-        batch, padded_length = packed.batch(x, source, outs), packed.packer.units(source.length)
-        tables = [
-            segment_table.repeated(
-                Segment(0, *source[1:], 0, 0, rows, rows), padded_length, x.meta[0][0], strides
+        source, count = packed.read_batch(x.meta), x.meta[0][0]
+        if self.takes_audio and source.length <= _MOST_CHANNELS and count >= _FEWEST_FRAMES:
+            raise InputError(
+                f"{self.name}: the input has shape {tuple(x.meta[0])}, as (frames, channels) "
+                "would, but its axes are (batch, time). Pick one channel or average them, and put "
+                "a batch axis first."
             )
-            for rows, strides in zip(batch.rows, batch.strides, strict=True)
+        packed.check_length(source.length)
+        batch = packed.batch(x, source, outs)
+        item = [Segment(0, *source[1:], 0, 0, rows, rows) for rows in batch.rows]
+        first, *later = packed.chunks(item, batch.strides)
+        units = packed.packer.units(first[0].length)
+        tables = [
+            segment_table.repeated(segment, units, count, strides)
+            for segment, strides in zip(first, batch.strides, strict=True)
+            if not later
         ]
-        return _DenseBatch(batch.results, batch, tables, packed.signature(tables[0][UNITS]))
+        return _DenseBatch(batch.results, batch, count, tables, packed.signature(units * count))
 
     def is_whole(self, dense: _DenseBatch, capacity: int) -> bool:
         """Whether it is one micro-batch."""
-        table = dense.tables[0]
-        return 0 < table[UNITS] <= capacity and table[ITEMS] <= self.packed.most_items
+        units = dense.tables[0][UNITS] if dense.tables else 0
+        return 0 < units <= capacity and dense.items <= self.packed.most_items
 
     def dispatches(
         self, plans: PlanSource[P], dense: _DenseBatch, addresses: list[int]
     ) -> Iterator[Dispatch[P]]:
         packed, capacity = self.packed, plans.capacity(self.program)
-        _, batch, blanks, signature = dense
+        _, batch, count, blanks, signature = dense
         if self.is_whole(dense, capacity):
             tables = []
             for blank in blanks:
@@ -181,7 +206,13 @@ class DenseCall(Invocation):
                 table[SOURCE], table[TARGET] = addresses[0], addresses[len(tables)]
             yield packed.dispatch(plans, tables, signature)
             return
-        count, padded_length = blanks[0][ITEMS], blanks[0][PADDED_LENGTH]
+        if packed.chunk:
+            items = [
+                batch.item(addresses, n, batch.source.length, batch.rows) for n in range(count)
+            ]
+            yield from packed.dispatches(plans, items, batch.strides)
+            return
+        padded_length = blanks[0][PADDED_LENGTH]
         step = min(capacity // padded_length, packed.most_items)
         for index in range(0, count, step or 1):
             item = batch.item(addresses, index, batch.source.length, batch.rows)
@@ -202,6 +233,9 @@ class PaddedCall(Invocation):
         super().__init__(packed.program)
         self._packed, self._lengths = packed, lengths
         self.out_lengths = [output.rows_of_each(lengths) for output in packed.outputs]
+
+    def check_samples(self, inputs: list[ArrayView]) -> None:
+        self._packed.read_batch.check_samples(inputs[0], lengths=self._lengths)
 
     def check(self, inputs: list[ArrayView], outs: Outs) -> _Batch:
         packed, x, lengths = self._packed, inputs[0], self._lengths
@@ -231,7 +265,7 @@ class PaddedCall(Invocation):
                 length if rows else 0 for length, rows in zip(lengths, valid[0], strict=True)
             ]
         padded_lengths = packed.packer.units_of_each(lengths)
-        is_one = len(lengths) <= min(packed.most_items, MOST_SEGMENTS)
+        is_one = len(lengths) <= min(packed.most_items, MOST_SEGMENTS) and not packed.chunk
         if is_one and sum(padded_lengths) <= plans.capacity(self.program):
             firsts = batch.item(addresses, 0, 0, batch.rows)
             tables = [
@@ -262,6 +296,10 @@ class ListCall(Invocation):
 
     def input_name(self, index: int) -> str:
         return f"the item at index {index}" if index else "the input"
+
+    def check_samples(self, inputs: list[ArrayView]) -> None:
+        for index, view in enumerate(inputs):
+            self._packed.read_item.check_samples(view, f"item at index {index}")
 
     def check(self, inputs: list[ArrayView], outs: Outs) -> _Items:
         packed, sources = self._packed, []

@@ -80,6 +80,9 @@ class StreamCall(Invocation):
         self._saved: StreamState | None = None
         self._is_in_a_graph = False  # which always reads the saved rows from the same block
 
+    def check_samples(self, inputs: list[ArrayView]) -> None:
+        self._packed.read_item.check_samples(inputs[0], "chunk")
+
     def check(self, inputs: list[ArrayView], outs: Outs) -> _Push:
         key, known = (inputs[0].meta, self._progress, self.is_ending), self._steps.known
         push = known.get(key) or known.remember(key, self._steps.work_out(*key))

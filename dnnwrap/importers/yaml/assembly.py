@@ -16,9 +16,9 @@ from dnnwrap.importers.yaml.model_file import ModelFile
 from dnnwrap.ir.graph import Graph, Node
 from dnnwrap.ir.window import Window
 from dnnwrap.nn import geometry
+from dnnwrap.nn.interface import Interface
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.layers.branches import Join, Slice
-from dnnwrap.nn.model import Interface
 from dnnwrap.nn.topology import JoinNode, Keep, Part, Recall, ResidualNode, Topology
 from dnnwrap.ops.pointwise import Add
 

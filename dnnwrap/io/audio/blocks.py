@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.samples import HIGHEST_RATE, LOWEST_RATE
 
 Floats = NDArray[np.float32]
 
 DEFAULT_RATE = 16_000  # of a model's features
-LOWEST_RATE, HIGHEST_RATE = 1000, 1_000_000
 MAX_SAMPLES = 2**31 - 1  # of a channel, before and after resampling
 BLOCK_FRAMES = 1 << 16
 

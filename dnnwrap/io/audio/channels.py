@@ -6,12 +6,12 @@ import numpy as np
 
 from dnnwrap.base import checks
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.samples import check_floats
 from dnnwrap.io.audio.blocks import Floats
 
 Channel = int | Literal["average"]
 
 AVERAGE: Final = "average"
-MAX_PEAK = 100  # floats may pass full scale, but not by 40 dB
 _CANCELLED = 0.1  # of the energy that the average of unrelated channels would have
 
 
@@ -57,12 +57,5 @@ class Downmix:
 
 
 def _checked(samples: Floats) -> Floats:
-    peak = np.abs(samples).max(initial=0)
-    if not np.isfinite(peak):
-        raise InputError("it holds samples that are NaN or infinite. Decode or encode it again.")
-    if peak > MAX_PEAK:
-        raise InputError(
-            f"its samples reach {peak:g}, over the limit of {MAX_PEAK}: in floats, full scale is "
-            "1. If they were 16-bit integers, divide them by 32768."
-        )
+    check_floats(samples)
     return samples

@@ -24,7 +24,7 @@ from dnnwrap.io.audio.recording import Recording, Segment
 from dnnwrap.io.audio.samples import Samples
 from dnnwrap.io.audio.search import occurrences
 from dnnwrap.io.checkpoints.regions import region
-from dnnwrap.nn.model import Interface
+from dnnwrap.nn.interface import Interface
 
 _NEXT_WAV, _NEXT_WAV_BYTES = re.compile(rb" RIFF....WAVE", re.DOTALL), 13  # after its id
 _PLAIN_FILES = (io.BufferedReader, io.BufferedRandom, io.BytesIO)
@@ -35,11 +35,8 @@ class Item(NamedTuple):
     """An input without a batch axis."""
 
     array: NDArray[Any]
-    pieces: int = 1  # of equal length along time, each of which runs as an item of its own
+    is_audio: bool = False  # samples at `Interface.sample_rate`, or else the model's own input
     warnings: Sequence[str] = ()  # as text, since it may be read in another process
-
-    def split(self, interface: Interface) -> list[NDArray[Any]]:
-        return np.split(self.array, self.pieces, interface.source.axes.index("H") - 1)
 
 
 class Source(NamedTuple):
@@ -82,12 +79,9 @@ class Reader(ExitStack):
                 )
             channel = features.channel if channel is None else channel
             samples, warnings = content.read(
-                segment, channel, features.resampler, features.sample_rate, is_last
+                segment, channel, features.resampler, interface.sample_rate, is_last
             )
-        port = interface.source
-        frames = features(samples, port.columns or port.channels or 1)
-        pieces = len(frames) // features.piece_frames if features.piece_frames else 1
-        return Item(frames if port.axes[1] == "H" else frames.T, pieces, warnings)
+        return Item(samples, True, warnings)
 
     def _opened(self) -> Recording | BinaryIO:
         if self._content is None:

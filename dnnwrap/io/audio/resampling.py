@@ -7,9 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dnnwrap.io.audio.blocks import Floats
+from dnnwrap.ops.audio.resample import Resample
 
-# torchaudio's defaults.
-_ZERO_CROSSINGS, _ROLLOFF = 6, 0.99
 _PRODUCTS_AT_ONCE = 1 << 18
 
 
@@ -26,10 +25,10 @@ def _soxr(blocks: Iterable[Floats], rate: int, target: int) -> Iterator[Floats]:
 
 
 def _torchaudio(blocks: Iterable[Floats], rate: int, target: int) -> Iterator[Floats]:
-    """A sinc under a Hann window, so short that it leaves images, which models have learnt."""
-    up, down = target // math.gcd(rate, target), rate // math.gcd(rate, target)
-    taps = _polyphase_filter(up, down)
-    width = taps.shape[1] // 2
+    op = Resample.between(rate, target, "torchaudio")
+    up, down, width = op.up, op.down, op.reach
+    # Row p is for an output that lies p / up of a sample after an input.
+    taps = op.taps(np.arange(1 - width, width + 1) - np.arange(up)[:, None] / up)
     # Output n lies at input n * down / up. `held` starts with the next output's first input.
     held, done = np.zeros(width - 1, np.float32), 0
 
@@ -52,18 +51,8 @@ def _torchaudio(blocks: Iterable[Floats], rate: int, target: int) -> Iterator[Fl
     yield from ready()
 
 
-def _polyphase_filter(up: int, down: int) -> Floats:
-    """Row p is for an output that lies p / up of a sample after an input."""
-    cutoff = _ROLLOFF * min(up / down, 1)
-    width = math.ceil(_ZERO_CROSSINGS / cutoff)
-    times = cutoff * (np.arange(1 - width, width + 1) - np.arange(up)[:, None] / up)
-    times = times.clip(-_ZERO_CROSSINGS, _ZERO_CROSSINGS)
-    window = np.cos(times * (np.pi / 2 / _ZERO_CROSSINGS)) ** 2
-    return (cutoff * np.sinc(times) * window).astype(np.float32)
-
-
-RESAMPLERS = {"soxr": _soxr, "torchaudio": _torchaudio}
+_RESAMPLERS = {"soxr": _soxr, "torchaudio": _torchaudio}
 
 
 def resampled(blocks: Iterable[Floats], rate: int, target: int, resampler: str) -> Iterable[Floats]:
-    return blocks if rate == target else RESAMPLERS[resampler](blocks, rate, target)
+    return blocks if rate == target else _RESAMPLERS[resampler](blocks, rate, target)

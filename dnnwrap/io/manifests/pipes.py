@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from dnnwrap.base.errors import InputError
-from dnnwrap.io.audio.blocks import HIGHEST_RATE, LOWEST_RATE
+from dnnwrap.base.samples import HIGHEST_RATE, LOWEST_RATE
 from dnnwrap.io.audio.channels import AVERAGE, Channel
 
 _RATE = r"(?P<rate>[0-9]{1,7}(\.[0-9]{1,3})?k?)"

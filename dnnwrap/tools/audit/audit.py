@@ -42,6 +42,7 @@ def audit(
     runtime: Runtime | None = None,
     *,
     width: int | None = None,
+    sample_rate: int | None = None,
     params: Mapping[str, Any] | None = None,
     trust_source: bool = False,
     budget: Size | None = None,
@@ -58,6 +59,8 @@ def audit(
     budget_bytes = None if budget is None else parse_size("budget", budget)
     fit_bytes = None if fit is None else parse_size("fit", fit)
     models = _models(model, dtype, params, trust_source)
+    if sample_rate is not None:
+        models = [each.from_audio(sample_rate) for each in models]
     _check_sizes(models[0], batches, lengths, width)
     if runtime is not None and config is not None:
         raise InputError("give runtime or config, not both: a runtime has its own settings.")

@@ -52,20 +52,21 @@ class Caller:
         return ", ".join(words)
 
     def array_bytes(self, batch: int, length: int) -> tuple[int, int]:
-        """Of the input, in the model's dtype, and of the output."""
+        """Of the input, in the model's dtype or as float32 samples, and of the output."""
         x, size = self._input(batch, length), self.model.dtype.itemsize
+        given = dtypes.FLOAT32.itemsize if self.model.interface.source.sample_rate else size
         results = self.model.dense_call().check([x], ()).results
-        return math.prod(x.meta[0]) * size, sum(math.prod(dims) for dims, _, _ in results) * size
+        return math.prod(x.meta[0]) * given, sum(math.prod(dims) for dims, _, _ in results) * size
 
     def spill_bytes(self, length: int) -> int:
-        packed = self.packed
+        packed, (_, length) = self.packed, self._in_chunks(length)
         if not (packed and length > packed.longest_item(self.plans) and packed.passes):
             return 0
         return packed.passes.spilled(length)[1]
 
     def call(self, batch: int, length: int) -> Planned:
         packed, call = self.packed, self.model.dense_call()
-        in_windows = packed is not None and length > packed.longest_item(self.plans)
+        in_windows = bool(packed and self._in_chunks(length)[1] > packed.longest_item(self.plans))
         repeats = batch if in_windows else 1  # each such item runs by itself
         x = self._input(batch // repeats, length)
         checked: Any = call.check([x], ())
@@ -89,6 +90,8 @@ class Caller:
         packed = self.packed
         if packed is None:
             return length
+        if packed.chunk:
+            return math.prod(packed.in_chunks(length))
         packer, longest = packed.packer, packed.longest_item(self.plans)
         if length > longest:
             return math.inf
@@ -101,7 +104,8 @@ class Caller:
         packed = self.packed
         if packed is None:
             return 2 * batch - 1
-        padded_length = packed.packer.units(length)
+        chunks, each = packed.in_chunks(length)
+        padded_length = chunks * packed.packer.units(each)
         same = packed.packer.bucket(batch * padded_length) // padded_length
         return max(batch, min(same, self._most_items(packed, length)))
 
@@ -117,7 +121,11 @@ class Caller:
 
     def _most_items(self, packed: RaggedProgram, length: int) -> int:
         capacity = self.plans.capacity(packed.program)
-        return min(capacity // packed.packer.units(length), packed.most_items)
+        chunks, each = packed.in_chunks(length)
+        return min(capacity // packed.packer.units(each), packed.most_items) // chunks
+
+    def _in_chunks(self, length: int) -> tuple[int, int]:
+        return self.packed.in_chunks(length) if self.packed else (1, length)
 
     def _input(self, batch: int, length: int) -> ArrayView:
         spec = self.model.interface.source

@@ -1,7 +1,6 @@
 """Runs decoded inputs in batches, and saves the results. No input's failure is another's."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from dnnwrap.base.errors import DeviceError, Error, InputError
 from dnnwrap.execution.calls.ragged import DenseCall
 from dnnwrap.io import inputs
 from dnnwrap.io.audio.reader import Item
-from dnnwrap.io.results import Result, arrays, joined, of_each
+from dnnwrap.io.results import Result, arrays, of_each
 from dnnwrap.nn.model import Model
 from dnnwrap.tools.corpus import results
 from dnnwrap.tools.corpus.decoding import Decoded
@@ -50,7 +49,8 @@ class Batcher:
         groups: dict[object, list[tuple[Job, Item]]] = {}
         for job, item in batch:
             # Without a time axis, only inputs of one shape can run together.
-            key = self._model.interface.has_time or (item.array.shape, item.array.dtype)
+            has_time = self._model.interface.has_time
+            key = item.is_audio if has_time else (item.array.shape, item.array.dtype)
             groups.setdefault(key, []).append((job, item))
         for group in groups.values():
             found = self._results([item for _, item in group])
@@ -79,8 +79,7 @@ class Batcher:
         model, interface = self._model, self._model.interface
         if not interface.has_time:
             return of_each(interface, model(np.stack([item.array for item in items])))
-        pieces = iter(model([piece for item in items for piece in item.split(interface)]))
-        return [joined(interface, [*islice(pieces, item.pieces)]) for item in items]
+        return inputs.taking(model, items[0])([item.array for item in items])
 
     def _alone(self, item: Item) -> _Result:
         try:
@@ -95,8 +94,8 @@ class Batcher:
 
     def _check_device(self, item: Item) -> None:
         """Raises where even the shortest input fails, so that a lost GPU ends the run."""
-        work = self._model.dense_call()
-        if isinstance(work, DenseCall):
+        model = inputs.taking(self._model, item)
+        if isinstance(work := model.dense_call(), DenseCall):
             dims = [1, *item.array.shape]
-            dims[self._model.interface.source.axes.index("H")] = work.packed.shortest
-            self._model(np.zeros(dims, np.float32))
+            dims[model.interface.source.axes.index("H")] = work.packed.shortest
+            model(np.zeros(dims, np.float32))

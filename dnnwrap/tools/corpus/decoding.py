@@ -18,7 +18,7 @@ from pathlib import Path
 from dnnwrap.base.errors import Error
 from dnnwrap.io.audio.blocks import DEFAULT_RATE
 from dnnwrap.io.audio.reader import Item, Reader, Source
-from dnnwrap.nn.model import Interface
+from dnnwrap.nn.interface import Interface
 from dnnwrap.tools.corpus.jobs import Job, passes
 
 Decoded = Item | str  # or why it could not be read

@@ -2,6 +2,7 @@ inline float to_float(float16 value) { return __builtin_bit_cast(_Float16, value
 inline float larger(float a, float b) { return a != a || b != b ? a + b : a < b ? b : a; }
 inline float power_of_two(float exponent) { return exp2f(exponent); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
+inline float approximate_log2(float x) { return log2f(x); }
 inline float approximate_sine(float x) { return sinf(x); }
 
 inline unsigned rounded(float value, const float16*) {

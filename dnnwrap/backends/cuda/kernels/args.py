@@ -8,7 +8,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -284,6 +284,11 @@ def conv_macros(dtype: DType, epilogue: Epilogue) -> Macros:
 def widest_vector(channels: int, dtype: DType) -> int:
     """How many channels one instruction can store in every pixel of a dense tensor."""
     return math.gcd(channels, arrays.ALIGNMENT // dtype.itemsize)
+
+
+def floats(values: Iterable[float]) -> str:
+    """As a macro, for one number or for an array's initializer."""
+    return ", ".join(f"{value:.9e}f" for value in values)
 
 
 def ceil_div(amount: int, part: int) -> int:

@@ -1,7 +1,11 @@
 // A micro-batch's table, as lowering/segment_table.py writes it. Strides are in bytes.
 // Macros: HEADER_WORDS, SEGMENT_WORDS, RULE_STAGES.
 
-enum SourceType { FLOAT32, FLOAT16, BFLOAT16, FLOAT64 };
+enum SourceType { FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT16 };
+
+struct Pcm16 { short value; };
+
+DEVICE float to_float(Pcm16 sample) { return sample.value * (1.0f / 32768); }
 
 // Which value of a segment to read. One that is not there reads as zero.
 struct Cell {
@@ -16,8 +20,10 @@ struct Segment {
   char* target;
   i64 skip, valid, written, position;
   const float* saved_state;
-  i64 saved_rows;
+  i64 saved_rows, silent_rows;
   i64 start, padded_length, written_before;
+
+  DEVICE i64 sounding() const { return length - silent_rows; }
 
   // Reads cell(0) to cell(N - 1). The type is settled first, so that the loads go out together.
   template <int N, typename Cells>
@@ -26,6 +32,7 @@ struct Segment {
       case FLOAT32: read_source<float32>(cell, values); break;
       case FLOAT16: read_source<float16>(cell, values); break;
       case BFLOAT16: read_source<bfloat16>(cell, values); break;
+      case INT16: read_source<Pcm16>(cell, values); break;
       default: read_source<float64>(cell, values);
     }
     if (saved_rows == 0) return;

@@ -29,7 +29,7 @@ pack_samples(const bool triggers, const Args pack, const SegmentTable header) {
   const Segment segment = header.holding(pack.table, unit);
   const i64 row = packed_row - segment.start * pack.alignment.value;
   float values[VECTOR];
-  segment.read([&](int i) { return Cell{row + i, 0, row + i < segment.length}; }, 1, values);
+  segment.read([&](int i) { return Cell{row + i, 0, row + i < segment.sounding()}; }, 1, values);
   store(pack.y + packed_row, values);
 }
 

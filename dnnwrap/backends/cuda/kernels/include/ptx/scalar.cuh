@@ -24,6 +24,12 @@ DEVICE float approximate_reciprocal(float x) {
   return result;
 }
 
+DEVICE float approximate_log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 DEVICE float approximate_sine(float x) {
   float result;
   asm("sin.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
