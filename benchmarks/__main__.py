@@ -14,7 +14,16 @@ from pathlib import Path
 import torch
 
 import dnnwrap as dw
-from benchmarks import drop_in, lengths, lower_level, providers, report, startup
+from benchmarks import (
+    audio,
+    cpu_features,
+    drop_in,
+    lengths,
+    lower_level,
+    providers,
+    report,
+    startup,
+)
 from benchmarks.contenders import AUTOTUNE, PEERS
 from benchmarks.lengths import Figure
 from benchmarks.measuring import measure
@@ -46,6 +55,9 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "lengths.hour": lengths.hour,
     "lengths.stream": lengths.stream,
     "lengths.memory": lengths.host_memory,
+    "audio.wenet": audio.wenet,
+    **{f"audio.features.{name}": partial(audio.features, name) for name in audio.FEATURES},
+    "audio.resample": audio.resample,
     "providers.halves": providers.halves,
     "providers.int8": providers.int8,
     "graph.genstats": lower_level.genstats,
@@ -59,6 +71,8 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
         if each.name in ("wenet.b32", "whisper.b16") or each in WHOLE_NETWORKS
     },
 }
+
+CPU_SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {"audio.cpu": cpu_features.figures}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,9 +96,10 @@ def main() -> int:
         return precision in options.precision and any(fnmatch(name, p) for p in options.workloads)
 
     compared = [(w, p) for w in COMPARED for p in w.precisions if is_chosen(w.name, p.name)]
-    scenarios = [n for n in SCENARIOS if options.device == "cuda" and is_chosen(n, FLOAT16.name)]
+    possible = SCENARIOS if options.device == "cuda" else CPU_SCENARIOS
+    scenarios = [name for name in possible if is_chosen(name, FLOAT16.name)]
     if not compared and not scenarios:
-        names = [*(each.name for each in COMPARED), *SCENARIOS]
+        names = [*(each.name for each in COMPARED), *possible]
         parser.error(f"nothing matches. The workloads: {', '.join(names)}")
     try:
         where = dw.Runtime(options.device).device_description
@@ -103,7 +118,7 @@ def main() -> int:
     torch.backends.cudnn.benchmark = False  # which is PyTorch's faster way on a new shape
     for name in scenarios:
         with torch.no_grad():
-            figures[name] = list(SCENARIOS[name]())
+            figures[name] = list(possible[name]())
         output.note(f"{name}: {[round(float(figure.dnnwrap or 0), 2) for figure in figures[name]]}")
 
     print(f"{where}, PyTorch {torch.__version__}")

@@ -19,14 +19,15 @@ def read_start(path: Path, count: int) -> bytes:
     return content
 
 
-def write_whole(path: Path, content: bytes | memoryview) -> None:
+def write_whole(path: Path, *parts: bytes | memoryview) -> None:
     """No reader, crash or other writer ever sees a part of it."""
-    partial = path.parent / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         with partial.open("xb") as file:
             if path.exists():
                 shutil.copymode(path, partial)
-            file.write(content)
+            file.writelines(parts)
         partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise

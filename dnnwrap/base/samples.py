@@ -8,9 +8,13 @@ from numpy.typing import NDArray
 from dnnwrap.base.errors import InputError
 
 LOWEST_RATE, HIGHEST_RATE = 1000, 1_000_000
-INT16_FULL_SCALE = 1 << 15
 
+_INT16_FULL_SCALE = 1 << 15
 _MAX_PEAK = 100  # floats may pass full scale, but not by 40 dB
+
+
+def as_floats(samples: NDArray[Any]) -> NDArray[Any]:
+    return samples / np.float32(_INT16_FULL_SCALE) if samples.dtype == np.int16 else samples
 
 
 def check_floats(samples: NDArray[Any]) -> None:

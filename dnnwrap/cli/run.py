@@ -110,7 +110,8 @@ def _run_one(model: Model, source: Path, target: Path, channel: channels.Channel
         model.interface.results[0].sample_rate,
     )
     is_audio = target.suffix.lower() == ".wav"
-    _save(target, results.as_wav(result, rate) if rate and is_audio else results.as_arrays(result))
+    parts = [results.as_wav(result, rate)] if rate and is_audio else results.as_arrays(result)
+    _save(target, parts)
     (output.note if _is_special(target) else output.result)(f"{target}: {results.shape(result)}")
 
 
@@ -182,14 +183,14 @@ def _is_special(path: Path) -> bool:
     return os.path.exists(path) and not os.path.isfile(path)  # noqa: PTH110, PTH113
 
 
-def _save(target: Path, content: memoryview) -> None:
+def _save(target: Path, parts: list[memoryview]) -> None:
     """Whole or not at all."""
     try:
         if _is_special(target):
-            target.write_bytes(content)
+            target.write_bytes(b"".join(parts))
         else:
             target.parent.mkdir(parents=True, exist_ok=True)
-            files.write_whole(target.resolve(), content)
+            files.write_whole(target.resolve(), *parts)
     except (OSError, RuntimeError) as error:  # the latter for a loop of links
         cause = getattr(error, "strerror", error)
         raise dnnwrap.InputError(f"cannot write {target}: {cause}.") from None

@@ -29,11 +29,11 @@ class Executor:
         # Re-entrant, since the collector may close a dead runtime in a thread that holds it.
         self._lock = threading.RLock()
         self.is_closed = False
-        self.staging = Staging(backend)
         self.roofline = Roofline(backend, settings, store)
         with ExitStack() as owner:
             owner.callback(backend.close)
             with self.entered(backend.stream):
+                self.staging = Staging(backend)
                 self.plans = PlanCache(backend, settings, store, log)
             self._held = RefCounted(owner.pop_all())
         self._captures = Captures(settings, self.plans, self._held, self._lock)
@@ -143,17 +143,20 @@ class Executor:
 
     def close(self) -> None:
         """What a caller's graph launches stays until that graph is gone."""
-        with self._lock:
+        with self.staging.all_buffers() as buffers, self._lock:
             with self.backend.apart_from_streams(), self.entered(self.backend.stream):
                 self.is_closed = True
                 self.plans.close()
-                self.staging.close()
+                for buffer in buffers:
+                    buffer.free()
             self._held.close()
 
     def enter_child_process(self) -> None:
         """After a fork, which a GPU's context does not survive, nor a thread that held the lock."""
         self._lock = threading.RLock()
         self.is_closed |= self.device != HOST
+        if self.device == HOST:
+            self.staging = Staging(self.backend)
 
 
 def closed_error() -> Error:

@@ -10,7 +10,7 @@ from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError, LimitError, MemoryLimitError
 from dnnwrap.execution import staging
 from dnnwrap.execution.calls.invocation import Invocation, Outs
-from dnnwrap.execution.executor import Executor
+from dnnwrap.execution.executor import Executor, closed_error
 from dnnwrap.lowering.program import Result
 
 
@@ -93,21 +93,26 @@ def _run_staged(
     stream: int,
     words: Sequence[int],
 ) -> None:
-    """The tensors on the host pass through device memory."""
+    """The tensors on the host pass through device memory. Only the launches hold the lock."""
     backend, tensors, count = executor.backend, inputs + targets, len(inputs)
     copied = [index for index, view in enumerate(tensors) if view.device != executor.device]
-    with executor.entered(stream), ExitStack() as owner:
-        blocks = executor.staging.blocks(owner, [staging.nbytes(tensors[i]) for i in copied])
+    with executor.staging.buffer() as buffer, ExitStack() as owner:
+        if executor.is_closed:  # which it cannot become while a buffer is out
+            raise closed_error()
+        owner.enter_context(backend.apart_from_streams())
+        with executor.entered(stream):
+            blocks = buffer.blocks(owner, [staging.nbytes(tensors[i]) for i in copied])
+        if len(copied) == len(tensors):
+            stream = buffer.stream  # so that it waits for no call that comes after it
+        owner.callback(backend.wait, stream)
         moved = list(tensors)
         for index, address in zip(copied, blocks, strict=True):
             moved[index] = staging.on_device(tensors[index], executor.device, address)
             if index < count:
-                staging.copy_in(backend, tensors[index], address)
+                staging.copy_in(backend, tensors[index], address, buffer.stream)
         moved_outs = [out and view for out, view in zip(outs, moved[count:], strict=False)]
         checked = invocation.check(moved[:count], moved_outs)
-        addresses = [*(view.address for view in moved), *words]
-        for plan, call, own in invocation.dispatches(executor.plans, checked, addresses):
-            plan.run(call, own, stream)
+        executor.run(invocation, checked, [*(view.address for view in moved), *words], stream)
         for index, address in zip(copied, blocks, strict=True):
             if index >= count:
                 staging.copy_out(backend, address, tensors[index], stream)

@@ -1,8 +1,10 @@
 """Device memory through which host arrays pass on their way to and from a GPU."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+import queue
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,33 +14,60 @@ from dnnwrap.lowering.memory_plan import aligned
 from dnnwrap.lowering.protocols import Backend
 
 _MOST_KEPT = 64 << 20
+_BUFFERS = 2
 
 
-class Staging:
-    """Memory is kept between calls, since freeing it waits for the whole device."""
+class StagingBuffer:
+    """Its memory is kept between calls, since freeing it waits for the whole device."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self.stream = backend, backend.create_stream()
         self._kept = ExitStack()
         self._address = self._size = 0
 
     def blocks(self, owner: ExitStack, sizes: Sequence[int]) -> list[int]:
-        """An address for each size, until `owner` closes. It then waits for the device."""
-        *offsets, total = np.cumsum([0, *map(aligned, sizes)]).tolist()
+        """An address for each size, until `owner` closes."""
+        *offsets, total = accumulate(map(aligned, sizes), initial=0)
         if total > _MOST_KEPT:
             address = self._backend.allocate(owner, total)
         else:
             if total > self._size:
-                self.close()
+                self.free()
                 size = 1 << (total - 1).bit_length()
                 self._address, self._size = self._backend.allocate(self._kept, size), size
             address = self._address
-        owner.callback(self._backend.synchronize)
         return [address + offset for offset in offsets]
 
-    def close(self) -> None:
+    def free(self) -> None:
         self._size = 0
         self._kept.close()
+
+
+class Staging:
+    """Double buffering: one thread's arrays are copied while another's call runs.
+
+    A buffer is taken before the device's lock, and never while that is held.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        # The last to be used is the next, so a single thread never fills a second.
+        self._idle: queue.LifoQueue[StagingBuffer] = queue.LifoQueue()
+        for _ in range(_BUFFERS):
+            self._idle.put(StagingBuffer(backend))
+
+    @contextmanager
+    def buffer(self) -> Iterator[StagingBuffer]:
+        taken = self._idle.get()
+        try:
+            yield taken
+        finally:
+            self._idle.put(taken)
+
+    @contextmanager
+    def all_buffers(self) -> Iterator[list[StagingBuffer]]:
+        """For one thread at a time."""
+        with ExitStack() as owner:
+            yield [owner.enter_context(self.buffer()) for _ in range(_BUFFERS)]
 
 
 def nbytes(view: ArrayView) -> int:
@@ -52,9 +81,10 @@ def on_device(view: ArrayView, device: int, address: int) -> ArrayView:
     return view._replace(device=device, address=address, meta=meta)
 
 
-def copy_in(backend: Backend, view: ArrayView, address: int) -> None:
+def copy_in(backend: Backend, view: ArrayView, address: int, stream: int) -> None:
     if nbytes(view):
-        backend.write(address, np.ascontiguousarray(view.host_array().transpose(_order(view))))
+        dense = np.ascontiguousarray(view.host_array().transpose(_order(view)))
+        backend.write(address, dense, stream)
 
 
 def copy_out(backend: Backend, address: int, view: ArrayView, stream: int) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dnnwrap.base import checks, settings
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.samples import as_floats
 from dnnwrap.io import faults, results
 from dnnwrap.io.audio import channels
 from dnnwrap.io.audio.channels import Channel
@@ -32,10 +33,12 @@ def read_input(model: Model, path: Given, *, channel: Channel | None = None) -> 
     """
     interface = checked(model).interface
     with _reading(interface, path, channel) as item:
-        if not (item.is_audio and interface.features) or interface.source.sample_rate:
+        if not (item.is_audio and interface.features):
             return item.array
+        if interface.source.sample_rate:
+            return as_floats(item.array)
         # On the host and with no runtime, so that a data loader's forked workers can call it.
-        frames = interface.features(item.array, interface.bins)
+        frames = interface.features(as_floats(item.array), interface.bins)
         return frames if interface.source.axes[1] == "H" else frames.T
 
 

@@ -32,17 +32,19 @@ def suffixes(interface: Interface) -> list[str]:
     return [".npy", ".wav"] if interface.results[0].sample_rate else [".npy"]
 
 
-def as_arrays(result: Result) -> memoryview:
-    """A .npy file, or for several outputs a .npz. Neither has bfloat16, so that is widened."""
+def as_arrays(result: Result) -> list[memoryview]:
+    """The parts of a .npy file, or for several outputs a .npz. Neither has bfloat16."""
     content = io.BytesIO()
     if isinstance(result, dict):
         with zipfile.ZipFile(content, "w") as archive:  # np.savez keeps some names for itself
             for name, each in result.items():
-                archive.writestr(zipfile.ZipInfo(f"{name}.npy"), as_arrays(each))
-    else:
-        dtype = dtypes.FLOAT32 if result.dtype == dtypes.BFLOAT16 else result.dtype
-        np.save(content, np.ascontiguousarray(result, dtype))
-    return content.getbuffer()
+                archive.writestr(zipfile.ZipInfo(f"{name}.npy"), b"".join(as_arrays(each)))
+        return [content.getbuffer()]
+    dtype = dtypes.FLOAT32 if result.dtype == dtypes.BFLOAT16 else result.dtype
+    values = np.ascontiguousarray(result, dtype)
+    # np.save would copy the values twice.
+    np.lib.format.write_array_header_1_0(content, np.lib.format.header_data_from_array_1_0(values))
+    return [content.getbuffer(), values.reshape(-1).data]
 
 
 def as_wav(samples: NDArray[Any], rate: int) -> memoryview:

@@ -177,8 +177,14 @@ class Backend(Protocol):
     def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
         """Put a contiguous array on the device, and return its address there."""
 
-    def write(self, address: int, data: NDArray[Any]) -> None:
-        """Copy a contiguous array to the device, and wait."""
+    def create_stream(self) -> int:
+        """Another of its own, until it closes."""
+
+    def wait(self, stream: int) -> None:
+        """For the work on one stream. This and the two copies need only `apart_from_streams`."""
+
+    def write(self, address: int, data: NDArray[Any], stream: int | None = None) -> None:
+        """Copy a contiguous array to the device, by default on its own stream, and wait."""
 
     def read(self, address: int, into: NDArray[Any], stream: int) -> None:
         """Fill a contiguous array from the device once `stream` has finished, and wait."""

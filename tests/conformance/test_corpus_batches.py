@@ -80,14 +80,18 @@ def room(runtime, monkeypatch):
 
 def test_a_batch_without_memory_is_halved_and_later_ones_start_smaller(runtime, room, tmp_path):
     model, calls = small(runtime=runtime), room(25)
-    for index in range(9):
-        np.save(tmp_path / str(index), np.full((10 if index < 8 else 30, 80), index, np.float32))
+    for index in range(41):
+        frames = np.full((10 if index < 40 else 30, 80), index, np.float32)
+        np.save(tmp_path / f"{index:02}", frames)
     report = dw.run_corpus(model, tmp_path, tmp_path / "out", batch=4)
-    assert calls == [40, 20, 20, 20, 20, 30, 7]  # the last sees whether the device still works
-    assert [(each.input[-5:], each.error) for each in report.failures] == [
-        ("8.npy", "out of memory.")
+    # Up to three batches are under way before the first is found too large. The call of 7 frames
+    # sees whether the device still works.
+    assert 1 <= calls.count(40) <= 3
+    assert sorted(each for each in calls if each != 40) == [7, *[20] * 20, 30]
+    assert [(each.input[-6:], each.error) for each in report.failures] == [
+        ("40.npy", "out of memory.")
     ]
-    assert_as_alone(model, tmp_path / "3.npy", tmp_path / "out" / "3.npy")
+    assert_as_alone(model, tmp_path / "03.npy", tmp_path / "out" / "03.npy")
 
 
 def test_a_device_that_runs_nothing_ends_the_run(runtime, room, tmp_path):
@@ -95,3 +99,14 @@ def test_a_device_that_runs_nothing_ends_the_run(runtime, room, tmp_path):
     room(0)
     with pytest.raises(dw.DeviceError):
         dw.run_corpus(small(runtime=runtime), tmp_path, tmp_path / "out")
+
+
+def test_audio_of_any_rate_and_saved_features_run_together(runtime, tmp_path):
+    model, sources = small(runtime=runtime), noises(tmp_path / "in", 20)
+    noise(sources[3], rate=8000)
+    np.save(saved := tmp_path / "in" / "0055.npy", dw.read_input(model, sources[5]))
+    assert dw.run_corpus(model, tmp_path / "in", tmp_path / "out", batch=3).written == 21
+    for source in (*sources, saved):
+        on_features = model(dw.read_input(model, source)[None])[0]
+        found = np.load(tmp_path / "out" / f"{source.stem}.npy")
+        np.testing.assert_allclose(found, on_features, rtol=0, atol=2e-3)

@@ -10,6 +10,8 @@ import pytest
 
 import dnnwrap as dw
 from tests import reference, sources
+from tests.audio import clips
+from tests.corpora import assert_as_alone, noises
 
 torch = pytest.importorskip("torch")  # it is collected on machines with no GPU too
 THREADS, CALLS, LONGEST, BATCH = 8, 20_000, 400, 4
@@ -119,3 +121,33 @@ else:
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "CUDA_ERROR_NOT_INITIALIZED" in done.stdout and "spawn" in done.stdout, done.stderr
+
+
+def test_threads_with_host_arrays_share_the_staging_buffers():
+    batches = [np.stack(clips([length] * 4)) for length in (2000, 40_000, 9000, 160_000, 5000)]
+    with dw.Runtime("cuda") as runtime:
+        model = dw.load("wenet-conv2d4", "random", runtime=runtime).from_audio()
+        model.warmup(4, 160_000)
+        expected = [model(torch.from_numpy(x).cuda()).cpu().numpy() for x in batches]
+        with ThreadPoolExecutor(THREADS) as pool:
+            for index, y in enumerate(pool.map(model, batches * 100)):
+                np.testing.assert_array_equal(y, expected[index % len(batches)])
+
+
+def test_a_dask_cluster_of_two_workers_on_one_gpu(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    files, places = (
+        noises(tmp_path / "in", 40),
+        {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"},
+    )
+    with dw.Runtime("cuda") as runtime:
+        model = dw.load("wenet-conv2d4", "random", runtime=runtime)
+        options = {"n_workers": 2, "threads_per_worker": 1, "local_directory": str(tmp_path)}
+        with distributed.LocalCluster(
+            **options, **places, scheduler_kwargs={"dashboard": False}
+        ) as cluster:
+            address = cluster.scheduler_address
+            report = dw.run_corpus(model, tmp_path / "in", tmp_path / "out", batch=4, dask=address)
+        assert report.written == len(files)
+        for source in files:
+            assert_as_alone(model, source, tmp_path / "out" / f"{source.stem}.npy")

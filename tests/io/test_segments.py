@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dnnwrap as dw
+from dnnwrap.base.samples import as_floats
 from dnnwrap.io.audio import recording
 from dnnwrap.io.audio.reader import Reader
 from dnnwrap.io.audio.recording import Segment
@@ -30,7 +31,7 @@ class Counted(io.BytesIO):
 
 def read(reader, start, stop):
     segment = Segment(start / 16000, end=stop / 16000, is_rounded=True)
-    return reader.read(WAVEFORM.interface, segment, None, is_last=False).array
+    return as_floats(reader.read(WAVEFORM.interface, segment, None, is_last=False).array)
 
 
 @pytest.mark.parametrize("kind", [("MP3",), ("OGG",), ("WAV", "GSM610"), ("FLAC",), ("WAV",)])

@@ -78,7 +78,13 @@ class CpuBackend:
         owner.callback(lambda: data)  # the array itself serves, so keep it alive
         return data.ctypes.data
 
-    def write(self, address: int, data: NDArray[Any]) -> None:
+    def create_stream(self) -> int:
+        return self.stream
+
+    def wait(self, stream: int) -> None:
+        pass
+
+    def write(self, address: int, data: NDArray[Any], stream: int | None = None) -> None:
         ctypes.memmove(address, data.ctypes.data, data.nbytes)
 
     def read(self, address: int, into: NDArray[Any], stream: int) -> None:

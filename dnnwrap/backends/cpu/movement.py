@@ -6,7 +6,7 @@ from dnnwrap.backends.cpu import epilogue
 from dnnwrap.backends.cpu.epilogue import Array, Tensors
 from dnnwrap.backends.cpu.ops import items_of
 from dnnwrap.base import arrays, dtypes
-from dnnwrap.base.samples import INT16_FULL_SCALE
+from dnnwrap.base.samples import as_floats
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.tasks import Task
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
@@ -35,9 +35,7 @@ def pack(task: Task[Pack], tensors: Tensors) -> None:
         strides = (segment.row_stride // dtype.itemsize, segment.inner_stride // dtype.itemsize)
         saved = arrays.at_address(segment.saved, (kept, inner), (inner, 1), dtypes.FLOAT32)
         given = arrays.at_address(source, (length - kept, inner), strides, dtype)
-        if dtype == dtypes.INT16:
-            given = given / np.float32(INT16_FULL_SCALE)
-        for target, values in ((rows[:kept], saved), (rows[kept:], given)):
+        for target, values in ((rows[:kept], saved), (rows[kept:], as_floats(given))):
             target[...] = _normalized(values.reshape(target.shape), tensors)
 
 

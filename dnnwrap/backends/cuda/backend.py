@@ -123,8 +123,15 @@ class CudaBackend:
         self.write(address, data)
         return address
 
-    def write(self, address: int, data: NDArray[Any]) -> None:
-        driver.copy_to_device(address, data.ctypes.data, data.nbytes, self.stream)
+    def create_stream(self) -> int:
+        return driver.create_stream(self._owner)
+
+    def wait(self, stream: int) -> None:
+        driver.wait_for_stream(stream)
+
+    def write(self, address: int, data: NDArray[Any], stream: int | None = None) -> None:
+        stream = self.stream if stream is None else stream
+        driver.copy_to_device(address, data.ctypes.data, data.nbytes, stream)
 
     def read(self, address: int, into: NDArray[Any], stream: int) -> None:
         driver.copy_to_host(into.ctypes.data, address, into.nbytes, stream)

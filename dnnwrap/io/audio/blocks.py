@@ -1,7 +1,7 @@
 """What every decoder gives, and the limits on it. docs/audio.md states these."""
 
 from collections.abc import Generator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ BLOCK_FRAMES = 1 << 16
 
 
 class Block(NamedTuple):
-    samples: Floats  # (frames, channels), within ±1
+    samples: NDArray[Any]  # (frames, channels): float32 within ±1, or int16
     rate: int  # which may change where files were joined
     start: int  # the frames before it, counted at that rate
     fault: str | None = None  # why it only stands in for frames that are lost
@@ -26,7 +26,7 @@ class Block(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.samples)
 
-    def sound(self) -> Floats:
+    def sound(self) -> NDArray[Any]:
         """Damage fails only the segments that it lies in."""
         if self.fault:
             raise damaged(self.fault)

@@ -1,13 +1,13 @@
 """One channel of several, or their average."""
 
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dnnwrap.base import checks
 from dnnwrap.base.errors import InputError
-from dnnwrap.base.samples import check_floats
-from dnnwrap.io.audio.blocks import Floats
+from dnnwrap.base.samples import as_floats, check_floats
 
 Channel = int | Literal["average"]
 
@@ -33,7 +33,8 @@ class Downmix:
         self._channel = channel
         self._energy = self._expected_energy = 0.0
 
-    def __call__(self, samples: Floats) -> Floats:
+    def __call__(self, samples: NDArray[Any]) -> NDArray[Any]:
+        """A single channel of int16 stays that."""
         count = samples.shape[1]
         if self._channel != AVERAGE and self._channel >= count:
             raise InputError(
@@ -42,6 +43,7 @@ class Downmix:
             )
         if self._channel != AVERAGE or count == 1:
             return _checked(samples[:, 0 if self._channel == AVERAGE else self._channel])
+        samples = as_floats(samples)
         mixed = _checked(np.ascontiguousarray(samples.T)).mean(axis=0)
         self._energy += float(np.square(mixed).sum())
         self._expected_energy += float(np.square(samples).sum()) / count**2
@@ -56,6 +58,7 @@ class Downmix:
         ]
 
 
-def _checked(samples: Floats) -> Floats:
-    check_floats(samples)
+def _checked(samples: NDArray[Any]) -> NDArray[Any]:
+    if samples.dtype != np.int16:
+        check_floats(samples)
     return samples

@@ -42,7 +42,8 @@ class Libsndfile:
         with _blamed():
             if self.can_seek and start != self._sound.tell():
                 self._sound.seek(start)
-            while len(samples := self._sound.read(BLOCK_FRAMES, "float32", always_2d=True)):
+            dtype = "int16" if self._sound.subtype == "PCM_16" else "float32"
+            while len(samples := self._sound.read(BLOCK_FRAMES, dtype, always_2d=True)):
                 yield Block(samples, self.rate, start)
                 start += len(samples)
             yield Block(samples, self.rate, start)  # it tells the length to a read past the end

@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dnnwrap.base.errors import InputError
-from dnnwrap.io.audio.blocks import Block, Decoder, Floats, check_size
+from dnnwrap.io.audio.blocks import Block, Decoder, check_size
 from dnnwrap.io.audio.channels import AVERAGE, Channel, Downmix
 from dnnwrap.io.audio.resampling import resampled
 
@@ -61,18 +62,19 @@ class Recording:
 
     def read(
         self, segment: Segment, channel: Channel, resampler: str, target: int, is_last: bool
-    ) -> tuple[Floats, list[str]]:
-        """Samples within ±1 at the rate `target`, and warnings."""
+    ) -> tuple[NDArray[Any], list[str]]:
+        """Samples at the rate `target`, and warnings. They are int16 where nothing changed them."""
         downmix, warnings = Downmix(channel), list[str]()
         most_kept = 0 if is_last else _MOST_KEPT
         blocks = _cut(self._blocks(segment, target, most_kept), segment, warnings)
         content = bytearray()  # which grows in place, where joining blocks would hold them twice
         for rate, run in groupby(blocks, attrgetter("rate")):
             for piece in resampled((downmix(b.sound()) for b in run), rate, target, resampler):
-                content += piece.tobytes()
+                content += np.ascontiguousarray(piece).data
+                dtype = piece.dtype  # a decoder that gives int16 has one rate
         warnings += [*self._decoder.warnings, *downmix.warnings()]
         if content:
-            return np.frombuffer(content, np.float32), warnings
+            return np.frombuffer(content, dtype), warnings
         if segment.offset:
             raise InputError("it holds no samples at that offset. Check the offset and the length.")
         raise InputError("it holds no samples that can be decoded. Encode it again.")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from dnnwrap.base.samples import as_floats
 from dnnwrap.io.audio.blocks import Floats
 from dnnwrap.ops.audio.resample import Resample
 
@@ -55,4 +56,7 @@ _RESAMPLERS = {"soxr": _soxr, "torchaudio": _torchaudio}
 
 
 def resampled(blocks: Iterable[Floats], rate: int, target: int, resampler: str) -> Iterable[Floats]:
-    return blocks if rate == target else _RESAMPLERS[resampler](blocks, rate, target)
+    """Blocks may be int16, and stay so at their own rate."""
+    if rate == target:
+        return blocks
+    return _RESAMPLERS[resampler](map(as_floats, blocks), rate, target)

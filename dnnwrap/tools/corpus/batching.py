@@ -1,6 +1,9 @@
 """Runs decoded inputs in batches, and saves the results. No input's failure is another's."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +18,12 @@ from dnnwrap.tools.corpus import results
 from dnnwrap.tools.corpus.decoding import Decoded
 from dnnwrap.tools.corpus.jobs import Done, Job
 
-_MOST_VALUES = 1 << 22  # of input: 9 minutes of 80 bins, or 4 of samples
+_MOST_VALUES = 1 << 23  # of input: 9 minutes of samples at 16 kHz
+_BATCHES_AT_ONCE = 2  # one is copied while the other runs, and meanwhile a third is saved
 
+_Batch = list[tuple[Job, Item]]
 _Result = Result | str  # or why there is none
+_Finished = list[tuple[Job, Sequence[str], _Result]]  # with the warnings of each input
 
 
 class Batcher:
@@ -27,36 +33,60 @@ class Batcher:
         self._model, self._out = model, out
         self._most_items, self._most_values = most_items, _MOST_VALUES
 
-    def run(self, decoded: Iterable[tuple[Job, Decoded]]) -> Iterator[Done]:
+    def run(self, decoded: Iterable[tuple[Job, Decoded]]) -> Generator[Done, None, None]:
         self._model.runtime.executor()  # a missing GPU is the run's failure, and not each file's
-        batch: list[tuple[Job, Item]] = []
-        values = 0
+        running: deque[Future[_Finished]] = deque()
+        threads = ThreadPoolExecutor(_BATCHES_AT_ONCE, "dnnwrap-batch")
+        try:
+            for batch in self._batches(decoded):
+                if isinstance(batch, Done):
+                    yield batch
+                    continue
+                running.append(threads.submit(self._finished, batch))
+                if len(running) > _BATCHES_AT_ONCE:
+                    yield from self._saved(running.popleft().result())
+            while running:
+                yield from self._saved(running.popleft().result())
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _batches(self, decoded: Iterable[tuple[Job, Decoded]]) -> Iterator[_Batch | Done]:
+        """And each input that could not be read."""
+        batch, values = _Batch(), 0
         for job, item in decoded:
             if isinstance(item, str):
                 yield Done(job, item)
                 continue
             if batch and values + item.array.size > self._most_values:
-                yield from self._saved(batch)
+                yield batch
                 batch, values = [], 0
             batch.append((job, item))
             values += item.array.size
             if len(batch) == self._most_items:
-                yield from self._saved(batch)
+                yield batch
                 batch, values = [], 0
-        yield from self._saved(batch)
+        if batch:
+            yield batch
 
-    def _saved(self, batch: list[tuple[Job, Item]]) -> Iterator[Done]:
-        groups: dict[object, list[tuple[Job, Item]]] = {}
+    def _finished(self, batch: _Batch) -> _Finished:
+        groups: dict[object, _Batch] = {}
         for job, item in batch:
             # Without a time axis, only inputs of one shape can run together.
             has_time = self._model.interface.has_time
             key = item.is_audio if has_time else (item.array.shape, item.array.dtype)
             groups.setdefault(key, []).append((job, item))
-        for group in groups.values():
-            found = self._results([item for _, item in group])
-            for (job, item), y in zip(group, found, strict=True):
-                done = Done(job, y) if isinstance(y, str) else results.save(self._out, job, y)
-                yield done._replace(warnings=item.warnings)
+        return [
+            (job, item.warnings, y)
+            for group in groups.values()
+            for (job, item), y in zip(group, self._results([x for _, x in group]), strict=True)
+        ]
+
+    def _saved(self, finished: _Finished) -> Iterator[Done]:
+        """In the caller's thread, which records each result before the next is written."""
+        root = os.path.realpath(self._out)
+        for job, warnings, y in finished:
+            done = Done(job, y) if isinstance(y, str) else results.save(root, job, y)
+            yield done._replace(warnings=warnings)
 
     def _results(self, items: list[Item]) -> list[_Result]:
         if len(items) == 1:

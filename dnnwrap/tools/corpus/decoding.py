@@ -1,9 +1,10 @@
-"""Reads inputs ahead of the model. Features hold the interpreter's lock, so that takes processes.
+"""Reads inputs ahead of the model. Decoding holds the interpreter's lock, so that takes processes.
 
 They are plain children on pipes: multiprocessing would import the caller's script again, leave
 orphans after a kill, and lose every pending file when one crashes a decoder.
 """
 
+import fcntl
 import os
 import pickle
 import subprocess
@@ -12,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 
 from dnnwrap.base.errors import Error
@@ -23,7 +24,11 @@ from dnnwrap.tools.corpus.jobs import Job, passes
 
 Decoded = Item | str  # or why it could not be read
 
+_Request = list[tuple[Job, bool]]  # each with whether it ends a pass
+
 _FILES_AHEAD, _BYTES_AHEAD = 256, 64 << 20
+_FILES_A_REQUEST, _BYTES_A_REQUEST = 8, 4 << 20  # handing one over costs as much as reading a file
+_PIPE_BYTES = 1 << 20
 
 
 class Decoders:
@@ -45,32 +50,51 @@ class Decoders:
 
     def decoded(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Decoded]]:
         """In order, except that the decoders' passes over recordings are interleaved."""
-        pending: deque[tuple[Job, Future[Decoded]]] = deque()
-        ahead = 0
-        for index, job, is_last in _dealt(jobs, len(self._decoders)):
-            decoder = self._here if job.size is None else self._decoders[index]
-            future = self._threads[index].submit(decoder.decode, self._interface, job, is_last)
-            pending.append((job, future))
-            ahead += _weight(job, self._rate)
+        pending: deque[tuple[list[Job], Future[list[Decoded]]]] = deque()
+        files = ahead = 0
+        for index, request in _dealt(jobs, len(self._decoders), self._rate):
+            own = [job for job, _ in request]
+            pending.append((own, self._threads[index].submit(self._decode, index, request)))
+            files, ahead = files + len(own), ahead + sum(_weight(job, self._rate) for job in own)
             while len(pending) > len(self._decoders) and (
-                len(pending) > _FILES_AHEAD or ahead > _BYTES_AHEAD
+                files > _FILES_AHEAD or ahead > _BYTES_AHEAD
             ):
-                ahead -= _weight(pending[0][0], self._rate)
-                yield pending[0][0], pending.popleft()[1].result()
+                own, future = pending.popleft()
+                files, ahead = files - len(own), ahead - sum(_weight(j, self._rate) for j in own)
+                yield from zip(own, future.result(), strict=True)
         while pending:
-            yield pending[0][0], pending.popleft()[1].result()
+            yield from zip(pending[0][0], pending.popleft()[1].result(), strict=True)
+
+    def _decode(self, index: int, request: _Request) -> list[Decoded]:
+        found = list[Decoded]()
+        for is_pipe, some in groupby(request, lambda each: each[0].size is None):
+            decoder = self._here if is_pipe else self._decoders[index]
+            found += decoder.decode(self._interface, list(some))
+        return found
 
 
 def sample_rate(interface: Interface) -> int:
-    return interface.features.sample_rate if interface.features else DEFAULT_RATE
+    return interface.sample_rate or DEFAULT_RATE
 
 
-def _dealt(jobs: Iterable[Job], decoders: int) -> Iterator[tuple[int, Job, bool]]:
-    """A job for each decoder in turn, and whether it ends a pass. A pass has one decoder."""
+def _dealt(jobs: Iterable[Job], decoders: int, rate: int) -> Iterator[tuple[int, _Request]]:
+    """A few jobs for each decoder in turn. A pass has one decoder."""
     shared = passes(jobs)
-    queues = [((job, job is run[-1]) for run in shared for job in run) for _ in range(decoders)]
-    for turn in zip_longest(*queues):
-        yield from ((index, each[0], each[1]) for index, each in enumerate(turn) if each)
+
+    def requests() -> Iterator[_Request]:
+        request, weight = _Request(), 0
+        for run in shared:
+            for job in run:
+                request.append((job, job is run[-1]))
+                weight += _weight(job, rate)
+                if len(request) == _FILES_A_REQUEST or weight >= _BYTES_A_REQUEST:
+                    yield request
+                    request, weight = [], 0
+        if request:
+            yield request
+
+    for turn in zip_longest(*(requests() for _ in range(decoders))):
+        yield from ((index, request) for index, request in enumerate(turn) if request)
 
 
 def _weight(job: Job, rate: int) -> int:
@@ -83,7 +107,10 @@ class _Decoder:
     def __init__(self) -> None:
         self._readers: dict[Source, Reader] = {}  # one for each pass under way
 
-    def decode(self, interface: Interface, job: Job, is_last: bool) -> Decoded:
+    def decode(self, interface: Interface, request: _Request) -> Iterator[Decoded]:
+        return (self._read(interface, job, is_last) for job, is_last in request)
+
+    def _read(self, interface: Interface, job: Job, is_last: bool) -> Decoded:
         reader = self._readers.pop(job.source, None) or Reader(job.source)
         try:
             return reader.read(interface, job.segment, job.channel, is_last)
@@ -112,20 +139,26 @@ class _Child:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def decode(self, interface: Interface, job: Job, is_last: bool) -> Decoded:
-        for _ in range(2):  # the first death may have had another cause
+    def decode(self, interface: Interface, request: _Request) -> list[Decoded]:
+        found, last_death = list[Decoded](), None
+        while rest := request[len(found) :]:
             process = self._process or self._start()
             assert process.stdin and process.stdout
             try:
-                pickle.dump((interface, job, is_last), process.stdin)
+                pickle.dump((interface, rest), process.stdin)
                 process.stdin.flush()
-                return pickle.load(process.stdout)
+                for _ in rest:
+                    found.append(pickle.load(process.stdout))
             except (OSError, EOFError, pickle.UnpicklingError):
                 self.stop()
-        return (
-            f"it ended its decoder twice, with status {process.returncode}. It is damaged, or too "
-            "long for the memory."
-        )
+                if last_death != len(found):  # it may have had another cause
+                    last_death = len(found)
+                    continue
+                found.append(
+                    f"it ended its decoder twice, with status {process.returncode}. It is damaged, "
+                    "or too long for the memory."
+                )
+        return found
 
     def _start(self) -> "subprocess.Popen[bytes]":
         paths = [str(Path(__file__).parents[3]), *map(str, sys.path)]
@@ -140,6 +173,9 @@ class _Child:
             )
         except OSError as error:
             raise Error(f"cannot start a decoder: {error.strerror}. Use fewer decoders.") from None
+        assert self._process.stdout
+        with suppress(OSError):  # a user's pipes have a quota
+            fcntl.fcntl(self._process.stdout, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         return self._process
 
     def stop(self) -> None:
@@ -155,5 +191,6 @@ def serve() -> None:
         os.dup2(2, 1)  # what a library prints must not reach the pipe
         decoder = _Decoder()
         while True:
-            pickle.dump(decoder.decode(*pickle.load(sys.stdin.buffer)), answers, protocol=5)
-            answers.flush()
+            for decoded in decoder.decode(*pickle.load(sys.stdin.buffer)):
+                pickle.dump(decoded, answers, protocol=5)
+                answers.flush()  # so that a crash is blamed on the next

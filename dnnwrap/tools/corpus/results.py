@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -42,16 +43,17 @@ def stamp(path: Path) -> Stamp | None:
     return status.st_size, status.st_mtime_ns
 
 
-def save(out: Path, job: Job, result: Result) -> Done:
-    """Whole or not at all. A full disk is raised, since every other result would fail too."""
-    folder = Path(os.path.realpath(out))
-    target = folder / job.name
+def save(root: str, job: Job, result: Result) -> Done:
+    """Whole or not at all, below a real path. A full disk is raised, since all else would fail."""
+    target = Path(root, job.name)
     try:
-        if _is_linked(target) or (target.exists() and not target.is_file()):
+        is_nested = "/" in job.name
+        if (is_nested and _is_linked(target.parent)) or not _is_file_or_absent(target):
             cause = "it is a link or lies behind one, or is not a regular file. Move that away"
         else:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            files.write_whole(target, as_arrays(result))
+            if is_nested:
+                target.parent.mkdir(parents=True, exist_ok=True)
+            files.write_whole(target, *as_arrays(result))
             return Done(job, None, shape(result), stamp(target) or (0, 0))
     except OSError as error:
         if error.errno in _HOPELESS:
@@ -68,6 +70,13 @@ def remove_partials(out: Path, folders: Iterable[str]) -> None:
             for entry in entries:
                 if _PARTIAL.fullmatch(entry.name):
                     (folder / entry.name).unlink()
+
+
+def _is_file_or_absent(path: Path) -> bool:
+    try:
+        return stat.S_ISREG(path.lstat().st_mode)
+    except FileNotFoundError:
+        return True
 
 
 def _is_linked(path: Path) -> bool:

@@ -89,7 +89,8 @@ def run_corpus(
         else:
             count = _processes(listing.count) if decoders is None else decoders
             readers = owner.enter_context(closing(Decoders(model.interface, count)))
-            done = Batcher(model, folder, batch).run(readers.decoded(jobs))
+            batches = Batcher(model, folder, batch).run(readers.decoded(jobs))
+            done = owner.enter_context(closing(batches))
         for each in done:
             tally.add(each)
         return tally.finish()
