@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import dnnwrap as dw
-from benchmarks import contenders, lengths, measuring, report, startup, weights
+from benchmarks import audio, contenders, cpu_features, lengths, measuring, report, startup, weights
 from benchmarks.peers import architectures, eager, fused, graph, inductor, tensors, xla
 from benchmarks.workloads import FLOAT16, FLOAT32, NETWORKS, WHOLE_NETWORKS, WORKLOADS
+from dnnwrap.io.features import PRESETS
 from tests.reference import assert_close
 from tests.upstream.networks import USUAL
 
@@ -224,3 +225,23 @@ def test_a_start_is_measured_from_a_file_with_an_empty_and_a_warm_store(monkeypa
     network = brief(NETWORK_ROWS["mimi-encoder"])
     figures = {each.measure: each.dnnwrap for each in startup.figures(network, "cpu")}
     assert (figures["then tunings"], figures["then entries compiled"]) == (0, 0)
+
+
+@pytest.mark.parametrize("name", ["kaldi", "nemo", "whisper"])
+def test_a_features_peer_makes_ours(name):
+    model, peer, *_ = audio.FEATURES[name]
+    x, features = audio.speech(2, 8000), dw.load(model, "random", device="cpu").features()
+    exact = peer(x.double())(x.double())
+    assert (features(x) - exact).abs().max() < 2e-3
+    with pytest.raises(lengths.WrongResultError):
+        audio.check_features(features(x) + 0.01, exact, peer(x)(x))
+
+
+def test_every_recipe_has_a_peer_on_the_cpu(import_or_skip, monkeypatch):
+    import_or_skip("torchaudio")
+    monkeypatch.setattr(
+        cpu_features, "medians", lambda calls, _: {k: len(f()) for k, f in calls.items()}
+    )
+    names = [figure.measure.partition(",")[0] for figure in cpu_features.figures(1)]
+    recipes = {dw.load(name, "random", device="cpu").interface.features.type for name in names}
+    assert recipes == set(PRESETS)

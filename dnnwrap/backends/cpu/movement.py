@@ -25,18 +25,20 @@ def pack(task: Task[Pack], tensors: Tensors) -> None:
     y, (header, segments) = tensors["y"][0], segment_table.read(tensors["x"].ctypes.data)
     if "table" in tensors:
         _publish(tensors["x"].ctypes.data, header, tensors["table"])
-    y[...] = 0  # what the arena held could be denormal, which is slow
-    inner = y[0].size
+    inner, end = y[0].size, 0
     for segment, start, item in segment_table.items(header, segments):
         length, kept = segment.length - segment.silent_rows, segment.saved_rows
-        rows = y[start * (task.alignment or len(y)) :][:length]
+        first = start * (task.alignment or len(y))
+        y[end:first], end = 0, first + length
+        rows = y[first:end]
         dtype = segment_table.SOURCE_TYPES[segment.type]
         source = segment.source + item * header.strides.source_item + kept * segment.row_stride
         strides = (segment.row_stride // dtype.itemsize, segment.inner_stride // dtype.itemsize)
         saved = arrays.at_address(segment.saved, (kept, inner), (inner, 1), dtypes.FLOAT32)
         given = arrays.at_address(source, (length - kept, inner), strides, dtype)
         for target, values in ((rows[:kept], saved), (rows[kept:], as_floats(given))):
-            target[...] = _normalized(values.reshape(target.shape), tensors)
+            target[...] = _normalized(values.reshape(target.shape), tensors, copies=False)
+    y[end:] = 0  # what the arena held could be denormal, which is slow
 
 
 def unpack(task: Task[Unpack], tensors: Tensors) -> None:
@@ -56,7 +58,7 @@ def unpack(task: Task[Unpack], tensors: Tensors) -> None:
         for row in range(0, segment.valid, epilogue.rows_a_tile(x)):
             count, first = min(epilogue.rows_a_tile(x), segment.valid - row), segment.skip + row
             tile = (slice(batch, batch + 1), slice(origin + first, origin + first + count))
-            values = x[tile].astype(np.float32)
+            values = x[tile].astype(np.float32, copy=bool(task.epilogue) or task.op.positions)
             epilogue.apply(task.epilogue, values, tensors, tile)
             if task.op.positions:
                 values += tensors["positions"][:, segment.position + row :][:, :count]
@@ -94,8 +96,8 @@ def _publish(address: int, header: segment_table.Header, table: Array) -> None:
     table.ravel()[:words] = arrays.at_address(address, (words,), (1,), dtypes.INT64)
 
 
-def _normalized(x: Array, tensors: Tensors) -> Array:
-    values = x.astype(epilogue.number_type(x.dtype))
+def _normalized(x: Array, tensors: Tensors, copies: bool = True) -> Array:
+    values = x.astype(epilogue.number_type(x.dtype), copy=copies or "mean" in tensors)
     if "mean" in tensors:
         values -= tensors["mean"][0, 0]
         values *= tensors["scale"][0, 0]

@@ -19,7 +19,8 @@ PADDING_MODES: dict[str, Any] = {
     "symmetric": "symmetric",
 }
 
-_VALUES_AT_ONCE = 1 << 16  # which stay in the cache
+_VALUES_AT_ONCE = 1 << 17  # which stay in the cache
+_BINS_A_BAND = 16
 
 
 @dataclass(frozen=True)
@@ -72,40 +73,61 @@ class LogMel(Op):
         columns, channels = (self.bank.bins, 1) if self.has_columns else (1, self.bank.bins)
         return x.resized(*self.rules())._replace(columns=columns, channels=channels)
 
-    def write(self, samples: Array, y: Array) -> None:
-        """One item's (frames, bins), a block at a time and in float64."""
+    def write(self, samples: Array, y: Array, first: int = 0) -> None:
+        """An item's (frames, bins) from frame `first` on, a block at a time."""
+        from scipy.fft import rfft  # NumPy's takes several times as long in float32
+
         size, hop, step = self.frames.size, self.frames.stride, _VALUES_AT_ONCE // self.fft_size
-        (window, bank), padded = self.weights, np.zeros((min(step, len(y)), self.fft_size))
-        for first in range(0, len(y), step):
-            rows, start = y[first : first + step], first * hop - self.frames.before
+        padded = np.zeros((min(step, len(y)), self.fft_size), np.float32)
+        for at in range(0, len(y), step):
+            rows, start = y[at : at + step], (first + at) * hop - self.frames.before
             frames = padded[: len(rows)]
             self._frame(samples, start, start + (len(rows) - 1) * hop + size, frames[:, :size])
-            frames[:, :size] *= window
-            squares = np.fft.rfft(frames).view(np.float64)
-            np.square(squares, out=squares)
-            power = squares[:, ::2] + squares[:, 1::2]
-            mels = (np.sqrt(power + self.eps) if self.takes_root else power) @ bank
-            levels = np.log(np.maximum(mels + self.offset, self.floor))
-            rows[...] = levels * self.log_scale + self.log_shift
+            spectra = np.abs(rfft(frames))
+            if not self.takes_root:
+                np.square(spectra, out=spectra)
+            elif self.eps:
+                spectra = np.sqrt(np.square(spectra, out=spectra) + self.eps)
+            for frequencies, bins, weights in self._bands:
+                np.matmul(spectra[:, frequencies], weights, out=rows[:, bins])
+            rows += self.offset
+            np.log(np.maximum(rows, self.floor, out=rows), out=rows)
+            rows *= self.log_scale
+            rows += self.log_shift
 
-    def _frame(self, samples: Array, start: int, stop: int, frames: Doubles) -> None:
+    @cached_property
+    def _bands(self) -> list[tuple[slice, slice, Array]]:
+        """The filters in a few groups, each without the frequencies where it is zero."""
+        bands = []
+        for first in range(0, self.bank.bins, _BINS_A_BAND):
+            bins = slice(first, first + _BINS_A_BAND)
+            weights = self.weights[1][:, bins].astype(np.float32)
+            low, high = np.flatnonzero(weights.any(axis=1))[[0, -1]]
+            bands.append((slice(low, high + 1), bins, weights[low : high + 1]))
+        return bands
+
+    def _frame(self, samples: Array, start: int, stop: int, frames: Array) -> None:
         size, hop, emphasis = self.frames.size, self.frames.stride, self.preemphasis
         before, after = max(-start, 0), max(stop - len(samples), 0)
         if before or after:
             low = max(start - size, 0)  # a reflection may reach further in than the span does
             near = samples[low : stop + size]
             span = np.pad(near, (before, after), PADDING_MODES[self.padding_mode])
-            span = span[start + before - low :][: stop - start].astype(np.float64)
+            span = span[start + before - low :][: stop - start]
         else:
-            span = samples[start:stop].astype(np.float64)
-        given = sliding_window_view(span, size)[::hop]
-        if emphasis:
-            frames[:, 1:] = sliding_window_view(span[1:] - emphasis * span[:-1], size - 1)[::hop]
-            frames[:, 0] = given[:, 0] - emphasis * given[:, 0]
-        else:
-            frames[...] = given
+            span = samples[start:stop]
+        given = values = sliding_window_view(span, size)[::hop]
+        window, dc = self.weights[0], np.zeros(1, np.float32)
+        if emphasis:  # rounded once, as by a fused multiply-add, since it cancels most of a sample
+            emphasized = span.astype(np.float64)
+            emphasized[1:] -= emphasis * emphasized[:-1]
+            values = sliding_window_view(emphasized.astype(np.float32), size)[::hop]
         if self.removes_dc:
-            frames -= given.mean(axis=1, keepdims=True) * (1 - emphasis)
-        if (before or after) and self.padding_mode == "zeros":
+            dc = np.einsum("fs->f", given) * ((1 - emphasis) / size)
+            values = np.subtract(values, dc[:, None], out=frames)
+        np.multiply(values, window, out=frames)
+        if emphasis:
+            frames[:, 0] = (given[:, 0] * (1 - emphasis) - dc) * window[0]
+        if (before or after) and self.padding_mode == "zeros" and (emphasis or self.removes_dc):
             at = sliding_window_view(np.arange(start, stop), size)[::hop]
             frames[(at < 0) | (at >= len(samples))] = 0

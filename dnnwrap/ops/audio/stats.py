@@ -120,7 +120,11 @@ class FeatureStats(Reduction):
         step = _VALUES_AT_ONCE // x.shape[1]
         for first in range(0, len(x), step):
             values = x[first : first + step].astype(np.float64)
-            totals += values.sum(axis=0), np.einsum("fb,fb->b", values, values)
+            totals[0] += np.einsum("fb->b", values)
+            if self.kind == "variance" and x.shape[1] == 1:  # for which einsum is slow
+                totals[1] += np.vecdot(values, values, axis=0)
+            elif self.kind == "variance":
+                totals[1] += np.einsum("fb,fb->b", values, values)
         return totals
 
     def result(self, totals: Array, frames: int) -> Array:
