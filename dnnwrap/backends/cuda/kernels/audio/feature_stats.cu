@@ -41,7 +41,8 @@ DEVICE Rows counted(const Segment& window, i64 rows) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-tile_totals(const bool triggers, const GatherArgs args, const __grid_constant__ SegmentTable given) {
+tile_totals(const bool triggers, const GatherArgs args,
+            const __grid_constant__ SegmentTable given) {
   __shared__ Totals shared[THREADS];
   wait_for_prior_grid(triggers);
   args.tiles.run(given, [&](Tile tile, const Segment& segment) {
@@ -95,7 +96,8 @@ feature_stats(const bool triggers, const GatherArgs args) {
         for (int other = 0; other < WIDTH; ++other) all.join(shared[other]);
         center = all.first - DYNAMIC_RANGE;
       } else if (KIND == VARIANCE) {
-        const double variance = (all.squares - center * all.first) / max(frames - CORRECTION, i64(1));
+        const double squares = all.squares - center * all.first;
+        const double variance = squares / max(frames - CORRECTION, i64(1));
         scale = 1 / (sqrt((variance < 0 ? 0 : variance) + VARIANCE_EPS) + STD_EPS);
       }
       float* y = args.tiles.y + number * 2 * WIDTH + bin;

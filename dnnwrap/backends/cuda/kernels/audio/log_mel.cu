@@ -1,9 +1,9 @@
 // The log mel spectrogram of a tile of frames, which stay in shared memory from framing to the log.
 // A warp frames one at a time, with its lanes along the samples. From the FFT on, lanes are frames,
 // so that they share each twiddle and each filter.
-// Macros: SIZE, HOP, BEFORE, MODE, REMOVES_DC, PREEMPHASIS, WINDOW_VALUES; RADICES, or 0 for a direct
-// DFT; TAKES_ROOT, EPS, FILTER_VALUES, WEIGHT_VALUES, OFFSET, FLOOR, LOG2_SCALE, LOG_SHIFT;
-// SHARED_BYTES; the FFT's and the tiles'.
+// Macros: SIZE, HOP, BEFORE, MODE, REMOVES_DC, PREEMPHASIS, WINDOW_VALUES; RADICES, or 0 for a
+// direct DFT; TAKES_ROOT, EPS, FILTER_VALUES, WEIGHT_VALUES, OFFSET, FLOOR, LOG2_SCALE, LOG_SHIFT;
+// SHARED_BYTES, BLOCKS_AT_ONCE; the FFT's and the tiles'.
 #include "fft.cuh"
 #include "tiles.cuh"
 #include "../include/ptx/ampere.cuh"
@@ -11,17 +11,20 @@
 enum Mode { ZEROS, REFLECT, SYMMETRIC };
 
 constexpr int HALF = FFT_SIZE / 2, FREQUENCIES = HALF + 1;
-constexpr int PITCH = (FFT_SIZE + 1) / 2 | 1;  // of a frame. It is odd, so lanes have their own banks.
-constexpr int STEPS = (SIZE + 31) / 32, RUN = STEPS < 32 ? STEPS : 32, RUNS = (STEPS + RUN - 1) / RUN;
-constexpr int FILLED = STEPS * 32 < FFT_SIZE ? STEPS * 32 : FFT_SIZE;  // samples that framing writes
-constexpr int TAPS = 4;                           // of a filter, that are taken together
+constexpr int PITCH = (FFT_SIZE + 1) / 2 | 1;  // of a frame: odd, so lanes have their own banks
+// A lane has STEPS of a frame's samples, and holds RUN of them at once.
+constexpr int STEPS = (SIZE + 31) / 32, RUN = STEPS < 32 ? STEPS : 32;
+constexpr int RUNS = (STEPS + RUN - 1) / RUN;
+constexpr int FILLED = STEPS * 32 < FFT_SIZE ? STEPS * 32 : FFT_SIZE;  // what framing writes
+constexpr int TAPS = 4;                             // of a filter, that are taken together
 constexpr int POWER_ROWS = FREQUENCIES + TAPS - 1;  // the last are zeros
-constexpr int SLOTS = THREADS / FRAMES;           // threads that share a frame
+constexpr int SLOTS = THREADS / FRAMES;             // threads that share a frame
 constexpr int LEVEL_PITCH = WIDTH + VECTOR;
 constexpr int LEVELS = (POWER_ROWS * FRAMES + 3) / 4 * 4;  // where those start, in floats
 
 static_assert(TILE == FRAMES && THREADS % 32 == 0);
-static_assert(SHARED_BYTES >= 8 * FRAMES * PITCH && SHARED_BYTES >= 4 * (LEVELS + FRAMES * LEVEL_PITCH));
+static_assert(SHARED_BYTES >= 8 * FRAMES * PITCH);
+static_assert(SHARED_BYTES >= 4 * (LEVELS + FRAMES * LEVEL_PITCH));
 
 struct alignas(8) Filter { int first_weight; short first_frequency, steps; };
 
@@ -120,7 +123,8 @@ DEVICE void make_spectra(float* memory) {
   float lower[OWN], upper[OWN];  // at the frequencies k and HALF - k
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
-    const unsigned k = (i + 1) * SLOTS <= PAIRS ? i * SLOTS + slot : min(i * SLOTS + slot, PAIRS - 1);
+    const int wanted = i * SLOTS + slot;
+    const unsigned k = (i + 1) * SLOTS <= PAIRS ? wanted : min(wanted, PAIRS - 1);
     if constexpr (IS_DIRECT) {
       double sums[2][2] = {};
       for (unsigned n = 0; n < SIZE; ++n) {
@@ -164,7 +168,8 @@ DEVICE void make_levels(const float* spectra, float* levels) {
 #pragma unroll
       for (int i = 0; i < TAPS; ++i) sum += weights[i] * spectrum[(step * TAPS + i) * FRAMES];
     }
-    levels[column * LEVEL_PITCH + bin] = approximate_log2(larger(sum, FLOOR)) * LOG2_SCALE + LOG_SHIFT;
+    const float level = approximate_log2(larger(sum, FLOOR));
+    levels[column * LEVEL_PITCH + bin] = level * LOG2_SCALE + LOG_SHIFT;
   }
 }
 
@@ -178,7 +183,8 @@ log_mel(const bool triggers, const Args args, const __grid_constant__ SegmentTab
     const i64 begin = i64(tile.first) * HOP - BEFORE;
     // So far past the last sound, not even a reflection reaches one.
     if (tile.valid_rows() == 0 || begin - SIZE >= source.sounding()) {
-      for (int i = threadIdx.x; i < POWER_ROWS * FRAMES; i += THREADS) memory[i] = magnitude_or_power({});
+      const float silence = magnitude_or_power({});
+      for (int i = threadIdx.x; i < POWER_ROWS * FRAMES; i += THREADS) memory[i] = silence;
     } else {
       // The lanes of a frame that is not made work on whatever is there, and are not stored.
       const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so it is known to be uniform

@@ -1,7 +1,7 @@
 // Polyphase resampling. A thread makes PHASES neighbouring outputs, which share each input that it
 // loads. Neighbouring threads lie a whole period of the filter apart, and so share their weights.
-// Macros: UP, DOWN, REACH, PHASES, GROUPS (in a period), TAPS, PERIODS (in a tile), SPAN (the inputs
-// under a tile), SHARED_BYTES, and the tiles'.
+// Macros: UP, DOWN, REACH, PHASES, GROUPS (in a period), TAPS, PERIODS (in a tile), SPAN (the
+// inputs under a tile), SHARED_BYTES, and the tiles'.
 #include "tiles.cuh"
 #include "../include/ptx/ampere.cuh"
 

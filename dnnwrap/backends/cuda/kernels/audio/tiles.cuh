@@ -1,5 +1,5 @@
-// What the audio kernels share. A block takes a tile of TILE rows of y, all of one item. It may read
-// the caller's samples in place of packing, and normalize, cast and unpack what it makes.
+// What the audio kernels share. A block takes a tile of TILE rows of y, all of one item. It may
+// read the caller's samples in place of packing, and normalize, cast and unpack what it makes.
 // Macros: T, THREADS, TILE, WIDTH (the values in a row of y), VECTOR, PACKS, NORMALIZE, UNPACKS.
 #include "../include/common.cuh"
 #include "../include/segment_table.cuh"
@@ -118,7 +118,8 @@ struct Tiles {
 
   // The targets' padding, whose size is not the plan's to know.
   DEVICE void clear_padding(const SegmentTable& header) const {
-    if (!UNPACKS || (header.segment_count == 1 && header.first.valid == header.first.written)) return;
+    const bool has_none = header.segment_count == 1 && header.first.valid == header.first.written;
+    if (!UNPACKS || has_none) return;
     constexpr int VECTORS = WIDTH / VECTOR;
     const unsigned items = header.items, slices = gridDim.x > items ? gridDim.x / items : 1;
     const float zeros[VECTOR] = {};
