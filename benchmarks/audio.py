@@ -79,7 +79,8 @@ def resample() -> Iterator[Figure]:
                 x, made = speech(32, 10 * rate), model.features(rate)
                 on_cpu = dw.load(name, "random", device="cpu").features(rate)
                 call = partial(made, x.cuda())
-                lengths.check(call()[:1].cpu(), on_cpu(x[:1]))
+                heard = np.s_[:1, :, :50]  # above 4 kHz, audio of 8 kHz has only its rounding
+                lengths.check(call()[heard].cpu(), on_cpu(x[:1])[heard])
                 [time] = medians({name: call}, torch.cuda.synchronize).values()
                 yield Figure(f"{name} from {rate} Hz, us", time)
 

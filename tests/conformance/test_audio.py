@@ -64,6 +64,14 @@ def test_a_stream_gives_the_whole_items_features(runtime, tmp_path, features, ra
         assert_close(audio.streamed(model, samples[:length], sizes), f64(whole))
 
 
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_a_stream_is_resampled_to_the_very_same_samples(runtime, tmp_path, rate):
+    """Since their rounding is all that log mel bins see in a band that upsampling left empty."""
+    model = model_with(tmp_path, "type: waveform, normalize: false", runtime=runtime).features(rate)
+    [samples] = clips([12000])
+    assert_array_equal(audio.streamed(model, samples, [1, 159, 700, 3000]), model([samples])[0])
+
+
 @pytest.mark.parametrize("rate", [None, 44100])
 @pytest.mark.parametrize("features", STREAMED + WITH_STATS)
 def test_a_long_item_runs_in_windows(device, runtime, tmp_path, features, rate):

@@ -109,14 +109,17 @@ class Resample(Op):
         return {"weight": TensorSpec(self.weight_shape, dtypes.FLOAT32)}
 
     def write(self, samples: Array, weight: Array, y: Array) -> None:
-        """One item's samples, a block of the filter's periods at a time."""
+        """One item's samples, a block of the filter's periods at a time.
+
+        In float64, so that BLAS's order of summing does not show in the log of an empty band.
+        """
         groups, taps = weight.shape[:2]
         period, step = groups * PHASES, max(_VALUES_AT_ONCE // taps // groups, 16)
         advance = period * self.down // self.up
         for first in range(0, len(y), step * period):
             outputs = y[first : first + step * period]
             count, start = -(len(outputs) // -period), self.first_input(first // PHASES)
-            span = np.zeros(count * advance + taps, np.float32)
+            span = np.zeros(count * advance + taps)
             given = samples[max(start, 0) : start + len(span)]
             span[max(-start, 0) :][: len(given)] = given
             windows = sliding_window_view(span, taps)

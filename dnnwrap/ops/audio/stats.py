@@ -121,9 +121,7 @@ class FeatureStats(Reduction):
         for first in range(0, len(x), step):
             values = x[first : first + step].astype(np.float64)
             totals[0] += np.einsum("fb->b", values)
-            if self.kind == "variance" and x.shape[1] == 1:  # for which einsum is slow
-                totals[1] += np.vecdot(values, values, axis=0)
-            elif self.kind == "variance":
+            if self.kind == "variance":
                 totals[1] += np.einsum("fb,fb->b", values, values)
         return totals
 
