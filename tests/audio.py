@@ -85,6 +85,22 @@ def check_batches(model, lengths, rate=None):
         assert_features(found, expected(model, samples, rate))
 
 
+def check_resampled_chunks(folder, rate, resampler, runtime):
+    """Against the whole item resampled first, with ends on each side of a cut."""
+    waveform, model = (
+        model_with(folder, f"{features}, resampler: {resampler}", runtime=runtime)
+        for features in ("type: waveform, normalize: false", "type: whisper, chunk_size: 4800")
+    )
+    size = 4800 * rate // 16000
+    items = clips([2 * size + 700, size + 40, size + 2, size + 1, size, size - 1, 50])
+    wanted = [expected(model, each) for each in waveform.features(rate)(items)]
+    batch, counts = model.features(rate)(padded(items), [*map(len, items)])
+    for found, count, own, samples in zip(batch, counts, wanted, items, strict=True):
+        assert_features(found[:count], own)
+        assert not found[count:].any()
+        assert_features(model.features(rate)(padded([samples] * 2)[:, : len(samples)])[1], own)
+
+
 def streamed(model, samples, sizes):
     stream, parts, at = model.stream(), [], 0
     while at < len(samples):

@@ -44,7 +44,8 @@ class FastPaths:
         except Exception:  # each library has its own
             return None
         table = known.table[:]
-        y, table[SOURCE], table[TARGET], stream = prepared
+        y, source, table[TARGET], stream = prepared
+        table[SOURCE] += source
         address = table.buffer_info()[0]
         has_run = known.executor.rerun(self._program, known.signature, [address, address], stream)
         return y if has_run else None

@@ -19,7 +19,7 @@ def buckets_up_to(
 ) -> list[tuple[PackedProgram, int]]:
     """Every bucket that a batch up to this size can need, or a stream's push of this length."""
     packer, (chunks, length) = model.packer, model.in_chunks(length)
-    pushed = 0 if model.chunk else min(length + model.least_window - 1, model.longest)
+    pushed = 0 if model.chunking else min(length + model.least_window - 1, model.longest)
     units: list[tuple[PackedProgram, int]] = [
         (model, max(batch * chunks * packer.units(length), packer.units(pushed)))
     ]

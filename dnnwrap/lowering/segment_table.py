@@ -45,7 +45,7 @@ class Segment(NamedTuple):
     written: int  # rows of the target; those past the valid ones become zero
     position: int = 0  # of the first valid output in the whole item
     saved: int = 0  # the address of its first rows as dense float32, which a stream has kept
-    saved_rows: int = 0
+    saved_rows: int = 0  # with no such address, they read as zero
     silent_rows: int = 0  # its last, which the source lacks and which read as zero
 
 
@@ -204,7 +204,7 @@ def cut(segment: Segment, start: int, stop: int, row_size: int) -> Segment:
     return Segment._make(
         (
             *(source + start * row_stride, type, row_stride, inner_stride, stop - start, *outputs),
-            saved + start * row_size * dtypes.FLOAT32.itemsize,
+            saved and saved + start * row_size * dtypes.FLOAT32.itemsize,
             max(0, min(saved_rows, stop) - start),
             max(0, stop - max(length - silent, start)),
         )

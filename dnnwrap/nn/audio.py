@@ -7,6 +7,7 @@ from dnnwrap.base import checks, dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
 from dnnwrap.base.samples import HIGHEST_RATE, LOWEST_RATE
+from dnnwrap.execution.calls.ends import Chunking
 from dnnwrap.ir.graph import Constant, Graph, Value
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn.interface import Interface
@@ -29,7 +30,7 @@ class AudioInput:
         self._resample = None
         if sample_rate != target:
             self._resample = Resample.between(sample_rate, target, features.resampler)
-        self.chunk, rest = divmod((self._ops.chunk_size or 0) * sample_rate, target)
+        chunk_size, rest = divmod((self._ops.chunk_size or 0) * sample_rate, target)
         sizes = self._resample.weight_shape if self._resample else (0, 0)
         if rest or sizes[1] > _MOST_TAPS or math.prod(sizes) > _MOST_WEIGHTS:
             why = f"a filter of over {_MOST_TAPS} taps or {_MOST_WEIGHTS} weights"
@@ -37,6 +38,7 @@ class AudioInput:
                 f"resampling from {sample_rate} to {target} Hz would take "
                 f"{'chunks that end between samples' if rest else why}. Resample the audio first."
             )
+        self.chunking = _chunking(chunk_size, self._resample) if chunk_size else None
         # Only a kernel of the model's own can tell a frame's frequencies from its channels.
         axes = of.source.axes.replace("W", "C")
         results = (
@@ -69,6 +71,9 @@ class AudioInput:
         x = graph.input(self.interface.source.type_in(dtypes.FLOAT32 if computes else dtype))
         if self._resample:
             x = graph.add(_LAYER, self._resample, x, Constant(self._resample.weight()))
+            if self.chunking:
+                margin = self._resample.rules()[0](self.chunking.margin)
+                x = graph.add(_LAYER, Pad(Padding(-margin, -margin)), x)
         if log_mel:
             has_columns = "W" in self.of.source.axes and not self.is_features_only
             x = graph.add(_LAYER, replace(log_mel, has_columns=has_columns), x)
@@ -77,3 +82,11 @@ class AudioInput:
         if x.type.dtype != dtype:
             x = graph.add(_LAYER, Copy(dtype), x, label="cast")
         return graph.add(_LAYER, Pad(Padding(multiple=multiple)), x) if multiple > 1 else x
+
+
+def _chunking(size: int, resample: Resample | None) -> Chunking:
+    """Such that each chunk is what it would be if the whole item were resampled first."""
+    if not resample:
+        return Chunking(size)
+    margin = -(resample.reach // -resample.down) * resample.down  # which keeps the filter's phase
+    return Chunking(size, margin, resample.rules()[0].shortest_input(1) - 1)

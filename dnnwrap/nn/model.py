@@ -131,9 +131,9 @@ class Model(Layer):
                 f"{self.name} cannot stream: {reason}, so no output is final before the input "
                 "ends. Call the model on the whole input."
             )
-        if steps.packed.chunk:
+        if chunking := steps.packed.chunking:
             raise InputError(
-                f"{self.name} cannot stream: it takes audio in chunks of {steps.packed.chunk} "
+                f"{self.name} cannot stream: it takes audio in chunks of {chunking.size} "
                 "samples. Call the model on each."
             )
         return Stream(self.runtime, steps, self.interface.named)
@@ -165,8 +165,8 @@ class Model(Layer):
                 self.name, self._graph(), io, packed=interface.has_time, is_model=True
             )
             if interface.has_time:
-                chunk = self._audio and self._audio.chunk
-                packed = ChunkedProgram(program, chunk) if chunk else RaggedProgram(program)
+                chunking = self._audio and self._audio.chunking
+                packed = ChunkedProgram(program, chunking) if chunking else RaggedProgram(program)
                 dense = DenseCall(packed)
                 ways = _Ways(dense, StepCache(packed), FastPaths(dense))
             else:

@@ -124,6 +124,13 @@ def test_whispers_chunks_run_alone_and_are_joined(runtime):
     assert_features(model.features()(np.stack([samples] * 2))[1], np.hstack(chunks))
 
 
+@pytest.mark.parametrize(
+    ("rate", "resampler"), [(8000, "soxr"), (44100, "soxr"), (48000, "torchaudio")]
+)
+def test_chunks_are_cut_from_the_resampled_item(runtime, tmp_path, rate, resampler):
+    audio.check_resampled_chunks(tmp_path, rate, resampler, runtime)
+
+
 def test_chunks_of_a_model_that_pools_are_not_joined(runtime, tmp_path):
     features, layers = "type: whisper, chunk_size: 4800", "[{type: mean_pool}]"
     model = model_with(tmp_path, features, layers=layers, runtime=runtime)

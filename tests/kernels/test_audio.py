@@ -17,6 +17,10 @@ def runtime(gpu):
         yield own
 
 
+def on_host(array):
+    return array.get() if hasattr(array, "get") else np.asarray(array)
+
+
 @pytest.mark.parametrize("features", STREAMED + WITH_STATS)
 def test_each_recipe(runtime, tmp_path, features):
     model = model_with(tmp_path, features, runtime=runtime)
@@ -60,6 +64,15 @@ def test_resampling(runtime, tmp_path, rate, resampler):
     for found, wanted in zip(model(items), on_cpu(items), strict=True):
         assert_close(found, f64(wanted))
     assert_close(audio.streamed(model, items[0], [rate // 7]), f64(on_cpu(items)[0]))
+
+
+def test_resampling_reads_across_chunks(runtime, on_gpu, tmp_path):
+    audio.check_resampled_chunks(tmp_path, 44100, "soxr", runtime)
+    model = model_with(tmp_path, "type: whisper, chunk_size: 4800", runtime=runtime).features(44100)
+    batch = np.stack(clips([3000] * 2))
+    wanted, given = model(list(batch)), on_gpu(batch)
+    for _ in range(3):  # the last takes the fast path
+        assert_features(on_host(model(given)), np.stack(wanted))
 
 
 @pytest.mark.parametrize("is_fused", [True, False])
@@ -107,8 +120,7 @@ def test_statistics_of_an_item_in_windows(gpu, tmp_path, features):
 def test_nan_on_the_gpu_stays_in_its_item(runtime, on_gpu, tmp_path, features):
     model, batch = model_with(tmp_path, features, runtime=runtime), np.stack(clips([1600] * 3))
     batch[1, -1] = np.nan
-    y = model.features()(on_gpu(batch))
-    y = y.get() if hasattr(y, "get") else np.asarray(y)
+    y = on_host(model.features()(on_gpu(batch)))
     assert np.isnan(y[1, -1]).all()
     for index in (0, 2):
         assert_features(y[index], expected(model, batch[index]))

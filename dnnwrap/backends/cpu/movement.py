@@ -34,7 +34,9 @@ def pack(task: Task[Pack], tensors: Tensors) -> None:
         dtype = segment_table.SOURCE_TYPES[segment.type]
         source = segment.source + item * header.strides.source_item + kept * segment.row_stride
         strides = (segment.row_stride // dtype.itemsize, segment.inner_stride // dtype.itemsize)
-        saved = arrays.at_address(segment.saved, (kept, inner), (inner, 1), dtypes.FLOAT32)
+        saved = np.zeros((kept, inner), np.float32)
+        if segment.saved:
+            saved = arrays.at_address(segment.saved, (kept, inner), (inner, 1), dtypes.FLOAT32)
         given = arrays.at_address(source, (length - kept, inner), strides, dtype)
         for target, values in ((rows[:kept], saved), (rows[kept:], as_floats(given))):
             target[...] = _normalized(values.reshape(target.shape), tensors, copies=False)

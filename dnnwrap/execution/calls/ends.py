@@ -63,6 +63,24 @@ class Reader:
                 samples.check_floats(part)
 
 
+class Chunking(NamedTuple):
+    """How a model takes its input in chunks, in rows of that input."""
+
+    size: int
+    margin: int = 0  # on each side, which a resampler reads of the neighbouring chunks
+    slack: int = 0  # the most that are resampled to nothing, and so begin no chunk
+
+    @property
+    def span(self) -> int:
+        return self.size + 2 * self.margin
+
+    def count(self, length: int) -> int:
+        return length and max(-((length - self.slack) // -self.size), 1)
+
+    def longest(self, count: int) -> int:
+        return count * self.size + self.slack
+
+
 class Output:
     """One of a packed program's: rows that follow the input's, or one vector for each item."""
 
@@ -70,7 +88,7 @@ class Output:
         self, program: Program, spec: IOSpec, type: TensorType, field: ReceptiveField
     ) -> None:
         self.field, self.is_per_item = field, type.is_per_item
-        self.chunk = 0  # the rows of input that run as an item, where a model takes it in chunks
+        self.chunking: Chunking | None = None
         self._program, self._spec, self._dtype = program, spec, type.dtype
         *_, self._columns, self._channels = type.at(Shape(1, 1, 1, 1))
         size, self._axes = type.dtype.itemsize, spec.axes
@@ -79,14 +97,14 @@ class Output:
 
     def rows(self, length: int) -> int:
         """Of an item."""
-        if self.chunk:
-            return -(length // -self.chunk) * (self.is_per_item or self.field.outputs(self.chunk))
+        if chunking := self.chunking:
+            return chunking.count(length) * (self.is_per_item or self.field.outputs(chunking.span))
         return (
             int(length >= self.field.shortest) if self.is_per_item else self.field.outputs(length)
         )
 
     def rows_of_each(self, lengths: list[int]) -> list[int]:
-        if self.is_per_item or self.chunk:
+        if self.is_per_item or self.chunking:
             return list(map(self.rows, lengths))
         return self.field.outputs_of_each(lengths)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dnnwrap.base.arrays import ArrayMeta, ArrayView
 from dnnwrap.base.caches import Memo
 from dnnwrap.base.errors import InputError
-from dnnwrap.execution.calls.ends import Reader, Source
+from dnnwrap.execution.calls.ends import Chunking, Reader, Source
 from dnnwrap.execution.calls.invocation import Dispatch, Invocation, Outs
 from dnnwrap.execution.calls.packed import PackedProgram
 from dnnwrap.execution.calls.passes import Passes
@@ -36,7 +36,7 @@ _MOST_CHANNELS, _FEWEST_FRAMES = 8, 256  # of an array that can only be (frames,
 class RaggedProgram(PackedProgram):
     """What all the ways of calling one model share."""
 
-    chunk = 0  # see ChunkedProgram
+    chunking: Chunking | None = None  # see ChunkedProgram
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
@@ -203,10 +203,11 @@ class DenseCall(Invocation):
             tables = []
             for blank in blanks:
                 tables.append(table := blank[:])
-                table[SOURCE], table[TARGET] = addresses[0], addresses[len(tables)]
+                table[SOURCE] += addresses[0]
+                table[TARGET] = addresses[len(tables)]
             yield packed.dispatch(plans, tables, signature)
             return
-        if packed.chunk:
+        if packed.chunking:
             items = [
                 batch.item(addresses, n, batch.source.length, batch.rows) for n in range(count)
             ]
@@ -265,7 +266,7 @@ class PaddedCall(Invocation):
                 length if rows else 0 for length, rows in zip(lengths, valid[0], strict=True)
             ]
         padded_lengths = packed.packer.units_of_each(lengths)
-        is_one = len(lengths) <= min(packed.most_items, MOST_SEGMENTS) and not packed.chunk
+        is_one = len(lengths) <= min(packed.most_items, MOST_SEGMENTS) and not packed.chunking
         if is_one and sum(padded_lengths) <= plans.capacity(self.program):
             firsts = batch.item(addresses, 0, 0, batch.rows)
             tables = [

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+from dnnwrap.base import dtypes
 from dnnwrap.base.arrays import ArrayMeta, ArrayView
 from dnnwrap.base.caches import Memo
 from dnnwrap.base.errors import InputError
@@ -59,6 +60,7 @@ class StepCache:
         ]
         start = min(field.span(end, end + 1, length)[0] for field, end in reached)
         keeping = segment_table.cut(item[0], start, length, packed.row_size)
+        keeping = keeping._replace(saved=start * packed.row_size * dtypes.FLOAT32.itemsize)
         return _Push(
             [out.item_result(own.valid) for out, own in zip(packed.outputs, item, strict=True)],
             added,

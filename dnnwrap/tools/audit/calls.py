@@ -90,8 +90,8 @@ class Caller:
         packed = self.packed
         if packed is None:
             return length
-        if packed.chunk:
-            return math.prod(packed.in_chunks(length))
+        if chunking := packed.chunking:
+            return chunking.longest(chunking.count(length))
         packer, longest = packed.packer, packed.longest_item(self.plans)
         if length > longest:
             return math.inf

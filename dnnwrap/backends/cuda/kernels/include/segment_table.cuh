@@ -35,7 +35,7 @@ struct Segment {
       case INT16: read_source<Pcm16>(cell, values); break;
       default: read_source<float64>(cell, values);
     }
-    if (saved_rows == 0) return;
+    if (saved_rows == 0 || !saved_state) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const Cell at = cell(i);
