@@ -1,10 +1,13 @@
 """In a corpus, each input gets the result or the error that it gets alone."""
 
+import threading
+
 import numpy as np
 import pytest
 
 import dnnwrap as dw
 from tests import reference
+from tests.audio import model_with
 from tests.corpora import assert_as_alone, noise, noises, saved, small
 
 
@@ -84,10 +87,7 @@ def test_a_batch_without_memory_is_halved_and_later_ones_start_smaller(runtime, 
         frames = np.full((10 if index < 40 else 30, 80), index, np.float32)
         np.save(tmp_path / f"{index:02}", frames)
     report = dw.run_corpus(model, tmp_path, tmp_path / "out", batch=4)
-    # Up to three batches are under way before the first is found too large. The call of 7 frames
-    # sees whether the device still works.
-    assert 1 <= calls.count(40) <= 3
-    assert sorted(each for each in calls if each != 40) == [7, *[20] * 20, 30]
+    assert sorted(calls) == [7, *[20] * 20, 30, 40]  # the 7 see whether the device still works
     assert [(each.input[-6:], each.error) for each in report.failures] == [
         ("40.npy", "out of memory.")
     ]
@@ -110,3 +110,29 @@ def test_audio_of_any_rate_and_saved_features_run_together(runtime, tmp_path):
         on_features = model(dw.read_input(model, source)[None])[0]
         found = np.load(tmp_path / "out" / f"{source.stem}.npy")
         np.testing.assert_allclose(found, on_features, rtol=0, atol=2e-3)
+
+
+@pytest.fixture
+def batches(runtime, monkeypatch):
+    """Each one's number of items, and whether it ran in the caller's thread."""
+    execute, found, caller = runtime.execute, [], threading.current_thread()
+
+    def watched(work, inputs, outs=()):
+        found.append((len(inputs), threading.current_thread() is caller))
+        return execute(work, inputs, outs)
+
+    monkeypatch.setattr(runtime, "execute", watched)
+    return found
+
+
+def test_slow_batches_run_where_ctrl_c_reaches_them(runtime, device, batches, tmp_path):
+    noises(tmp_path / "in", 6)
+    dw.run_corpus(small(runtime=runtime), tmp_path / "in", tmp_path / "out", batch=2)
+    assert batches == [(2, True), *[(2, device == "cpu")] * 2]
+
+
+def test_a_short_file_fills_a_batch_as_its_whole_chunk_does(runtime, batches, tmp_path):
+    model = model_with(tmp_path, "type: whisper, chunk_size: 2800000", 4, runtime=runtime)
+    noises(tmp_path / "in", 4)
+    dw.run_corpus(model, tmp_path / "in", tmp_path / "out")
+    assert [items for items, _ in batches] == [2, 2]  # three would pass 2 ** 23 samples

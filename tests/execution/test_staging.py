@@ -10,6 +10,7 @@ import dnnwrap as dw
 from dnnwrap.backends.cpu.backend import CpuBackend
 from dnnwrap.execution import staging
 from tests.audio import clips
+from tests.corpora import assert_as_alone, noises, small
 
 PATIENCE = 60  # seconds, after which a wait is a deadlock
 
@@ -99,3 +100,12 @@ def test_a_failed_copy_gives_its_buffer_back(apart, monkeypatch):
             with pytest.raises(dw.DeviceError, match="copy failed"):
                 model(x)
     np.testing.assert_array_equal(model(x), expected)
+
+
+def test_a_corpus_whose_batches_overlap(apart, tmp_path):
+    model, sources = small(runtime=apart), noises(tmp_path / "in", 15)
+    sources.pop(7).write_text("not audio")
+    report = dw.run_corpus(model, tmp_path / "in", tmp_path / "out", batch=2)
+    assert (report.written, report.failed) == (14, 1)
+    for source in sources:
+        assert_as_alone(model, source, tmp_path / "out" / f"{source.stem}.npy")

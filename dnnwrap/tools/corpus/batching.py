@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dnnwrap.base.arrays import HOST
 from dnnwrap.base.errors import DeviceError, Error, InputError
 from dnnwrap.execution.calls.ragged import DenseCall
 from dnnwrap.io import inputs
@@ -32,17 +33,25 @@ class Batcher:
     def __init__(self, model: Model, out: Path, most_items: int) -> None:
         self._model, self._out = model, out
         self._most_items, self._most_values = most_items, _MOST_VALUES
+        features = model.interface.features
+        self._chunk_size = (features and features.ops(model.interface.bins).chunk_size) or 1
+        self._overlaps = False
 
     def run(self, decoded: Iterable[tuple[Job, Decoded]]) -> Generator[Done, None, None]:
-        self._model.runtime.executor()  # a missing GPU is the run's failure, and not each file's
+        executor = self._model.runtime.executor()  # a missing GPU fails the run, and not each file
         running: deque[Future[_Finished]] = deque()
         threads = ThreadPoolExecutor(_BATCHES_AT_ONCE, "dnnwrap-batch")
         try:
             for batch in self._batches(decoded):
                 if isinstance(batch, Done):
                     yield batch
-                    continue
-                running.append(threads.submit(self._finished, batch))
+                elif self._overlaps:
+                    running.append(threads.submit(self._finished, batch))
+                else:
+                    # Ctrl-C stops only this thread, so it takes the slow batches: the first,
+                    # which tunes, and all on the CPU.
+                    yield from self._saved(self._finished(batch))
+                    self._overlaps = executor.device != HOST
                 if len(running) > _BATCHES_AT_ONCE:
                     yield from self._saved(running.popleft().result())
             while running:
@@ -57,16 +66,21 @@ class Batcher:
             if isinstance(item, str):
                 yield Done(job, item)
                 continue
-            if batch and values + item.array.size > self._most_values:
+            if batch and values + self._values(item) > self._most_values:
                 yield batch
                 batch, values = [], 0
             batch.append((job, item))
-            values += item.array.size
+            values += self._values(item)
             if len(batch) == self._most_items:
                 yield batch
                 batch, values = [], 0
         if batch:
             yield batch
+
+    def _values(self, item: Item) -> int:
+        """With the silence that fills its last chunk, since that has results too."""
+        chunk_size = self._chunk_size if item.is_audio else 1
+        return item.array.size + -item.array.size % chunk_size
 
     def _finished(self, batch: _Batch) -> _Finished:
         groups: dict[object, _Batch] = {}
@@ -102,7 +116,7 @@ class Batcher:
         half = len(items) // 2
         found = self._results(items[:half]) + self._results(items[half:])
         if is_for_room and not any(isinstance(each, str) for each in found):
-            self._most_values = min(self._most_values, sum(x.array.size for x in items) // 2)
+            self._most_values = min(self._most_values, sum(map(self._values, items)) // 2)
         return found
 
     def _together(self, items: list[Item]) -> list[Result]:
