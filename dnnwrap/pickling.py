@@ -91,7 +91,8 @@ def fingerprint(model: Model) -> str:
 
 
 def _described(value: Any) -> tuple[str, Fields]:
-    kind = type(value).__name__
+    # A kind of its own, since a reader that ignored its audio would give a wrong result.
+    kind = "AudioModel" if isinstance(value, Model) and value._audio else type(value).__name__
     return kind, _layer_fields(value) if kind in _LAYERS else _OTHERS[kind][1](value)
 
 
@@ -119,6 +120,8 @@ def _plain(value: Any) -> Any:
 
 def _layer(kind: type[Layer], fields: Fields) -> Layer:
     arguments = dict(fields["arguments"])
+    if arguments.get("dtype") is not None:
+        arguments["dtype"] = dtypes.parse(arguments["dtype"])
     if "runtime" in fields:
         arguments["runtime"] = fields["runtime"]
     layer = kind(*arguments.pop("layers", ()), **arguments)
@@ -247,6 +250,7 @@ def _runtime(fields: Fields) -> Runtime:
 
 _OTHERS: dict[str, tuple[type, Callable[[Any], Fields], Callable[[Fields], Any]]] = {
     "Model": (Model, _model_fields, _model),
+    "AudioModel": (Model, _model_fields, _model),
     "Elementwise": (Elementwise, _function_fields, _function),
     "Runtime": (Runtime, _runtime_fields, _runtime),
 }

@@ -185,6 +185,7 @@ def test_pickles_and_copies(runtime, tmp_path, make):
     [wanted] = model(clips([2000]))
     for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert_close(other(clips([2000]))[0], f64(wanted))
+    assert b"AudioModel" in pickle.dumps(model)  # which a release without them refuses
 
 
 @pytest.mark.parametrize("features", ["type: icefall", "type: whisper, chunk_size: 4800"])

@@ -141,7 +141,7 @@ def test_a_model_keeps_its_features_and_no_path(runtime, tmp_path, name):
         path = ROOT / "examples" / "speech.wav"
     assert os.fsencode(tmp_path) not in pickle.dumps(model)
     (tmp_path / "m.yaml").unlink()
-    twin = unpickled(model)
+    twin = unpickled(unpickled(model))
     assert (repr(twin), bits(twin)) == (repr(model), bits(model))
     assert twin.origin.left_out == model.origin.left_out
     assert_close(dw.run(twin, path), dw.run(model, path))
