@@ -13,7 +13,7 @@ import numpy as np
 import soundfile
 
 _ROOT = Path(__file__).parents[1]
-_RATE, _SECONDS, _TUNING_FILES = 16_000, 10, 200
+_RATE, _SECONDS = 16_000, 10
 
 
 def _write(folder: Path, count: int) -> None:
@@ -43,21 +43,19 @@ def main() -> None:
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])
     with tempfile.TemporaryDirectory() as scratch:
-        corpus, few, out = (Path(scratch, name) for name in ("corpus", "few", "out"))
+        corpus, out = Path(scratch, "corpus"), Path(scratch, "out")
         _write(corpus, options.files)
-        _write(few, min(options.files, _TUNING_FILES))
         first = None
         for number, checkout in enumerate((_ROOT, *options.others)):
             flags = ["--weights=random", f"--device={options.device}", f"--dtype={options.dtype}"]
             flags.append(f"--cache-dir={scratch}/store{number}")
-            tuning = _seconds(checkout, few, out, flags)
-            seconds = _seconds(checkout, corpus, out, flags)
+            cold, warm = (_seconds(checkout, corpus, out, flags) for _ in range(2))
             last = np.load(max(out.glob("*.npy"))).astype(np.float64)
             first = last if first is None else first
             difference = np.linalg.norm(last - first) / np.linalg.norm(first)
             print(
-                f"{checkout}: {seconds:.1f} s, after {tuning:.1f} s for a first run on a few "
-                f"files. Its last result differs from this checkout's by {difference:.1e}."
+                f"{checkout}: {cold:.1f} s with an empty store, and {warm:.1f} s with a warm one. "
+                f"Its last result differs from this checkout's by {difference:.1e}."
             )
 
 
