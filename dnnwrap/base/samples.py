@@ -13,6 +13,11 @@ _INT16_FULL_SCALE = 1 << 15
 _MAX_PEAK = 100  # floats may pass full scale, but not by 40 dB
 
 
+def default_length(frames: int, sample_rate: int | None) -> int:
+    """So many frames of 10 ms, in samples where there is a rate."""
+    return frames if sample_rate is None else frames * sample_rate // 100
+
+
 def as_floats(samples: NDArray[Any]) -> NDArray[Any]:
     return samples / np.float32(_INT16_FULL_SCALE) if samples.dtype == np.int16 else samples
 

@@ -21,7 +21,12 @@ def audit(
     settings: dict[str, Any],
     load: options.Load,
     batch: Annotated[str, typer.Option(help="Batch sizes, such as 1,32 or 1:64.")] = "1",
-    length: Annotated[str, typer.Option(help="Lengths, such as 200,1000 or 100:3000.")] = "1000",
+    length: Annotated[
+        str | None,
+        typer.Option(
+            help="Lengths, such as 200,1000 or 100:3000. By default 1000, or 10 s of audio."
+        ),
+    ] = None,
     width: options.Width = None,
     sample_rate: options.SampleRate = None,
     profile: Annotated[

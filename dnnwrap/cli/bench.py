@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import dnnwrap
+from dnnwrap.base.samples import default_length
 from dnnwrap.base.settings import format_size
 from dnnwrap.cli import options, output
 
@@ -16,13 +17,17 @@ def bench(
     runtime: dnnwrap.Runtime,
     load: options.Load,
     batch: Annotated[str, typer.Option(help="Batch sizes, such as 1,32.")] = "1",
-    length: Annotated[str, typer.Option(help="Lengths in frames, such as 200,1000.")] = "1000",
+    length: Annotated[
+        str | None,
+        typer.Option(help="Lengths, such as 200,1000. By default 1000, or 10 s of audio."),
+    ] = None,
     width: options.Width = None,
     sample_rate: options.SampleRate = None,
     repeats: Annotated[int, typer.Option(help="Timed calls at each size.")] = 30,
     json: options.Json = False,
 ) -> None:
     """Time a model's warm calls at each batch size and length."""
+    length = str(default_length(1000, sample_rate)) if length is None else length
     sizes = list(product(_integers("--batch", batch), _integers("--length", length)))
     loaded = options.at_rate(load(runtime=runtime), sample_rate)
     output.note(f"{loaded.name} in {loaded.dtype} on {runtime.device_description}")

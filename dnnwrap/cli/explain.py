@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import dnnwrap
+from dnnwrap.base.samples import default_length
 from dnnwrap.base.settings import format_size
 from dnnwrap.cli import options, output
 from dnnwrap.tuning.reports import Ceilings, StepReport
@@ -18,13 +19,16 @@ def explain(
     runtime: dnnwrap.Runtime,
     load: options.Load,
     batch: Annotated[int, typer.Option(help="Items in the batch.")] = 1,
-    length: Annotated[int, typer.Option(help="Frames in each item.")] = 1000,
+    length: Annotated[
+        int | None, typer.Option(help="Each item's length. By default 1000, or 10 s of audio.")
+    ] = None,
     width: options.Width = None,
     sample_rate: options.SampleRate = None,
     json: options.Json = False,
 ) -> None:
     """Show each step of a plan: what was fused, its time beside its floor, and who won it."""
     loaded = options.at_rate(load(runtime=runtime), sample_rate)
+    length = default_length(1000, sample_rate) if length is None else length
     report = dnnwrap.explain(loaded, batch, length, width=width)
     if json:
         output.as_json(report)

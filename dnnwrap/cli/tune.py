@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import dnnwrap
+from dnnwrap.base.samples import default_length
 from dnnwrap.base.settings import format_size
 from dnnwrap.cli import options, output
 from dnnwrap.importers.loading import stand_ins
@@ -20,13 +21,16 @@ def tune(
     runtime: dnnwrap.Runtime,
     load: options.Load,
     batch: Annotated[int, typer.Option(help="The largest batch.")] = 1,
-    length: Annotated[int, typer.Option(help="The longest item, in frames.")] = 3000,
+    length: Annotated[
+        int | None, typer.Option(help="The longest item. By default 3000, or 30 s of audio.")
+    ] = None,
     sample_rate: options.SampleRate = None,
     json: options.Json = False,
 ) -> None:
     """Fill the tuning store for every size up to a batch and a length."""
     if runtime.settings.tune == "heuristic":
         raise dnnwrap.InputError("tune=heuristic times nothing, so there is nothing to save.")
+    length = default_length(3000, sample_rate) if length is None else length
     models, given = [load(runtime=runtime)], load.keywords
     if given["weights"] == "random" and models[0].origin.left_out:
         # The checkpoint that will run may have the optional layers, and then has other plans.

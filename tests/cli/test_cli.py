@@ -109,6 +109,20 @@ def test_bench(dnnwrap):
     assert "frames/s" in dnnwrap("bench whisper-tiny --length 20").stdout
 
 
+def test_a_sample_rate_makes_the_default_length_seconds_of_audio(dnnwrap):
+    common = "wenet-conv2d4 --param width=8 --sample-rate 8000 --cache-dir cache --json"
+
+    def result(command):
+        return json.loads(dnnwrap(f"{command} {common}").stdout)
+
+    assert result("bench --repeats 1")[0]["length"] == 80_000
+    assert result("explain")["arena_bytes"] == result("explain --length 80000")["arena_bytes"]
+    result("tune")
+    worst = result("audit --profile cpu")["worst"]
+    assert (worst["length"], worst["exact"]) == (80_000, True)
+    assert result("tune --length 240000")["tunings"] == 0
+
+
 def test_models(dnnwrap):
     assert "(batch, 128, time)" in dnnwrap("models").stdout
     assert json.loads(dnnwrap("models --json").stdout)[0]["name"] == "conformer-conv"

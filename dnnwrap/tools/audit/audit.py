@@ -11,6 +11,7 @@ from dnnwrap.backends.profiles import Profile
 from dnnwrap.backends.target import Target
 from dnnwrap.base import checks, dtypes
 from dnnwrap.base.errors import InputError, LimitError
+from dnnwrap.base.samples import default_length
 from dnnwrap.base.settings import Settings, format_size, parse_size
 from dnnwrap.importers import loading
 from dnnwrap.nn.model import Model
@@ -36,7 +37,7 @@ _LEFT_OUT = {
 def audit(
     model: Model | PathLike,
     batch: Sizes = 1,
-    length: Sizes = 1000,
+    length: Sizes | None = None,
     dtype: object = None,
     profile: PathLike | None = None,
     runtime: Runtime | None = None,
@@ -55,6 +56,8 @@ def audit(
     A list gives sizes, and a tuple of two a range. The settings are those of `runtime` or of the
     file `config`, but for any that are given as keywords.
     """
+    sample_rate = None if sample_rate is None else checks.integer("sample_rate", sample_rate)
+    length = default_length(1000, sample_rate) if length is None else length
     batches, lengths = ranges.parse("batch", batch), ranges.parse("length", length)
     budget_bytes = None if budget is None else parse_size("budget", budget)
     fit_bytes = None if fit is None else parse_size("fit", fit)
