@@ -135,11 +135,10 @@ def test_threads_with_host_arrays_share_the_staging_buffers():
 
 
 def test_a_dask_cluster_of_two_workers_on_one_gpu(tmp_path):
-    distributed = pytest.importorskip("distributed")
-    files, places = (
-        noises(tmp_path / "in", 40),
-        {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"},
-    )
+    import distributed
+
+    files = noises(tmp_path / "in", 40)
+    places = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with dw.Runtime("cuda") as runtime:
         model = dw.load("wenet-conv2d4", "random", runtime=runtime)
         options = {"n_workers": 2, "threads_per_worker": 1, "local_directory": str(tmp_path)}
