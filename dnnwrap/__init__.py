@@ -8,7 +8,7 @@ from dnnwrap.importers.loading import list_models, load
 from dnnwrap.io.inputs import read_input, run
 from dnnwrap.nn.elementwise import elementwise
 from dnnwrap.nn.functional import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-from dnnwrap.nn.graph_builder import Graph
+from dnnwrap.nn.graphs.builder import Graph
 from dnnwrap.nn.layers.activations import PReLU
 from dnnwrap.nn.layers.containers import Residual, Sequential
 from dnnwrap.nn.layers.conv import Conv1d, Conv2d

@@ -21,7 +21,7 @@ from dnnwrap.ir.graph import Graph
 from dnnwrap.ir.types import TensorType
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.lowering.program import Program, Result
-from dnnwrap.nn.tensor import Tensor
+from dnnwrap.nn.graphs.tensor import Tensor
 from dnnwrap.ops import elementwise as ops
 from dnnwrap.runtime import Runtime
 

@@ -20,8 +20,8 @@ from dnnwrap.ir.types import TensorType
 from dnnwrap.nn import geometry
 from dnnwrap.nn.elementwise import Elementwise
 from dnnwrap.nn.geometry import Ints, Padding
-from dnnwrap.nn.graph_plan import GraphPlan
-from dnnwrap.nn.tensor import Tensor
+from dnnwrap.nn.graphs.plan import GraphPlan
+from dnnwrap.nn.graphs.tensor import Tensor
 from dnnwrap.ops import elementwise as ops
 from dnnwrap.ops.activations import ACTIVATIONS
 from dnnwrap.ops.pointwise import Activation

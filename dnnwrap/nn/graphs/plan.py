@@ -19,7 +19,7 @@ from dnnwrap.ir.graph import Graph
 from dnnwrap.lowering import memory_plan
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.lowering.program import Program
-from dnnwrap.nn.tensor import Tensor
+from dnnwrap.nn.graphs.tensor import Tensor
 from dnnwrap.ops.elementwise import Elementwise
 from dnnwrap.runtime import Runtime
 

@@ -1,0 +1,1 @@
+"""Graphs that users build by hand."""
