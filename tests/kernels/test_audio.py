@@ -37,6 +37,8 @@ def test_each_recipe(runtime, tmp_path, features):
     [
         (2048, 1200, 300, 100),
         (420, 333, 77, 23),
+        (450, 449, 160, 10),  # two odd radices
+        (60, 50, 20, 3),  # an odd radix last
         (36, 36, 2, 1),
         (303, 300, 300, 6),
         (8192, 8192, 999, 512),

@@ -1,6 +1,10 @@
-// A complex FFT of FFT_SIZE / 2 points in shared memory, in place, by decimation in frequency.
+// The parts of a complex FFT of FFT_SIZE / 2 points, in place, by decimation in frequency.
 // Macros: FFT_SIZE, FRAMES, THREADS, ROOT_VALUES.
 #include "../include/common.cuh"
+
+constexpr int POINTS = (FFT_SIZE + 1) / 2;
+constexpr int PITCH = POINTS | 1;        // of a frame: odd, so that each has its own banks
+constexpr int SLOTS = THREADS / FRAMES;  // threads that share a frame
 
 struct alignas(8) Complex { float re, im; };
 
@@ -69,32 +73,30 @@ DEVICE void dft(Complex (&v)[N]) {
   }
 }
 
-// A pass for each radix, on runs of LENGTH points. A thread keeps to one frame, so a warp's threads
-// share their twiddles. Points from FILLED on are zero, whatever their memory holds.
-template <int LENGTH, int FILLED, int RADIX, int... LATER>
-DEVICE void fft(Complex* frame) {
-  constexpr int SPAN = LENGTH / RADIX, BUTTERFLIES = FFT_SIZE / 2 / RADIX;
-  for (unsigned number = threadIdx.x / FRAMES; number < BUTTERFLIES; number += THREADS / FRAMES) {
-    const int within = number % SPAN;
-    Complex* points = frame + int(number / SPAN * LENGTH) + within;
-    Complex v[RADIX];
+// A pass for each radix but the last, on runs of LENGTH points. A thread keeps to one frame, so a
+// warp's threads share their twiddles.
+template <int LENGTH, int RADIX, int... LATER>
+DEVICE void inner_passes(Complex* frame) {
+  if constexpr (sizeof...(LATER) > 0) {
+    constexpr int STEP = LENGTH / RADIX;
+    for (unsigned number = threadIdx.x / FRAMES; number < POINTS / RADIX; number += SLOTS) {
+      const int within = number % STEP;
+      Complex* points = frame + int(number / STEP * LENGTH) + within;
+      Complex v[RADIX];
 #pragma unroll
-    for (int r = 0; r < RADIX; ++r) {
-      const bool is_filled = FILLED == FFT_SIZE / 2 || within + r * SPAN < FILLED;
-      v[r] = is_filled ? points[r * SPAN] : Complex{};
-    }
-    dft(v);
+      for (int r = 0; r < RADIX; ++r) v[r] = points[r * STEP];
+      dft(v);
 #pragma unroll
-    for (int r = 0; r < RADIX; ++r) {
-      if (SPAN > 1 && r > 0) v[r] = v[r] * ROOTS[within * (r * (FFT_SIZE / LENGTH))];
-      points[r * SPAN] = v[r];
+      for (int r = 0; r < RADIX; ++r) {
+        points[r * STEP] = r > 0 ? v[r] * ROOTS[within * (r * (FFT_SIZE / LENGTH))] : v[r];
+      }
     }
+    __syncthreads();
+    inner_passes<STEP, LATER...>(frame);
   }
-  __syncthreads();
-  if constexpr (sizeof...(LATER) > 0) fft<SPAN, FFT_SIZE / 2, LATER...>(frame);
 }
 
-// Where those passes leave a frequency.
+// Where the passes leave a frequency.
 template <int LENGTH, int RADIX, int... LATER>
 DEVICE int digit_reversed(unsigned k) {
   if constexpr (sizeof...(LATER) == 0) return k;

@@ -1,175 +1,144 @@
-// The log mel spectrogram of a tile of frames, which stay in shared memory from framing to the log.
-// A warp frames one at a time, with its lanes along the samples. From the FFT on, lanes are frames,
-// so that they share each twiddle and each filter.
-// Macros: SIZE, HOP, BEFORE, MODE, REMOVES_DC, PREEMPHASIS, WINDOW_VALUES; RADICES, or 0 for a
-// direct DFT; TAKES_ROOT, EPS, FILTER_VALUES, WEIGHT_VALUES, OFFSET, FLOOR, LOG2_SCALE, LOG_SHIFT;
-// SHARED_BYTES, BLOCKS_AT_ONCE; the FFT's and the tiles'.
+// The log mel spectrogram of a tile of frames, which stay on the chip from framing to the log.
+// After the FFT's first pass, lanes are frames, so that they share each twiddle and each filter.
+// Macros: BEFORE; FIRST_RADIX and LATER_RADICES, or 1 and 1 for a direct DFT; TAKES_ROOT, EPS,
+// FILTER_VALUES, WEIGHT_VALUES, OFFSET, FLOOR, LOG2_SCALE, LOG_SHIFT; SHARED_BYTES, BLOCKS_AT_ONCE;
+// the FFT's, the tiles' and framing's.
 #include "fft.cuh"
 #include "tiles.cuh"
+#include "framing.cuh"
 #include "../include/ptx/ampere.cuh"
 
-enum Mode { ZEROS, REFLECT, SYMMETRIC };
-
 constexpr int HALF = FFT_SIZE / 2, FREQUENCIES = HALF + 1;
-constexpr int PITCH = (FFT_SIZE + 1) / 2 | 1;  // of a frame: odd, so lanes have their own banks
-// A lane has STEPS of a frame's samples, and holds RUN of them at once.
-constexpr int STEPS = (SIZE + 31) / 32, RUN = STEPS < 32 ? STEPS : 32;
-constexpr int RUNS = (STEPS + RUN - 1) / RUN;
-constexpr int FILLED = STEPS * 32 < FFT_SIZE ? STEPS * 32 : FFT_SIZE;  // what framing writes
 constexpr int TAPS = 4;                             // of a filter, that are taken together
 constexpr int POWER_ROWS = FREQUENCIES + TAPS - 1;  // the last are zeros
-constexpr int SLOTS = THREADS / FRAMES;             // threads that share a frame
 constexpr int LEVEL_PITCH = WIDTH + VECTOR;
 constexpr int LEVELS = (POWER_ROWS * FRAMES + 3) / 4 * 4;  // where those start, in floats
 
-static_assert(TILE == FRAMES && THREADS % 32 == 0);
+static_assert(TILE == FRAMES && FRAMES <= 16 && THREADS % 32 == 0);
 static_assert(SHARED_BYTES >= 8 * FRAMES * PITCH);
 static_assert(SHARED_BYTES >= 4 * (LEVELS + FRAMES * LEVEL_PITCH));
 
 struct alignas(8) Filter { int first_weight; short first_frequency, steps; };
 
-static __device__ const float WINDOW[RUNS * RUN * 32] = {WINDOW_VALUES};
 static __device__ const Filter FILTERS[WIDTH] = {FILTER_VALUES};
 alignas(16) static __device__ const float WEIGHTS[] = {WEIGHT_VALUES};
 
 struct Args { Tiles tiles; };
-
-// The sample that padding puts at this index. A zero's is out of range.
-DEVICE i64 padded(i64 at, i64 length) {
-  if (MODE == REFLECT) return at < 0 ? -at : min(at, 2 * (length - 1) - at);
-  if constexpr (MODE == SYMMETRIC) {  // Kaldi mirrors a short item again and again
-    while (u64(at) >= u64(length)) at = at < 0 ? -1 - at : 2 * length - 1 - at;
-  }
-  return at;
-}
-
-template <typename Sample>
-DEVICE void read_contiguous(const Segment& source, i64 first, int count, float (&values)[RUN]) {
-  const Sample* samples = reinterpret_cast<const Sample*>(source.source) + first;
-#pragma unroll
-  for (int i = 0; i < RUN; ++i) values[i] = i * 32 < count ? to_float(samples[i * 32]) : 0;
-}
-
-// A lane's samples of one run of the frame that starts at `begin`, and zeros past its end.
-DEVICE void read_run(const Segment& source, i64 begin, int run, float (&values)[RUN]) {
-  const int offset = run * RUN * 32 + threadIdx.x % 32, count = SIZE - offset;
-  const bool is_inside = begin >= source.saved_rows && begin + SIZE <= source.sounding();
-  if (is_inside && source.type == FLOAT32 && source.row_stride == 4) {
-    read_contiguous<float32>(source, begin + offset, count, values);
-  } else if (is_inside && source.type == INT16 && source.row_stride == 2) {
-    read_contiguous<Pcm16>(source, begin + offset, count, values);
-  } else {
-    // One value at a time, since unrolled it would take most of the kernel's code and registers.
-#pragma unroll 1
-    for (int i = 0; i < RUN; ++i) {
-      const i64 at = padded(begin + offset + i * 32, source.length);
-      const Cell cell = {at, 0, i * 32 < count && u64(at) < u64(source.sounding())};
-      float value[1];
-      source.read([&](int) { return cell; }, 1, value);
-#pragma unroll
-      for (int j = 0; j < RUN; ++j) values[j] = j + 1 < RUN ? values[(j + 1) % RUN] : value[0];
-    }
-  }
-}
-
-// One frame, emphasized and windowed, by one warp.
-DEVICE void make_frame(const Segment& source, i64 begin, float* frame) {
-  const int lane = threadIdx.x % 32;
-  float values[RUN] = {}, dc = 0;
-  if (REMOVES_DC) {
-    for (int run = 0; run < RUNS; ++run) {
-      read_run(source, begin, run, values);
-#pragma unroll
-      for (int i = 0; i < RUN; ++i) dc += values[i];
-    }
-#pragma unroll
-    for (int distance = 16; distance; distance /= 2) dc += __shfl_xor_sync(~0u, dc, distance);
-    dc = dc / SIZE * (1 - PREEMPHASIS);
-  }
-  const bool stays_zero = MODE == ZEROS && (REMOVES_DC || PREEMPHASIS != 0);
-  const int low = max(-begin, i64(0)), high = min(source.length - begin, i64(SIZE));
-  float last = 0;
-  for (int run = 0; run < RUNS; ++run) {
-    if (!REMOVES_DC || RUNS > 1) read_run(source, begin, run, values);
-#pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-      const int at = (run * RUN + i) * 32 + lane;
-      float value = values[i];
-      if (PREEMPHASIS != 0) {
-        const float before = __shfl_sync(~0u, lane == 31 ? last : value, (lane + 31) % 32);
-        last = value;
-        value = fmaf(-PREEMPHASIS, at == 0 ? value : before, value);
-      }
-      if (REMOVES_DC) value -= dc;
-      if (stays_zero && (at < low || at >= high)) value = 0;
-      if (at < FILLED) frame[at] = value * WINDOW[at];
-    }
-  }
-}
 
 DEVICE float magnitude_or_power(Complex value) {
   const float power = value.re * value.re + value.im * value.im;
   return TAKES_ROOT ? sqrtf(power + EPS) : power;
 }
 
-// From (frame, sample) to (frequency, frame), in the same memory.
-template <int FIRST_RADIX, int... LATER>
-DEVICE void make_spectra(float* memory) {
-  constexpr bool IS_DIRECT = FIRST_RADIX == 0;
-  constexpr int PAIRS = HALF / 2 + 1, OWN = (PAIRS + SLOTS - 1) / SLOTS;
-  const int column = threadIdx.x % FRAMES, slot = threadIdx.x / FRAMES % SLOTS;
-  Complex* frame = reinterpret_cast<Complex*>(memory) + column * PITCH;
-  if constexpr (!IS_DIRECT) fft<HALF, FILLED / 2, FIRST_RADIX, LATER...>(frame);
-  float lower[OWN], upper[OWN];  // at the frequencies k and HALF - k
+DEVICE void by_direct_dft(const float* frame, float* spectrum) {
+  constexpr int OWN = (FREQUENCIES + SLOTS - 1) / SLOTS;
+  float powers[OWN];
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
-    const int wanted = i * SLOTS + slot;
-    const unsigned k = (i + 1) * SLOTS <= PAIRS ? wanted : min(wanted, PAIRS - 1);
-    if constexpr (IS_DIRECT) {
-      double sums[2][2] = {};
-      for (unsigned n = 0; n < SIZE; ++n) {
-        const double sample = reinterpret_cast<const float*>(frame)[n];
-        const Complex low = ROOTS[k * n % FFT_SIZE], high = ROOTS[(HALF - k) * n % FFT_SIZE];
-        sums[0][0] += sample * low.re, sums[0][1] += sample * low.im;
-        sums[1][0] += sample * high.re, sums[1][1] += sample * high.im;
-      }
-      lower[i] = magnitude_or_power({float(sums[0][0]), float(sums[0][1])});
-      upper[i] = magnitude_or_power({float(sums[1][0]), float(sums[1][1])});
-    } else {
-      // The even samples were the real parts, and the odd ones the imaginary. WINDOW has the half.
-      const Complex a = frame[digit_reversed<HALF, FIRST_RADIX, LATER...>(k)];
-      const Complex b = frame[digit_reversed<HALF, FIRST_RADIX, LATER...>((HALF - k) % HALF)];
-      const Complex even = {a.re + b.re, a.im - b.im};
-      const Complex odd = Complex{a.im + b.im, b.re - a.re} * ROOTS[k];
-      lower[i] = magnitude_or_power(even + odd), upper[i] = magnitude_or_power(even - odd);
+    const unsigned k = i * SLOTS + threadIdx.x / FRAMES;
+    double re = 0, im = 0;
+    for (unsigned n = 0; n < SIZE; ++n) {
+      const Complex root = ROOTS[k * n % FFT_SIZE];
+      re += double(frame[n]) * root.re, im += double(frame[n]) * root.im;
     }
+    powers[i] = magnitude_or_power({float(re), float(im)});
   }
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {
-    const int k = i * SLOTS + slot;
-    if (k >= PAIRS) continue;
-    memory[(HALF - k) * FRAMES + column] = upper[i];
-    memory[k * FRAMES + column] = lower[i];
+    const int k = i * SLOTS + threadIdx.x / FRAMES;
+    if (k < FREQUENCIES) spectrum[k * FRAMES] = powers[i];
   }
-  if (threadIdx.x < (TAPS - 1) * FRAMES) memory[FREQUENCIES * FRAMES + threadIdx.x] = 0;
 }
 
-DEVICE void make_levels(const float* spectra, float* levels) {
+// A butterfly of the last pass makes the frequencies k with one remainder modulo STRIDE. The real
+// transform joins each with HALF - k, so the two remainders take neighbouring slots of a warp.
+// The first two slots have the remainders 0 and STRIDE / 2, which are their own partners.
+template <int... LATER>
+DEVICE void by_last_pass(const Complex* frame, float* spectrum) {
+  constexpr int RADIX = (LATER, ...), STRIDE = HALF / RADIX, PAIRS = (RADIX + 1) / 2;
+  constexpr int ROUNDS = (STRIDE + STRIDE % 2 + SLOTS - 1) / SLOTS;
+  const auto remainder_in = [](int round) {  // -1 for none
+    const int slot = round * SLOTS + threadIdx.x / FRAMES % SLOTS;
+    if (slot == 1) return STRIDE % 2 ? -1 : STRIDE / 2;
+    return slot >= STRIDE + STRIDE % 2 ? -1 : slot % 2 ? STRIDE - slot / 2 : slot / 2;
+  };
+  float lower[ROUNDS][PAIRS], upper[ROUNDS][PAIRS], middle;  // at k, HALF - k and HALF / 2
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    const int first = max(remainder_in(round), 0);
+    const Complex* points = frame + digit_reversed<HALF, FIRST_RADIX, LATER...>(first);
+    const int partner = threadIdx.x % 32 ^ (round > 0 || threadIdx.x >= 2 * FRAMES ? FRAMES : 0);
+    Complex v[RADIX];
+#pragma unroll
+    for (int r = 0; r < RADIX; ++r) v[r] = points[r];
+    dft(v);
+    if (round == 0) middle = magnitude_or_power(v[RADIX / 2] * 2);
+#pragma unroll
+    for (int i = 0; i < PAIRS; ++i) {
+      const Complex sent = round == 0 && first == 0 ? v[(RADIX - i) % RADIX] : v[RADIX - 1 - i];
+      const Complex a = v[i];
+      const Complex b = {__shfl_sync(~0u, sent.re, partner), __shfl_sync(~0u, sent.im, partner)};
+      // The even samples were the real parts, and the odd ones the imaginary. WINDOW has the half.
+      const Complex even = {a.re + b.re, a.im - b.im};
+      const Complex odd = Complex{a.im + b.im, b.re - a.re} * ROOTS[first + i * STRIDE];
+      lower[round][i] = magnitude_or_power(even + odd);
+      upper[round][i] = magnitude_or_power(even - odd);
+    }
+  }
+  __syncthreads();
+  if (RADIX % 2 == 0 && threadIdx.x < FRAMES) spectrum[HALF / 2 * FRAMES] = middle;
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    const int first = remainder_in(round);
+    if (first < 0) continue;
+#pragma unroll
+    for (int i = 0; i < PAIRS; ++i) {
+      const int k = first + i * STRIDE;
+      spectrum[k * FRAMES] = lower[round][i];
+      const bool partner_has_it = 2 * i + 1 == RADIX && first > 0;
+      if (!partner_has_it) spectrum[(HALF - k) * FRAMES] = upper[round][i];
+    }
+  }
+}
+
+// From (frame, point) to (frequency, frame), in the same memory.
+template <int... LATER>
+DEVICE void make_spectra(float* memory) {
   const int column = threadIdx.x % FRAMES;
-  for (int bin = threadIdx.x / FRAMES; bin < WIDTH; bin += SLOTS) {
+  Complex* frame = reinterpret_cast<Complex*>(memory) + column * PITCH;
+  if constexpr (FIRST_RADIX == 1) {
+    by_direct_dft(reinterpret_cast<const float*>(frame), memory + column);
+  } else {
+    inner_passes<SPAN, LATER...>(frame);
+    by_last_pass<LATER...>(frame, memory + column);
+  }
+}
+
+// A thread takes one filter to a few frames. The last filters are the widest, and so go first.
+DEVICE void make_levels(const float* spectra, float* levels) {
+  constexpr int OWN = FRAMES < 4 ? FRAMES : 4, SHARING = FRAMES / OWN;
+  const int column = threadIdx.x % SHARING * OWN;
+  for (int bin = WIDTH - 1 - threadIdx.x / SHARING; bin >= 0; bin -= THREADS / SHARING) {
     const Filter filter = FILTERS[bin];
     const float* spectrum = spectra + filter.first_frequency * FRAMES + column;
-    float sum = OFFSET;
+    float sums[OWN] = {};
 #pragma unroll 1
     for (int step = 0; step < filter.steps; ++step) {
-      float weights[TAPS];
+      float weights[TAPS], powers[OWN];
       load(WEIGHTS + filter.first_weight + step * TAPS, weights);
 #pragma unroll
-      for (int i = 0; i < TAPS; ++i) sum += weights[i] * spectrum[(step * TAPS + i) * FRAMES];
+      for (int tap = 0; tap < TAPS; ++tap) {
+        load(spectrum + (step * TAPS + tap) * FRAMES, powers);
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) sums[i] += weights[tap] * powers[i];
+      }
     }
-    const float level = approximate_log2(larger(sum, FLOOR));
-    levels[column * LEVEL_PITCH + bin] = level * LOG2_SCALE + LOG_SHIFT;
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) {
+      const float level = approximate_log2(larger(sums[i] + OFFSET, FLOOR));
+      levels[(column + i) * LEVEL_PITCH + bin] = level * LOG2_SCALE + LOG_SHIFT;
+    }
   }
 }
 
@@ -184,16 +153,14 @@ log_mel(const bool triggers, const Args args, const __grid_constant__ SegmentTab
     // So far past the last sound, not even a reflection reaches one.
     if (tile.valid_rows() == 0 || begin - SIZE >= source.sounding()) {
       const float silence = magnitude_or_power({});
-      for (int i = threadIdx.x; i < POWER_ROWS * FRAMES; i += THREADS) memory[i] = silence;
+      for (int i = threadIdx.x; i < FREQUENCIES * FRAMES; i += THREADS) memory[i] = silence;
     } else {
       // The lanes of a frame that is not made work on whatever is there, and are not stored.
-      const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so it is known to be uniform
-      for (int row = warp; row < tile.valid_rows(); row += THREADS / 32) {
-        make_frame(source, begin + row * HOP, memory + row * 2 * PITCH);
-      }
+      make_frames(source, begin, tile.valid_rows(), reinterpret_cast<Complex*>(memory));
       __syncthreads();
-      make_spectra<RADICES>(memory);
+      make_spectra<LATER_RADICES>(memory);
     }
+    if (threadIdx.x < (TAPS - 1) * FRAMES) memory[FREQUENCIES * FRAMES + threadIdx.x] = 0;
     __syncthreads();
     make_levels(memory, levels);
     __syncthreads();

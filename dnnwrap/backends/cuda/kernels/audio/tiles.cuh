@@ -93,7 +93,10 @@ struct Tiles {
       const int row = index / VECTORS, inner = index % VECTORS * VECTOR;
       if (row >= valid) continue;
       make(row, inner, values[step]);
-      if (NORMALIZE) normalize(mean + inner, scale + inner, values[step]);
+      if (!NORMALIZE) continue;
+      float means[VECTOR], scales[VECTOR];
+      load(mean + inner, means), load(scale + inner, scales);
+      normalize(means, scales, values[step]);
     }
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
