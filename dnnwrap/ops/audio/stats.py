@@ -1,6 +1,6 @@
 """Features' statistics over an item's own frames, and their use on those frames."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,6 +13,7 @@ from dnnwrap.ir.types import Shape, TensorSpec, TensorType
 from dnnwrap.ops.reductions import Reduction
 
 _VALUES_AT_ONCE = 1 << 16
+_ONES = np.ones(4096)  # BLAS would wake its threads for a much longer dot product
 _MOST_THREADS, _ROWS_A_THREAD = 512, 16
 
 
@@ -117,12 +118,10 @@ class FeatureStats(Reduction):
             top = np.full((2, x.shape[1]), x.max(initial=-np.inf), np.float64)
             return top if earlier is None else np.maximum(top, earlier)
         totals = np.zeros((2, x.shape[1])) if earlier is None else earlier.copy()
-        step = _VALUES_AT_ONCE // x.shape[1]
-        for first in range(0, len(x), step):
-            values = x[first : first + step].astype(np.float64)
-            totals[0] += np.einsum("fb->b", values)
+        for runs in _runs(x):
+            totals[0] += np.vecdot(runs, _ONES[: runs.shape[2]]).sum(axis=0)
             if self.kind == "variance":
-                totals[1] += np.einsum("fb,fb->b", values, values)
+                totals[1] += np.vecdot(runs, runs).sum(axis=0)
         return totals
 
     def result(self, totals: Array, frames: int) -> Array:
@@ -134,6 +133,16 @@ class FeatureStats(Reduction):
             variance = squares / max(frames - self.correction, 1)
             scale /= np.sqrt(variance + self.variance_eps) + self.std_eps
         return np.array([center, scale], np.float32)
+
+
+def _runs(x: Array) -> Iterator[Array]:
+    """(frames, bins) as blocks of (runs, bins, frames) in float64."""
+    bins = x.shape[1]
+    run = min(len(_ONES), _VALUES_AT_ONCE // bins)
+    step, whole = _VALUES_AT_ONCE // (run * bins), len(x) // run
+    runs = x[: whole * run].reshape(whole, run, bins)
+    for block in (*(runs[at : at + step] for at in range(0, whole, step)), x[None, whole * run :]):
+        yield block.transpose(0, 2, 1).astype(np.float64, order="C")
 
 
 def _width(x: TensorSpec) -> int:
