@@ -12,6 +12,7 @@ import dnnwrap as dw
 from tests import audio
 from tests.audio import SPEECH, STREAMED, WITH_STATS, assert_features, clips, expected, model_with
 from tests.conformance.test_lengths import least_arena
+from tests.networks import NARROW
 from tests.reference import assert_close, f64
 
 LENGTHS = [9000, 0, 1, 79, 201, 399, 400, 513, 4800, 4801]
@@ -90,7 +91,9 @@ def test_a_long_item_runs_in_windows(device, runtime, tmp_path, features, rate):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", WITH_FEATURES)
 def test_a_shipped_model_from_audio_is_that_model_on_its_features(runtime, name, dtype):
-    model, items = dw.load(name, "random", dtype, runtime), clips([2400, 1900])
+    # With random weights, the whole DAC magnifies float16's rounding past the tolerance.
+    params = NARROW[name] if (name, dtype) == ("dac-encoder", "float16") else None
+    model, items = dw.load(name, "random", dtype, runtime, params=params), clips([2400, 1900])
     features = [expected(model, each) for each in items]
     for found, wanted in zip(model.features()(items), features, strict=True):
         assert_features(found, wanted)

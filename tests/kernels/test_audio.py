@@ -7,7 +7,6 @@ import dnnwrap as dw
 from dnnwrap.backends.cuda.kernels import provider
 from tests import audio
 from tests.audio import STREAMED, WITH_STATS, assert_features, clips, expected, model_with
-from tests.conformance.test_lengths import least_arena
 from tests.reference import assert_close, f64
 
 
@@ -112,10 +111,10 @@ def test_statistics_of_an_item_in_windows(gpu, tmp_path, features):
     def run(runtime):
         return model_with(tmp_path, features, runtime=runtime).features()(items)[0]
 
-    limit = 4 * dw.Runtime(arena_limit=least_arena("cpu", run)).settings.arena_limit
+    limit = "20KiB"
     with dw.Runtime("cuda", providers=["kernels"], tune="heuristic", arena_limit=limit) as runtime:
         assert_features(run(runtime), run(dw.Runtime("cpu")))
-        assert runtime.stats().plan_hits > 1
+        assert runtime.stats().plan_hits > 10
 
 
 @pytest.mark.parametrize("features", ["type: icefall", "type: speechbrain"])
