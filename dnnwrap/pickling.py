@@ -35,6 +35,7 @@ from dnnwrap.nn.layers import (
     containers,
     conv,
     conv_transpose,
+    formula,
     frames,
     linear,
     norms,
@@ -51,11 +52,17 @@ FORMAT = 1
 
 Fields = dict[str, Any]
 
+_FIRST_INPUTS = (
+    *(("time", "freq"), ("channels", "time"), ("time", "channels")),
+    *(("time",), ("channels", "height", "width")),
+)
+_FIRST_RESULTS = ("NC", "NHC", "NCHW")
+
 _LAYERS: dict[str, type[Layer]] = {
     name: each
     for module in (
         *(activations, branches, containers, conv, conv_transpose),
-        *(frames, linear, norms, padding, pooling),
+        *(formula, frames, linear, norms, padding, pooling),
     )
     for name, each in vars(module).items()
     if inspect.isclass(each) and issubclass(each, Layer) and each.__module__ == module.__name__
@@ -151,7 +158,7 @@ def _model_fields(model: Model) -> Fields:
     return {
         "name": model.name,
         "input": _spec_fields(interface.source),
-        **_result_fields(interface.results),
+        **_result_fields(interface, model._order),
         "features": interface.features and features.described(interface.features),
         "layers": dict(model._children),
         "order": _order_fields(model._order),
@@ -183,9 +190,13 @@ def _spec_fields(spec: IOSpec) -> tuple[Any, ...]:
     return spec.axes, spec.axis_names, spec.channels, spec.columns
 
 
-def _result_fields(results: tuple[IOSpec, ...]) -> Fields:
-    if len(results) == 1 and results[0].sample_rate is None:
-        return {"result": _spec_fields(results[0])}
+def _result_fields(interface: Interface, order: Topology) -> Fields:
+    """`result` is for the last layer's, in axes that every reader lays out rightly."""
+    first, *others = results = interface.results
+    is_last = first.name == "output" or Keep(first.name) in order[-1:]
+    is_usual = interface.source.axis_names[1:] in _FIRST_INPUTS and first.axes in _FIRST_RESULTS
+    if is_last and is_usual and not others and first.sample_rate is None:
+        return {"result": _spec_fields(first)}
     return {"results": [(each.name, _spec_fields(each), each.sample_rate) for each in results]}
 
 

@@ -105,12 +105,9 @@ def run(
 
 
 def _run_one(model: Model, source: Path, target: Path, channel: channels.Channel | None) -> None:
-    result, rate = (
-        dnnwrap.run(model, source, channel=channel),
-        model.interface.results[0].sample_rate,
-    )
-    is_audio = target.suffix.lower() == ".wav"
-    parts = [results.as_wav(result, rate)] if rate and is_audio else results.as_arrays(result)
+    result, spec = dnnwrap.run(model, source, channel=channel), model.interface.results[0]
+    is_audio = spec.sample_rate and target.suffix.lower() == ".wav"
+    parts = [results.as_wav(result, spec)] if is_audio else results.as_arrays(result)
     _save(target, parts)
     (output.note if _is_special(target) else output.result)(f"{target}: {results.shape(result)}")
 

@@ -20,6 +20,7 @@ from dnnwrap.io.audio.reader import Item, Reader, Source
 from dnnwrap.io.audio.recording import Segment
 from dnnwrap.io.audio.samples import Samples
 from dnnwrap.io.results import Result
+from dnnwrap.lowering.io_spec import rearranged
 from dnnwrap.nn.interface import Interface
 from dnnwrap.nn.model import Model, checked
 
@@ -39,7 +40,8 @@ def read_input(model: Model, path: Given, *, channel: Channel | None = None) -> 
             return as_floats(item.array)
         # On the host and with no runtime, so that a data loader's forked workers can call it.
         frames = interface.features(as_floats(item.array), interface.bins)
-        return frames if interface.source.axes[1] == "H" else frames.T
+        axes = interface.source.axes[1:]
+        return rearranged(frames, ("HW" if "W" in axes else "HC")[: frames.ndim], axes)
 
 
 def run(model: Model, path: Given, *, channel: Channel | None = None) -> Any:

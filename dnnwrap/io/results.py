@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dnnwrap.base import dtypes
+from dnnwrap.lowering.io_spec import IOSpec, rearranged
 from dnnwrap.nn.interface import Interface
 
 Result = NDArray[Any] | dict[str, NDArray[Any]]  # by name where a model has several outputs
@@ -22,7 +23,8 @@ def shape(result: Result) -> Any:
 
 
 def of_each(interface: Interface, batch: Result) -> list[Result]:
-    return [interface.named(each) for each in zip(*arrays(batch), strict=True)]
+    outputs = arrays(batch)  # indexed so that an item with no axes is still an array
+    return [interface.named([y[n, ...] for y in outputs]) for n in range(len(outputs[0]))]
 
 
 def suffixes(interface: Interface) -> list[str]:
@@ -41,16 +43,17 @@ def as_arrays(result: Result) -> list[memoryview]:
                 archive.writestr(zipfile.ZipInfo(f"{name}.npy"), b"".join(as_arrays(each)))
         return [content.getbuffer()]
     dtype = dtypes.FLOAT32 if result.dtype == dtypes.BFLOAT16 else result.dtype
-    values = np.ascontiguousarray(result, dtype)
+    values = np.asarray(result, dtype, order="C")
     # np.save would copy the values twice.
     np.lib.format.write_array_header_1_0(content, np.lib.format.header_data_from_array_1_0(values))
     return [content.getbuffer(), values.reshape(-1).data]
 
 
-def as_wav(samples: NDArray[Any], rate: int) -> memoryview:
+def as_wav(result: NDArray[Any], spec: IOSpec) -> memoryview:
     """In float32, which rounds and clips nothing."""
     import soundfile
 
     content = io.BytesIO()
-    soundfile.write(content, samples.astype(np.float32), rate, "FLOAT", format="WAV")
+    samples = rearranged(result, spec.axes[1:], "HC").astype(np.float32, order="C")
+    soundfile.write(content, samples, spec.sample_rate, "FLOAT", format="WAV")
     return content.getbuffer()

@@ -16,8 +16,15 @@ def _normal_cdf(x: Array) -> Array:
     return ndtr(x)
 
 
+def _erf(x: Array) -> Array:
+    from scipy.special import erf
+
+    return erf(x)
+
+
 def _if_positive(x: Array, yes: Array, no: Array) -> Array:
-    return np.where(x > 0, yes, no)
+    # Of two numbers, np.where makes float64.
+    return np.where(x > 0, yes, no).astype(np.result_type(x, yes, no), copy=False)
 
 
 class _Primitive(NamedTuple):
@@ -25,19 +32,25 @@ class _Primitive(NamedTuple):
     cuda: str
 
 
-# Each gives NaN for NaN.
+# Each gives NaN for NaN, unless the result does not depend on it (pow) or it is a condition.
 _PRIMITIVES = {
     "add": _Primitive(np.add, "({} + {})"),
     "sub": _Primitive(np.subtract, "({} - {})"),
     "mul": _Primitive(np.multiply, "({} * {})"),
     "div": _Primitive(np.divide, "({} / {})"),
+    "pow": _Primitive(np.power, "powf({}, {})"),
+    "sqrt": _Primitive(np.sqrt, "sqrtf({})"),
+    "abs": _Primitive(np.abs, "fabsf({})"),
     "neg": _Primitive(np.negative, "(-{})"),
     "maximum": _Primitive(np.maximum, "larger({}, {})"),
     "minimum": _Primitive(np.minimum, "(-larger(-({}), -({})))"),
     "exp": _Primitive(np.exp, "expf({})"),
     "elu": _Primitive(lambda x: _if_positive(x, x, np.expm1(x)), "exponential_linear({})"),
+    "log": _Primitive(np.log, "logf({})"),
     "log1p": _Primitive(np.log1p, "log1pf({})"),
     "sin": _Primitive(np.sin, "sine({})"),
+    "cos": _Primitive(np.cos, "cosf({})"),
+    "erf": _Primitive(_erf, "erff({})"),
     "tanh": _Primitive(np.tanh, "tanhf({})"),
     "normal_cdf": _Primitive(_normal_cdf, "(0.5f * (1.0f + erff({} * 0.70710678f)))"),
     "if_positive": _Primitive(_if_positive, "({} > 0 ? {} : {})"),

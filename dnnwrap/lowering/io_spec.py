@@ -1,6 +1,9 @@
 """A program's inputs and outputs, as its callers' arrays have them."""
 
 from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from dnnwrap.base import dtypes
 from dnnwrap.base.arrays import ArrayMeta, Dims, dense_strides
@@ -82,3 +85,10 @@ class IOSpec:
     def _gather(self, values: Dims, default: int) -> Dims:
         given = (*values, default)  # an axis that is not there is found at -1
         return tuple([given[self.axes.find(axis)] for axis in "NHWC"])
+
+
+def rearranged(values: NDArray[Any], axes: str, wanted: str) -> NDArray[Any]:
+    """A view with other axes. One that only either of them has is of size one."""
+    sizes = dict(zip(axes, values.shape, strict=True))
+    order = sorted(range(len(axes)), key=lambda axis: wanted.find(axes[axis]))
+    return values.transpose(order).reshape([sizes.get(axis, 1) for axis in wanted])

@@ -40,7 +40,8 @@ class AudioInput:
             )
         self.chunking = _chunking(chunk_size, self._resample) if chunk_size else None
         # Only a kernel of the model's own can tell a frame's frequencies from its channels.
-        axes = of.source.axes.replace("W", "C")
+        axes = of.source.axes
+        axes = axes.translate(str.maketrans("WC", "CW")) if "W" in axes else axes
         results = (
             (IOSpec("output", axes, of.source.axis_names),) if is_features_only else of.results
         )

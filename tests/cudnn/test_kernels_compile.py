@@ -22,10 +22,11 @@ from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.base.promotion import ELEMENTS
 from dnnwrap.io.features import PRESETS
 from dnnwrap.ir.expression import Expr, sin
-from dnnwrap.ir.graph import Epilogue
-from dnnwrap.ir.types import MemoryFormat, Shape
+from dnnwrap.ir.graph import Epilogue, Graph
+from dnnwrap.ir.types import MemoryFormat, Shape, TensorType
 from dnnwrap.ir.window import LengthRule, Window
 from dnnwrap.lowering.tasks import Task
+from dnnwrap.nn.layers.formula import Formula
 from dnnwrap.ops.activations import ACTIVATIONS
 from dnnwrap.ops.audio.resample import Resample
 from dnnwrap.ops.audio.stats import FeatureStats
@@ -38,6 +39,7 @@ from dnnwrap.ops.pointwise import Extent, Glu, Pointwise
 from dnnwrap.ops.pooling import AvgPool, MaxPool
 from dnnwrap.ops.reductions import ItemStats, Statistics
 from tests import sources
+from tests.formulas import FORMULAS
 
 FRAMES, WIDE = Shape(1, 100, 80, 1), Shape(1, 100, 1, 256)
 STEM, FULL = Conv(1, 256, Window(3, 2), Window(3, 2)), Epilogue(True, True, "relu")
@@ -102,6 +104,9 @@ def network_problems():
         yield (Task(ItemStats(), WIDE, dtype),)
         yield (Task(ItemStats(True, True, True), WIDE, dtype, items=4, **packed),)
     yield from narrow_problems(packed)
+    graph, formula = Graph(), Formula(" + ".join(FORMULAS), 256, FLOAT32)
+    formula.add_to(graph, "formula", graph.input(TensorType(FLOAT32, channels=256)))
+    yield (Task(graph.nodes[0].op, WIDE, FLOAT32),)
     yield (Task(ItemStats(False, True, is_partial=True), WIDE, BFLOAT16, items=1, **packed),)
     yield from ((Task(Pad(Padding(1, 2), mode=mode), WIDE, FLOAT16, **packed),) for mode in MODES)
 

@@ -85,7 +85,7 @@ def test_a_variant_overrides_parameters_and_finds_files_beside_itself(load, tmp_
         ("kernel_size: 3", "kernel_size: 11", "it receives 9 frequencies, but its kernel needs 11"),
         ("  - {type: flatten}\n", "", "Put a flatten first"),
         ("name: out", "name: conv", "line 10: two layers are named 'conv'"),
-        ("[time, freq]", "[freq, time]", "line 3: axes must be one of [time, freq]"),
+        ("[time, freq]", "[freq, width]", "line 3: axes must be one of [time, freq]"),
         (", freq: 9", "", "the key 'freq' is missing"),
         ("format: 1", "format: 2", "this dnnwrap reads format 1"),
         ("format: 1", "format: 1\nextends: model.yaml", "extends itself"),

@@ -36,13 +36,21 @@ class Reader:
         self._rank, self._time = len(spec.axes), spec.axes.index("H")
         self._inner = max(spec.axes.find("W"), spec.axes.find("C"))
         self._size = spec.columns or spec.channels
+        self._single = spec.axes.find("C") if "W" in spec.axes else -1  # an axis of one channel
         self._types = _TYPES if spec.sample_rate else _FLOAT_TYPES
 
     def __call__(self, meta: ArrayMeta, name: str = "") -> Source:
         dims, strides, dtype, _ = meta
         inner, found = self._inner, self._types.get(dtype)
-        if found is None or len(dims) != self._rank or (inner >= 0 and dims[inner] != self._size):
-            replace(self._spec, name=name or self._spec.name).check(self._layer, meta)
+        if (
+            found is None
+            or len(dims) != self._rank
+            or (inner >= 0 and dims[inner] != self._size)
+            or (self._single >= 0 and dims[self._single] != 1)
+        ):
+            spec = self._spec
+            named = replace(spec, name=name or spec.name, channels=spec.channels or 1)
+            named.check(self._layer, meta)
         assert found is not None
         type, size = found
         time = self._time
@@ -91,7 +99,9 @@ class Output:
         self.chunking: Chunking | None = None
         self._program, self._spec, self._dtype = program, spec, type.dtype
         *_, self._columns, self._channels = type.at(Shape(1, 1, 1, 1))
-        size, self._axes = type.dtype.itemsize, spec.axes
+        size, self._axes = type.dtype.itemsize, ["HWC".index(axis) for axis in spec.axes[1:]]
+        steps = self._columns * self._channels, self._channels, 1
+        self._strides = tuple([steps[axis] for axis in self._axes])
         self._row = (self._columns * self._channels * size, self._channels * size, size, True)
         self.item_strides = Strides(0, 0, *self._row)
 
@@ -113,14 +123,10 @@ class Output:
         return 1 if self.is_per_item else self.rows(length)
 
     def item_result(self, rows: int) -> Result:
-        columns, channels, dtype, axes = self._columns, self._channels, self._dtype, self._axes
-        if axes == "NHC":
-            return (rows, channels), (channels, 1), dtype
-        if axes == "NCH":
-            return (channels, rows), (1, channels), dtype
-        if axes == "NCHW":
-            return (channels, rows, columns), (1, columns * channels, channels), dtype
-        return (rows * channels,), (1,), dtype
+        if not rows and 0 not in self._axes:  # the vector of an item that is too short
+            return (0,), (1,), self._dtype
+        sizes = rows, self._columns, self._channels
+        return tuple([sizes[axis] for axis in self._axes]), self._strides, self._dtype
 
     def batch_result(
         self, x: ArrayView, source: Source, rows: int, out: ArrayView | None

@@ -59,10 +59,13 @@ def assemble(file: ModelFile, dtype: DType) -> Assembly:
             kept = assembler.named(file.outputs, "outputs", name)
             order += [Recall(kept.slot), Keep(name)]
             results.append(interface.result(name, options, kept.frame, source))
-    if file.features and len(source.axes) != 2 + file.features.needs_bins:
-        wanted = "time and one more axis" if file.features.needs_bins else "time alone"
-        raise file.input.error(f"these features need an input with {wanted}.", "axes")
     whole = Interface(source, tuple(results), file.features)
+    if file.features:
+        needs_bins = file.features.needs_bins
+        fits = len(source.axes) > 2 if needs_bins else "W" not in source.axes and whole.bins == 1
+        if not (fits and whole.has_time):
+            wanted = "time and one more axis" if needs_bins else "time alone"
+            raise file.input.error(f"these features need an input with {wanted}.", "axes")
     return Assembly(whole, assembler.layers, assembler.pruned(order), assembler.optional)
 
 
@@ -180,7 +183,7 @@ class _Assembler:
         section = described.section
         if "logits" in section:
             return [self._used(order, x), self._operand(order, section, "logits", x)]
-        if "inputs" not in _KEYS[kind][1]:
+        if "inputs" not in _KEYS[kind][1] or (kind == "formula" and "inputs" not in section):
             return []
         names = section.get("inputs", [])
         if not isinstance(names, list) or None in names:
@@ -194,7 +197,8 @@ class _Assembler:
                 self._used(order, self.chain(order, [branch], self._recall(order, start)))
             )
         if not inputs:
-            raise section.error(f"{kind} needs inputs or branches to join.")
+            others = " or branches to join" * ("branches" in _KEYS[kind][1])
+            raise section.error(f"{kind} needs inputs{others}.")
         return inputs
 
     def _built(self, described: Described, kind: str, name: str, frame: Frame) -> Layer:

@@ -18,7 +18,8 @@ WIRING_KEYS = ("input", "output")  # of any layer or block, which name tensors
 # Each type's keys that hold layers.
 _NESTED = {"residual": BRANCHES, "sequential": ("layers",)}
 _NESTED |= dict.fromkeys(("add", "average", "multiply", "concat"), ("branches",))
-_NEWER_KEYS = ("branches",), (*WIRING_KEYS, "inputs", "outputs", "logits")  # layers, and names
+# Those that hold layers, and those that hold text.
+_NEWER_KEYS = ("branches",), (*WIRING_KEYS, "inputs", "outputs", "logits", "formula")
 _REPEAT_KEYS = ("repeat", "start")
 _USE_KEYS = ("type", "name", *_REPEAT_KEYS)
 

@@ -13,10 +13,14 @@ from dnnwrap.lowering.io_spec import IOSpec
 # An item's axes, and the graph's name for each.
 _INPUTS: dict[tuple[str, ...], str] = {
     ("time", "freq"): "HW",
+    ("freq", "time"): "WH",
+    ("channels", "time", "freq"): "CHW",
+    ("channels", "freq", "time"): "CWH",
     ("channels", "time"): "CH",
     ("time", "channels"): "HC",
     ("time",): "H",
     ("channels", "height", "width"): "CHW",
+    ("height", "width", "channels"): "HWC",
 }
 _OUTPUT_NAME = re.compile(r"\w[\w.-]*")  # it names a file within a .npz
 _MOST_OUTPUTS, _MOST_RATE = 64, 768_000
@@ -30,12 +34,15 @@ def source(section: Section) -> IOSpec:
         choices = ", ".join(f"[{', '.join(each)}]" for each in _INPUTS)
         raise section.error(f"axes must be one of {choices}, not {checks.shown(axes)}.", "axes")
     sized = [name for name in names if name in ("freq", "channels")]
-    section.check_keys(("axes", *sized, *["kernel_axes"] * ("freq" in names)), required=sized)
+    section.check_keys(("axes", *sized, *["kernel_axes"] * ("freq" in names)), sized[-1:])
     sizes = {}
     for name in sized:
         with section.blamed(name):
-            sizes[name] = checks.integer(name, section[name])
+            sizes[name] = checks.integer(name, section.get(name, 1))
             limits.check_frame(sizes[name], None)
+    if "freq" in sizes and sizes.get("channels", 1) != 1:
+        message = f"an input with a freq axis has one channel, not {sizes['channels']}."
+        raise section.error(message, "channels")
     axes = "N" + _INPUTS[names]
     return IOSpec("input", axes, ("batch", *names), sizes.get("channels"), sizes.get("freq"))
 
@@ -70,7 +77,7 @@ def outputs(file: Section) -> Iterator[tuple[str, Section]]:
 
 
 def result(name: str, options: Section, frame: Frame, source: IOSpec) -> IOSpec:
-    options.check_keys(("sample_rate",))
+    options.check_keys(("axes", "sample_rate"))
     rate = None
     if "sample_rate" in options:
         with options.blamed("sample_rate"):
@@ -78,10 +85,36 @@ def result(name: str, options: Section, frame: Frame, source: IOSpec) -> IOSpec:
         if rate > _MOST_RATE or not (frame.is_flat and frame.type.is_ragged):
             message = f"audio has time and channels alone, at up to {_MOST_RATE} samples a second."
             raise options.error(message, "sample_rate")
+    along, across = axis_names(source)
+    if "axes" in options:
+        axes = _result_axes(options, frame, along, across)
+        return IOSpec(name, axes, ("batch", *_names(options["axes"])), sample_rate=rate)
     if frame.type.is_per_item:
         return IOSpec(name, "NC", ("batch", "features"))
     if rate and frame.channels == 1:
         return IOSpec(name, "NH", ("batch", "time"), sample_rate=rate)
     if frame.is_flat:
         return IOSpec(name, "NHC", ("batch", "time", "features"), sample_rate=rate)
-    return IOSpec(name, "NCHW", ("batch", "channels", *source.axis_names[-2:]))
+    return IOSpec(name, "NCHW", ("batch", "channels", along, across))
+
+
+def axis_names(source: IOSpec) -> tuple[str, str]:
+    """Of the rows and the columns."""
+    return ("time", "freq") if "time" in source.axis_names else ("height", "width")
+
+
+def _result_axes(options: Section, frame: Frame, along: str, across: str) -> str:
+    letters, given = {along: "H", across: "W", "channels": "C", "features": "C"}, options["axes"]
+    axes = "".join(letters.get(name, "?") for name in _names(given))
+    if not isinstance(given, list) or "?" in axes or len(set(axes)) < len(axes):
+        raise options.error(
+            f"axes must be a list of {along}, {across} and channels (or features), each at most "
+            f"once and without the batch, not {checks.shown(given)}.",
+            "axes",
+        )
+    for name, size in zip(letters, frame.type[2:], strict=False):
+        if size != 1 and letters[name] not in axes:
+            found = size if isinstance(size, int) else "the input's to decide"
+            message = f"axes leaves out {name}, whose size is {found} and not 1. Add it."
+            raise options.error(message, "axes")
+    return "N" + axes

@@ -14,6 +14,7 @@ from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.layers import activations, branches, frames, padding
 from dnnwrap.nn.layers.conv import Conv1d, Conv2d
 from dnnwrap.nn.layers.conv_transpose import ConvTranspose1d, ConvTranspose2d
+from dnnwrap.nn.layers.formula import Formula
 from dnnwrap.nn.layers.linear import Linear
 from dnnwrap.nn.layers.norms import BatchNorm2d, BiasNorm, GroupNorm, LayerNorm, RMSNorm
 from dnnwrap.nn.layers.pooling import GLU, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
@@ -259,6 +260,11 @@ TYPES = {
     "snake": LayerType(partial(_snake, False), ("name",), ("log_scale",)),
     "snake_beta": LayerType(partial(_snake, True), ("name",), ("log_scale",)),
     "scale": LayerType(_scale, ("name",), ("key", "shared")),
+    "formula": LayerType(
+        lambda frame, formula: Formula(formula, frame.channels, frame.dtype),
+        ("formula",),
+        ("name", "inputs"),
+    ),
     "slice": LayerType(_slice, ("channels",), ("name",)),
     "concat": LayerType(lambda frame: branches.Concat(frame.dtype), *_JOIN_KEYS),
     **{

@@ -12,6 +12,7 @@ from typing import Any
 from dnnwrap.base import checks
 from dnnwrap.base.errors import InputError
 from dnnwrap.base.strict_yaml import Section
+from dnnwrap.nn.layers import formula
 
 Params = Mapping[str, Any]
 
@@ -61,6 +62,8 @@ def filled(
                 copy[key] = value
             elif key == "name" and isinstance(value, str):
                 copy[key] = _interpolated(value, params)
+            elif key == "formula" and key in names:
+                copy[key] = _formula(value, params)
             elif key in names:
                 _count_items(value, MAX_ITEMS)
                 texts = value if isinstance(value, list) else [value]
@@ -98,6 +101,21 @@ def _filled(value: Any, params: Params) -> Any:
             f"cannot compute {value!r}. Use integers, parameters, + - * // ** and parentheses; and "
             "on a list, len, product or an index within it."
         ) from None
+
+
+def _formula(value: Any, params: Params) -> Any:
+    """A formula layer's, in which a parameter is any number, or a formula itself."""
+
+    def spelled(match: re.Match[str]) -> str:
+        found = _value_of(name := match[1] or match[2], params)
+        if not isinstance(found, str):
+            found = checks.number(f"the parameter {name!r}", found)
+        elif len(found) > formula.MAX_CHARACTERS:
+            raise InputError(f"the parameter {name!r} is too long for a formula. Shorten it.")
+        return found if match[0] == value and isinstance(found, str) else f"({found})"
+
+    is_short = isinstance(value, str) and len(value) <= formula.MAX_CHARACTERS
+    return _REFERENCE.sub(spelled, value) if is_short else value  # the layer refuses any other
 
 
 def _interpolated(text: str, params: Params, integers_only: bool = False) -> str:
