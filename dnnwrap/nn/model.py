@@ -9,6 +9,7 @@ from dnnwrap.base.arrays import ArrayView
 from dnnwrap.base.caches import Memo
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.tracers import untraced
 from dnnwrap.execution.calls.chunks import ChunkedProgram
 from dnnwrap.execution.calls.ragged import DenseCall, ListCall, PaddedCall, RaggedProgram
 from dnnwrap.execution.calls.static import StaticShapeCall
@@ -72,6 +73,7 @@ class Model(Layer):
         self._from_audio: Memo[tuple[int, bool], Model] = Memo(_RATES_REMEMBERED)
         self._ways: _Ways | None = None
 
+    @untraced
     def __call__(self, x: Any, lengths: Any = None, *, out: Any = None) -> Any:
         """The output for a batch, as a new array of x's kind or else in `out`.
 
