@@ -14,31 +14,35 @@ _REFUSAL = (
     "a dnnwrap call cannot be recorded in a PyTorch graph. Call it outside the traced code, or use "
     "torch.compile without fullgraph=True."
 )
+_probes: list[Callable[[], object]] = []  # looking them up would take longer than calling them
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """torch.compile breaks its graph around the function; torch.jit.trace and export are errors."""
-    loaded = sys.modules.get
 
     @functools.wraps(function)
     def entry(*args: P.args, **kwargs: P.kwargs) -> R:
-        torch = loaded("torch")
-        try:
-            is_watched = torch and (
-                torch.compiler.is_compiling()
-                or torch._C._is_tracing()
-                # Dynamo may pass over this frame and still take those below it.
-                or torch._C._dynamo.eval_frame.get_eval_frame_callback()
-            )
-        except AttributeError:  # another thread is still importing it
-            is_watched = False
-        if torch and is_watched:
-            return torch.compiler.disable(_run)(torch, entry, function, args, kwargs)
+        if _probes or ("torch" in sys.modules and _find_probes()):
+            is_compiling, is_tracing, dynamo_callback = _probes
+            # Dynamo may pass over this frame and still take those below it, hence the last.
+            if is_compiling() or is_tracing() or dynamo_callback():
+                torch = sys.modules["torch"]
+                return torch.compiler.disable(_run)(torch, entry, function, args, kwargs)
         return function(*args, **kwargs)
 
     # The marks of torch.compiler.disable, whose own wrapper would need PyTorch to be imported.
     vars(entry).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=_REFUSAL)
     return entry
+
+
+def _find_probes() -> bool:
+    torch = sys.modules["torch"]
+    try:
+        callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+        _probes[:] = torch.compiler.is_compiling, torch._C._is_tracing, callback
+    except AttributeError:  # another thread is still importing it
+        return False
+    return True
 
 
 def _run(torch: Any, entry: Any, function: Callable[..., R], args: Any, kwargs: Any) -> R:

@@ -11,6 +11,7 @@ from dnnwrap.base import arrays, checks, promotion
 from dnnwrap.base.arrays import ArrayMeta, ArrayView
 from dnnwrap.base.caches import Memo
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.tracers import untraced
 from dnnwrap.execution.calls.exact import ElementwiseCall
 from dnnwrap.execution.dispatch_cache import DispatchCache
 from dnnwrap.execution.executor import Executor
@@ -56,6 +57,7 @@ class Elementwise:
     def __repr__(self) -> str:
         return f"<elementwise {self.function}>"
 
+    @untraced
     def __call__(
         self,
         /,

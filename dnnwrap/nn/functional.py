@@ -10,6 +10,7 @@ from dnnwrap.base import arrays, checks, dtypes
 from dnnwrap.base.arrays import Dims
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.tracers import untraced
 from dnnwrap.execution.calls.static import StaticShapeCall
 from dnnwrap.ir.graph import Graph
 from dnnwrap.ir.types import TensorType
@@ -31,6 +32,7 @@ _TRANSPOSED_AXIS_NAMES = _WEIGHT_AXIS_NAMES | {"N": "in_channels", "C": "out_cha
 _PROGRAMS_REMEMBERED = 1024
 
 
+@untraced
 def conv2d(
     input: Any,
     weight: Any,
@@ -55,6 +57,7 @@ def conv2d(
     return _convolve("conv2d", (input, weight, bias, residual), options, out, runtime)
 
 
+@untraced
 def conv1d(
     input: Any,
     weight: Any,
@@ -79,6 +82,7 @@ def conv1d(
     return _convolve("conv1d", (input, weight, bias, residual), options, out, runtime)
 
 
+@untraced
 def conv_transpose2d(
     input: Any,
     weight: Any,
@@ -103,6 +107,7 @@ def conv_transpose2d(
     return _convolve("conv_transpose2d", (input, weight, bias, residual), options, out, runtime)
 
 
+@untraced
 def conv_transpose1d(
     input: Any,
     weight: Any,

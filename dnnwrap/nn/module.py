@@ -7,6 +7,7 @@ from dnnwrap.base import arrays, dtypes
 from dnnwrap.base.arrays import ArrayMeta
 from dnnwrap.base.caches import Memo
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.tracers import untraced
 from dnnwrap.execution.calls.static import StaticShapeCall
 from dnnwrap.ir.graph import Graph
 from dnnwrap.ir.types import TensorType
@@ -31,6 +32,7 @@ class Module(Layer):
     def io_specs(self, rank: int) -> tuple[IOSpec, IOSpec]:
         """The input and the result, for an input of this rank if the layer takes it. Not public."""
 
+    @untraced
     def __call__(self, x: Any, residual: Any = None, *, out: Any = None) -> Any:
         """activation(layer(x) + residual), as a new array of x's kind or else in `out`."""
         inputs = [arrays.view(x)]

@@ -8,6 +8,7 @@ import numpy as np
 from dnnwrap.base import arrays
 from dnnwrap.base.arrays import ArrayView
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.tracers import untraced
 from dnnwrap.execution.calls.streaming import StepCache, StreamCall
 from dnnwrap.runtime import Runtime
 
@@ -26,6 +27,7 @@ class Stream:
         self._no_frames = arrays.view(np.empty(dims, np.float32))  # of the last chunk's kind
         self._has_begun = False
 
+    @untraced
     def push(self, chunk: Any) -> Any:
         """Take more frames, without a batch axis. Returns the outputs that are now final."""
         view = arrays.view(chunk)
@@ -37,6 +39,7 @@ class Stream:
         self._has_begun = True
         return self._named(results)
 
+    @untraced
     def flush(self) -> Any:
         """End the stream. Returns the rest of the outputs."""
         call = self._open_call()

@@ -1,5 +1,9 @@
 """PyTorch's tensors, state dicts and meanings of arguments."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -93,3 +97,112 @@ def test_lengths_and_chunks_as_tensors(runtime):
     assert torch.is_tensor(stream.flush())
     stream = model.stream()
     torch.testing.assert_close(torch.cat([stream.push(x[0]), stream.flush()]), y[0])
+
+
+def conv_layer(inputs, outputs, runtime):
+    layer = dw.Conv1d(inputs, outputs, 1, runtime=runtime)
+    layer.load_state_dict(torch.nn.Conv1d(inputs, outputs, 1).state_dict())
+    return layer
+
+
+def streamed(model):
+    opened = torch.compiler.disable(lambda: model.stream())
+
+    def call(x):
+        stream = opened()
+        return torch.cat([stream.push(x[0, :20]), stream.push(x[0, 20:]), stream.flush()])
+
+    return call
+
+
+def planned(runtime):
+    graph = dw.Graph()
+    source = graph.tensor((2, 30, 80))
+    plan = runtime.build(graph, [graph.relu(source)])
+    return lambda x: plan.execute({source: x})[0]
+
+
+@pytest.fixture(params=["function", "layer", "model", "lengths", "stream", "elementwise", "plan"])
+def direct_call(request):
+    """A function of (2, 30, 80) with PyTorch's own work on both sides of ours."""
+    runtime, weight = dw.Runtime("cpu"), torch.randn(4, 30, 3)
+    model = dw.load("wenet-conv2d4", "random", runtime=runtime)
+    call = {
+        "function": lambda x: dw.conv1d(x, weight, padding=1, runtime=runtime),
+        "layer": conv_layer(30, 4, runtime),
+        "model": model,
+        "lengths": lambda x: model(x, torch.tensor([30, 12]))[0],
+        "stream": streamed(model),
+        "elementwise": dw.elementwise("template <typename T> T f(T x) { return x * x; }"),
+        "plan": planned(runtime),
+    }[request.param]
+    torch.compiler.reset()
+    with runtime:
+        yield lambda x: call(x + 1) * 2
+
+
+def test_torch_compile_breaks_its_graph_around_a_direct_call(direct_call):
+    graphs = []
+    compiled = torch.compile(direct_call, backend=lambda graph, _: graphs.append(graph) or graph)
+    for x in torch.randn(3, 2, 30, 80):
+        assert torch.equal(compiled(x), direct_call(x))
+    targets = {getattr(node.target, "__name__", "") for each in graphs for node in each.graph.nodes}
+    assert {"add", "mul"} <= targets
+    package = Path(dw.__file__).parent
+    entered = {Path(code().co_filename) for code in torch._dynamo.convert_frame.input_codes.seen}
+    assert {each.name for each in entered if package in each.parents} <= {"tracers.py"}
+
+
+def test_many_direct_calls_do_not_reach_the_recompile_limit():
+    layers = [conv_layer(width, width + 1, None) for width in range(1, 13)]
+
+    def forward(x):
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    torch.compiler.reset()
+    stats, x = torch._dynamo.utils.counters["frames"], torch.randn(1, 1, 5)
+    before = stats["total"]
+    assert torch.equal(torch.compile(forward, backend="eager")(x), forward(x))
+    assert stats["total"] - before < 8
+
+
+def test_the_first_call_with_pytorch_loaded_may_be_a_compiled_one():
+    script = """
+import sys, numpy, dnnwrap as dw
+ones = numpy.ones((1, 1, 3), "float32")
+assert dw.conv1d(ones, ones, runtime=dw.Runtime("cpu")) == 3 and "torch" not in sys.modules
+import torch
+runtime = dw.Runtime("cpu")
+compiled = torch.compile(lambda x: dw.conv1d(x + 1, x, runtime=runtime) * 2, backend="eager")
+assert compiled(torch.ones(1, 1, 3)) == 12
+"""
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], check=True)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", [torch.jit.trace, torch.export.export])
+def test_a_tracer_that_cannot_break_its_graph_is_refused(direct_call, tracer):
+    x = torch.randn(2, 30, 80)
+    expected = direct_call(x)
+    with pytest.raises(dw.InputError, match=rf"{tracer.__name__}, .* outside the traced code"):
+        tracer(Calling(direct_call), (x,))
+    assert torch.equal(direct_call(x), expected)
+
+
+def test_dynamo_gives_the_cure_where_it_may_not_break_its_graph():
+    module, x = Calling(lambda x: dw.conv1d(x, x)), torch.ones(1, 1, 3)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="outside the traced code"):
+        torch.compile(module, backend="eager", fullgraph=True)(x)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="outside the traced code"):
+        torch.export.export(module, (x,), strict=True)

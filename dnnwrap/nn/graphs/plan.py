@@ -10,6 +10,7 @@ from typing import Any
 from dnnwrap.base import arrays, checks
 from dnnwrap.base.arrays import HOST, ArrayMeta, ArrayView
 from dnnwrap.base.errors import InputError
+from dnnwrap.base.tracers import untraced
 from dnnwrap.execution.calls.exact import GraphCall
 from dnnwrap.execution.dispatch_cache import DispatchCache
 from dnnwrap.execution.executor import Executor
@@ -92,6 +93,7 @@ class GraphPlan:
         steps = (f"{s.layer}: {' + '.join(s.fused)} by {s.provider} {s.engine}" for s in self.steps)
         return "\n  ".join([f"Plan(workspace_size={self.workspace_size},", *steps]) + "\n)"
 
+    @untraced
     def execute(
         self, arrays: Mapping[Tensor, Any], workspace: Any = None, *, stream: int | None = None
     ) -> tuple[Any, ...]:
