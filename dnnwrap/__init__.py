@@ -4,6 +4,7 @@ import importlib
 
 from dnnwrap import pickling as _pickling  # noqa: F401 (it registers our classes with pickle)
 from dnnwrap.base.errors import DeviceError, Error, InputError, LimitError
+from dnnwrap.importers import saving as _saving  # noqa: F401 (it gives Model.save its writer)
 from dnnwrap.importers.loading import list_models, load
 from dnnwrap.io.inputs import read_input, run
 from dnnwrap.nn.elementwise import elementwise

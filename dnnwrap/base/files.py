@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import uuid
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
@@ -21,13 +22,21 @@ def read_start(path: Path, count: int) -> bytes:
 
 def write_whole(path: Path, *parts: bytes | memoryview) -> None:
     """No reader, crash or other writer ever sees a part of it."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    write_together({path: parts})
+
+
+def write_together(contents: Mapping[Path, Iterable[bytes | memoryview]]) -> None:
+    """Each whole, and none is replaced until all are written."""
+    partials = {path: path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}") for path in contents}
     try:
-        with partial.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
-            file.writelines(parts)
-        partial.replace(path)
+        for path, partial in partials.items():
+            with partial.open("xb") as file:
+                if path.exists():
+                    shutil.copymode(path, partial)
+                file.writelines(contents[path])
+        for path, partial in partials.items():
+            partial.replace(path)
     except BaseException:
-        partial.unlink(missing_ok=True)
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)
         raise

@@ -94,6 +94,11 @@ def read(path: Path) -> Section:
         content = files.read_start(path, MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    return parse(content, path)
+
+
+def parse(content: bytes, path: Path) -> Section:
+    """The content of such a file."""
     if len(content) > MAX_BYTES:
         raise InputError(
             f"{path} is larger than {MAX_BYTES} bytes, the limit for a YAML file. "

@@ -123,7 +123,7 @@ def with_model(default_weights: str | None) -> Callable[[Command], Command]:
         _flag("prefix", str | None, None, "Which copy of the weights, where there are several."),
         _flag("cmvn", str | None, None, "A CMVN file, in WeNet's JSON or Kaldi's text."),
         _flag("param", list[str] | None, None, "Set a model's parameter.", metavar="NAME=VALUE"),
-        _flag("dtype", str, "float32", "float32, float16 or bfloat16."),
+        _flag("dtype", str | None, None, "float32, float16 or bfloat16. By default, the file's."),
         _flag("trust_source", bool, False, "Let the model file's C++ run.", "--trust-source"),
         _flag("checkpoint_config", bool, True, "Follow the checkpoint's own configuration."),
     ]

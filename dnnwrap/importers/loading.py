@@ -44,7 +44,8 @@ def load(
     checkpoint_config: bool = True,
 ) -> Model:
     """A shipped model by name, or a YAML file, with its weights. See docs/models.md."""
-    file, parsed = model_file.read(model, params, trust_source), dtypes.parse(dtype)
+    file = model_file.read(model, params, trust_source)
+    parsed = file.dtype if dtype is None else dtypes.parse(dtype)
     assembly = assemble(file, parsed)  # a mistake in the file shows before any download
     chosen = runtimes.choose(runtime, device)
     source = file.weights if weights is None else weights
@@ -66,7 +67,11 @@ def load(
         loaded, notes = loader.configured(file, assembly, found)
     for note in (*found.warnings, *notes):
         warnings.warn(note, stacklevel=2)
-    return loaded
+    return _as_called(loaded, file)
+
+
+def _as_called(model: Model, file: ModelFile) -> Model:
+    return model.from_audio(file.from_audio) if file.from_audio else model
 
 
 @dataclass(frozen=True)
@@ -131,7 +136,8 @@ def stand_ins(
     runtime: Runtime | None = None,
 ) -> list[Model]:
     """The model with random weights: with its optional layers, and then without if it has any."""
-    file, parsed = model_file.read(model, params, trust_source), dtypes.parse(dtype)
+    file = model_file.read(model, params, trust_source)
+    parsed = file.dtype if dtype is None else dtypes.parse(dtype)
     assembly, made = assemble(file, parsed), []
     for name, layer in assembly.layers.items():
         with within_memory(file.name):
@@ -141,7 +147,7 @@ def stand_ins(
         layers = {name: layer for name, layer in assembly.layers.items() if name not in left_out}
         parts = (assembly.interface, layers, assembly.topology, parsed, runtimes.choose(runtime))
         made.append(Model(file.name, *parts, Origin("random", list(left_out))))
-    return made
+    return [_as_called(each, file) for each in made]
 
 
 def _keys(name: str, layer: Layer) -> list[str]:

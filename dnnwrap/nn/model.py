@@ -1,8 +1,9 @@
 """A whole network or front-end. Along time, the items of a batch run packed end to end."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from dnnwrap.base import arrays, checks, dtypes
 from dnnwrap.base.arrays import ArrayView
@@ -50,6 +51,8 @@ class Origin:
 
 class Model(Layer):
     """Made by `dnnwrap.load`."""
+
+    _saver: ClassVar[Callable[["Model", object], None]]  # see importers/saving.py
 
     def __init__(
         self,
@@ -139,6 +142,10 @@ class Model(Layer):
                 "samples. Call the model on each."
             )
         return Stream(self.runtime, steps, self.interface.named)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write model.yaml, which `dnnwrap.load` takes, and model.safetensors into this folder."""
+        Model._saver(self, folder)
 
     def dense_call(self) -> StaticShapeCall | DenseCall:
         """Not public."""

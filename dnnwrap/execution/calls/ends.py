@@ -34,7 +34,7 @@ class Reader:
     def __init__(self, layer: str, spec: IOSpec) -> None:
         self._layer, self._spec = layer, spec
         self._rank, self._time = len(spec.axes), spec.axes.index("H")
-        self._inner = max(spec.axes.find("W"), spec.axes.find("C"))
+        self._inner = spec.axes.find("W" if "W" in spec.axes else "C")
         self._size = spec.columns or spec.channels
         self._single = spec.axes.find("C") if "W" in spec.axes else -1  # an axis of one channel
         self._types = _TYPES if spec.sample_rate else _FLOAT_TYPES

@@ -226,7 +226,7 @@ class _Assembler:
         inputs = [graph.input(frame.type) for frame in frames]
         with section.blamed(), checks.blamed(f"layer {name!r}"):
             self._weight_count = limits.weights_with(layer, self._weight_count)
-            if len({frame.frequencies for frame in frames if frame.type.is_ragged}) > 1:
+            if len({frame.frequencies or 1 for frame in frames if frame.type.is_ragged}) > 1:
                 found = " and ".join(str(frame.frequencies or "no") for frame in frames)
                 raise InputError(f"its inputs have {found} frequencies. Make them agree.")
         with section.blamed():
@@ -262,7 +262,7 @@ class _Assembler:
         projection = branches.get("projection", []) if y != x else []
         skip = self.chain(shortcut, branches.get("shortcut", projection), x)
         with section.blamed(), checks.blamed(f"layer {name!r}"):
-            if y.frequencies != skip.frequencies:
+            if (y.frequencies or 1) != (skip.frequencies or 1):
                 raise InputError(
                     f"its layers give {y.frequencies or 'no'} frequencies, but its shortcut gives "
                     f"{skip.frequencies or 'none'}. Make their strides and padding agree."

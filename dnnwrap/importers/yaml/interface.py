@@ -82,7 +82,7 @@ def result(name: str, options: Section, frame: Frame, source: IOSpec) -> IOSpec:
     if "sample_rate" in options:
         with options.blamed("sample_rate"):
             rate = checks.integer("sample_rate", options["sample_rate"])
-        if rate > _MOST_RATE or not (frame.is_flat and frame.type.is_ragged):
+        if rate > _MOST_RATE or not (frame.type.columns == 1 and frame.type.is_ragged):
             message = f"audio has time and channels alone, at up to {_MOST_RATE} samples a second."
             raise options.error(message, "sample_rate")
     along, across = axis_names(source)
@@ -93,7 +93,7 @@ def result(name: str, options: Section, frame: Frame, source: IOSpec) -> IOSpec:
         return IOSpec(name, "NC", ("batch", "features"))
     if rate and frame.channels == 1:
         return IOSpec(name, "NH", ("batch", "time"), sample_rate=rate)
-    if frame.is_flat:
+    if frame.is_flat or rate:
         return IOSpec(name, "NHC", ("batch", "time", "features"), sample_rate=rate)
     return IOSpec(name, "NCHW", ("batch", "channels", along, across))
 

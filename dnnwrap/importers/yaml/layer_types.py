@@ -100,14 +100,23 @@ def _pad(frame: Frame, mode: object = "zeros", **options: Any) -> Layer:
     if not options:
         raise InputError("give padding, multiple or both.")
     options = options if frame.is_flat else _time_first(frame, "pad", options)
-    sides = _sides(frame, "padding", options.get("padding", 0))
+    sides, crops = (_sides(frame, key, options.get(key, 0)) for key in ("padding", "crop"))
     chosen, rank = geometry.parse_padding_mode("mode", mode), 2 - frame.is_flat
-    if "multiple" in options:
-        multiples = (*geometry.for_each_axis("multiple", options["multiple"], rank), 1)
-        axes = [(*pair, multiple) for pair, multiple in zip(sides, multiples, strict=False)]
+    if "multiple" in options or "crop" in options:
+        multiples = (*geometry.for_each_axis("multiple", options.get("multiple", 1), rank), 1)
+        axes = [
+            (*map(_padded_or_cropped, *pairs), multiple)
+            for *pairs, multiple in zip(sides, crops, multiples, strict=False)
+        ]
         return padding.Resize(axes, chosen, frame.dtype)
     amounts = [side for pair in reversed(sides[:rank]) for side in pair]
     return _PADS[chosen][rank - 1](amounts, dtype=frame.dtype)
+
+
+def _padded_or_cropped(added: int, removed: int) -> int:
+    if added and removed:
+        raise InputError(f"a side has a padding of {added} and a crop of {removed}. Give it one.")
+    return added - removed
 
 
 def _crop(frame: Frame, **options: Any) -> Layer:
@@ -168,7 +177,7 @@ def _flatten(frame: Frame) -> Layer:
 
 
 def _normalize(frame: Frame) -> Layer:
-    if frame.is_flat:
+    if frame.is_flat or (frame.frequencies == 1 and frame.channels > 1):
         return frames.Normalize("C", frame.channels, frame.dtype)
     if frame.channels > 1 or frame.frequencies is None:
         raise InputError("normalize needs frames with one axis: frequencies or channels, not both.")
@@ -181,7 +190,7 @@ def _positions(frame: Frame, count: object) -> Layer:
 
 
 def _require_flat(frame: Frame, kind: str) -> None:
-    if not frame.is_flat and frame.type.is_ragged:
+    if frame.type.columns != 1:  # a single frequency is as good as none
         cure = "Put a flatten first" if frame.frequencies else "An image takes only 2-D layers"
         raise InputError(f"{kind} needs frames without a freq or width axis. {cure}.")
 
@@ -241,7 +250,7 @@ TYPES = {
     "max_pool1d": LayerType(partial(_pool1d, "max_pool1d", MaxPool1d), *_MAX_KEYS),
     "avg_pool2d": LayerType(partial(_pool2d, "avg_pool2d", AvgPool2d), *_AVG_KEYS),
     "avg_pool1d": LayerType(partial(_pool1d, "avg_pool1d", AvgPool1d), *_AVG_KEYS),
-    "pad": LayerType(_pad, (), ("name", "padding", "multiple", "mode")),
+    "pad": LayerType(_pad, (), ("name", "padding", "multiple", "mode", "crop")),
     "crop": LayerType(_crop, ("crop",), ("name",)),
     "conv_transpose2d": LayerType(_conv_transpose2d, *_TRANSPOSED_KEYS),
     "conv_transpose1d": LayerType(_conv_transpose1d, *_TRANSPOSED_KEYS),

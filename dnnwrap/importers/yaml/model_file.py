@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dnnwrap.base import checks, settings, shipped, strict_yaml
+from dnnwrap.base import checks, dtypes, settings, shipped, strict_yaml
+from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
 from dnnwrap.base.strict_yaml import Section
 from dnnwrap.importers.yaml import activations, blocks, config_table, parameters
@@ -21,7 +22,7 @@ MAX_ANCESTORS = 16
 _KEYS = (
     *("format", "description", "extends", "params", "weights", "prefix", "spellings"),
     *("features", "input", "activations", "blocks", "layers"),
-    *("output", "outputs", "stops_before", config_table.KEY),
+    *("output", "outputs", "stops_before", config_table.KEY, "dtype", "from_audio"),
 )
 
 
@@ -41,6 +42,8 @@ class ModelFile:
     block_names: list[str]
     layers: list[blocks.Described]
     outputs: Section  # which holds the key `output` or `outputs`, if the file has either
+    dtype: DType  # where the caller names none
+    from_audio: int | None  # the rate of the samples that it takes in place of its input
     # With these parameters in place of the defaults. The file may be a pipe, so it is read once.
     with_defaults: Callable[[Params], "ModelFile"]
 
@@ -51,6 +54,11 @@ def read(
     """A shipped model by name, or a file."""
     files = _with_ancestors(_locate(source, Path()))
     return _merged(files, {} if given_params is None else given_params, trust_source, {})
+
+
+def of(file: Section, trust_source: bool) -> ModelFile:
+    """Of a file that extends none."""
+    return _merged([file], {}, trust_source, {})
 
 
 def _merged(files: list[Section], given: Any, trust_source: object, defaults: Params) -> ModelFile:
@@ -66,6 +74,11 @@ def _merged(files: list[Section], given: Any, trust_source: object, defaults: Pa
     defined = [file.section("blocks") for file in reversed(files)]
     by_name = {name: each.section(name) for each in defined for name in each}
     recipe = parameters.filled(owners["features"].section("features"), params)
+    with owners["dtype"].blamed("dtype"):
+        dtype = dtypes.parse(owners["dtype"].get("dtype"))
+    if (rate := owners["from_audio"].get("from_audio")) is not None:
+        with owners["from_audio"].blamed("from_audio"):
+            rate = checks.integer("from_audio", rate)
     return ModelFile(
         path.stem,
         _text(files[0], "description") or "",
@@ -81,6 +94,8 @@ def _merged(files: list[Section], given: Any, trust_source: object, defaults: Pa
         list(by_name),
         blocks.written_out(owners["layers"], by_name, params),
         _outputs(files, params),
+        dtype,
+        rate,
         partial(_merged, files, given, trust_source),
     )
 

@@ -17,7 +17,7 @@ from dnnwrap.ops.audio.filters import MEL_SCALES, WINDOWS
 from dnnwrap.ops.audio.log_mel import PADDING_MODES
 from dnnwrap.ops.audio.resample import FILTERS
 
-__all__ = ["READING", "Recipe", "Refused", "described", "from_description", "parse"]
+__all__ = ["READING", "Recipe", "Refused", "described", "from_description", "in_a_file", "parse"]
 
 # The keys that say how a recording becomes the samples that a recipe takes, with their defaults.
 READING = dict(zip(("channel", "resampler"), DEFAULT_READING, strict=True))
@@ -51,6 +51,15 @@ def described(recipe: Any) -> dict[str, Any]:
     """As a model file's `features` mapping, without keys that an older reader need not know."""
     usual, kept = asdict(_STORED[recipe.type]), ("type", *_ALWAYS_STORED.get(recipe.type, ()))
     return {k: v for k, v in asdict(recipe).items() if k in kept or v != usual[k]}
+
+
+def in_a_file(recipe: Any) -> dict[str, Any]:
+    """What `parse` makes it from. A file refuses audio by having no features."""
+    if recipe is None or isinstance(recipe, Refused):
+        return {}
+    keys = described(recipe)
+    needs_sizes = isinstance(recipe, Spectrogram) and "sample_rate" in keys
+    return keys | {key: getattr(recipe, key) for key in _SIZES if needs_sizes}
 
 
 def from_description(type: str, **options: Any) -> Recipe:

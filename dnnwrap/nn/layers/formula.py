@@ -36,8 +36,9 @@ class Formula(Join):
 
     def __init__(self, formula: str, channels: int, dtype: DType) -> None:
         super().__init__(dtype)
+        self.formula = checks.text("formula", formula)
         self._channels = checks.integer("channels", channels)
-        with checks.blamed(f"the formula {checks.shown(checks.text('formula', formula))}"):
+        with checks.blamed(f"the formula {checks.shown(formula)}"):
             parser = _Parser(formula)
         self._steps, self._reads = parser.steps, [n for n in INPUTS if n in parser.names]
         for key in parser.weights:
