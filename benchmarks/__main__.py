@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from functools import partial
@@ -18,6 +19,7 @@ from benchmarks import (
     audio,
     cpu_features,
     drop_in,
+    from_pytorch,
     lengths,
     lower_level,
     providers,
@@ -26,7 +28,8 @@ from benchmarks import (
 )
 from benchmarks.contenders import AUTOTUNE, PEERS
 from benchmarks.lengths import Figure
-from benchmarks.measuring import measure
+from benchmarks.measuring import Row, measure
+from benchmarks.plain_modules import WHOLES
 from benchmarks.workloads import (
     FLOAT16,
     LAYERS,
@@ -65,6 +68,7 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "accelerate.whisper-tiny": partial(drop_in.whisper, "tiny"),
     "accelerate.whisper-large-v3": partial(drop_in.whisper, "large-v3"),
     "accelerate.wav2vec2-base": drop_in.wav2vec2,
+    "accelerate.parakeet": drop_in.parakeet,
     **{
         f"startup.{each.name}": partial(startup.figures, each)
         for each in (*WORKLOADS, *WHOLE_NETWORKS)
@@ -73,6 +77,10 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
 }
 
 CPU_SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {"audio.cpu": cpu_features.figures}
+PYTORCH_SCENARIOS: dict[str, Callable[[from_pytorch.Options], Iterator[Figure]]] = {
+    **{f"pytorch.{each.name}": partial(from_pytorch.network, each) for each in WHOLE_NETWORKS},
+    **{f"pytorch.whole.{name}": partial(from_pytorch.whole, name) for name in WHOLES},
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -85,7 +93,26 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--precision", nargs="+", default=names, choices=names)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--json", type=Path, help="also save the figures and the errors here")
+    parser.add_argument(
+        "--only-compile",
+        action="store_true",
+        help="fill Inductor's cache for 'pytorch.*' and time nothing, so several may run at once",
+    )
     return parser
+
+
+def _figures(name: str, scenario: Callable[[], Iterator[Figure]]) -> tuple[list[Figure], str]:
+    """Those that it gave before any failure, and that failure."""
+    figures, failure = [], ""
+    output.note(name)
+    try:
+        with torch.no_grad():
+            for figure in scenario():
+                figures.append(figure)
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+        output.note(failure if type(error) is from_pytorch.FailedError else traceback.format_exc())
+    return figures, failure
 
 
 def main() -> int:
@@ -96,7 +123,12 @@ def main() -> int:
         return precision in options.precision and any(fnmatch(name, p) for p in options.workloads)
 
     compared = [(w, p) for w in COMPARED for p in w.precisions if is_chosen(w.name, p.name)]
-    possible = SCENARIOS if options.device == "cuda" else CPU_SCENARIOS
+    peers = set(options.peers) - set(options.skip)
+    settings = from_pytorch.Options(options.device, peers, options.only_compile)
+    possible = dict(SCENARIOS if options.device == "cuda" else CPU_SCENARIOS)
+    if options.only_compile:
+        compared, possible = [], {}
+    possible |= {name: partial(each, settings) for name, each in PYTORCH_SCENARIOS.items()}
     scenarios = [name for name in possible if is_chosen(name, FLOAT16.name)]
     if not compared and not scenarios:
         names = [*(each.name for each in COMPARED), *possible]
@@ -106,8 +138,15 @@ def main() -> int:
     except dw.Error as error:
         parser.error(str(error))
 
-    peers = set(options.peers) - set(options.skip)
-    rows, figures = [], {}
+    rows: list[Row] = []
+    figures: dict[str, list[Figure]] = {}
+    failures: dict[str, str] = {}
+
+    def save() -> None:
+        if options.json:
+            saved = {"device": where, "contests": rows, "scenarios": figures, "failures": failures}
+            options.json.write_text(json.dumps(saved, indent=1, default=dataclasses.asdict))
+
     for workload, precision in compared:
         rows.append(measure(workload, precision, options.device, peers))
         times = {name: round(time) for name, time in rows[-1].microseconds.items()}
@@ -117,18 +156,22 @@ def main() -> int:
             output.note(f"  {name}: {failure}")
     torch.backends.cudnn.benchmark = False  # which is PyTorch's faster way on a new shape
     for name in scenarios:
-        with torch.no_grad():
-            figures[name] = list(possible[name]())
-        output.note(f"{name}: {[round(float(figure.dnnwrap or 0), 2) for figure in figures[name]]}")
+        figures[name], failure = _figures(name, possible[name])
+        if failure:
+            failures[name] = failure
+        for measured, *values in figures[name]:
+            numbers = " against ".join(f"{value:.5g}" for value in values if value is not None)
+            output.note(f"  {measured}: {numbers}")
+        save()
 
     print(f"{where}, PyTorch {torch.__version__}")
     report.comparisons(rows)
     report.memory(rows)
     report.scenarios(figures)
-    if options.json:
-        saved = {"device": where, "contests": rows, "scenarios": figures}
-        options.json.write_text(json.dumps(saved, indent=1, default=dataclasses.asdict))
-    return int(any(row.failures for row in rows))
+    for name, failure in failures.items():
+        print(f"FAILED {name}: {failure}")
+    save()
+    return int(bool(failures) or any(row.failures for row in rows))
 
 
 with tempfile.TemporaryDirectory() as cache:

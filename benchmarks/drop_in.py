@@ -11,6 +11,7 @@ import torch
 import dnnwrap as dw
 from benchmarks.lengths import Figure, WrongResultError, random
 from benchmarks.measuring import medians
+from benchmarks.plain_modules import ragged_lengths
 from dnnwrap.torch import accelerate
 
 _BATCHES = (1, 16)
@@ -54,27 +55,43 @@ def wav2vec2() -> Iterator[Figure]:
     return _compared(build, parts, (160_000,))
 
 
+def parakeet(device: str = "cuda", frames: int = 1000) -> Iterator[Figure]:
+    import transformers
+
+    config = transformers.ParakeetEncoderConfig(num_hidden_layers=4)
+    parts = {"front-end": attrgetter("subsampling"), "encoder": _whole}
+    build = partial(transformers.ParakeetEncoder, config)
+    return _compared(build, parts, (frames, config.num_mel_bins), device, is_ragged=True)
+
+
 def _whole(encoder: Any) -> Any:
     return encoder
 
 
 def _compared(
-    build: Callable[[], Any], parts: Mapping[str, Any], item: tuple[int, ...]
+    build: Callable[[], Any],
+    parts: Mapping[str, Any],
+    item: tuple[int, ...],
+    device: str = "cuda",
+    is_ragged: bool = False,
 ) -> Iterator[Figure]:
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(device):
         encoder = build().half().eval()
-    with dw.Runtime("cuda") as runtime, torch.backends.cudnn.flags(enabled=True, benchmark=True):
+    with dw.Runtime(device) as runtime, torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for part, of_encoder in parts.items():
             theirs = of_encoder(encoder)
             ours = accelerate(copy.deepcopy(theirs), runtime)
             for batch in _BATCHES:
-                x = random(batch, *item)
-                found, expected = (_first(each(x)).double() for each in (ours, theirs))
+                given = [random(batch, *item, device=device)]
+                if is_ragged:
+                    lengths = ragged_lengths(batch, item[0], device)
+                    given.append((torch.arange(item[0], device=device) < lengths[:, None]).long())
+                found, expected = (_first(each(*given)).double() for each in (ours, theirs))
                 error = float((found - expected).norm() / expected.norm())
                 if not error < _TOLERANCE:
                     raise WrongResultError(f"{part}: the two differ by {error:.1e}")
-                calls: Any = {"dnnwrap": partial(ours, x), "pytorch": partial(theirs, x)}
+                calls: Any = {"dnnwrap": partial(ours, *given), "pytorch": partial(theirs, *given)}
                 times = medians(calls, torch.cuda.synchronize).values()
                 yield Figure(f"{part}, batch {batch}, us", *times)
             yield Figure(f"{part}, difference in thousandths", 1000 * error)
