@@ -225,7 +225,7 @@ class _Contest:
             if not facts["graphs"]:
                 raise WrongResultError("Dynamo compiled nothing")
         elif name in ("accelerate", "frozen"):
-            facts["share taken"] = dnnwrap.torch.report(contender).share
+            facts["share taken"] = dnnwrap.torch.report(contender).share or 0
         difference = error(found)
         facts["difference in thousandths"] = 1000 * difference
         if not difference < TOLERANCE:
