@@ -19,7 +19,7 @@ from dnnwrap.execution.plan_source import PlanSource
 from dnnwrap.execution.stream_state import StatePool, StreamState
 from dnnwrap.ir.graph import Stored, Variable
 from dnnwrap.lowering.program import Program, Signature
-from dnnwrap.lowering.protocols import Backend, CapturingBackend
+from dnnwrap.lowering.protocols import Backend, GpuBackend
 
 _SECONDS_BETWEEN_SWEEPS = 0.1
 
@@ -106,7 +106,7 @@ class Captures:
         self._live: dict[tuple[int, int], _Live] = {}
 
     @contextmanager
-    def on(self, backend: CapturingBackend, stream: int) -> Iterator[Capture]:
+    def on(self, backend: GpuBackend, stream: int) -> Iterator[Capture]:
         with backend.apart_from_streams():
             key = backend.capture_of(stream), stream  # two streams' work may run at once
             if key not in self._live:
@@ -119,7 +119,7 @@ class Captures:
                     self._live[key] = _Live(capture, has_died, owner.pop_all(), device.pop_all())
             yield self._live[key].capture
 
-    def _sweep(self, backend: CapturingBackend) -> None:
+    def _sweep(self, backend: GpuBackend) -> None:
         """The driver tells of a graph's end in a thread that may not call it, so this one asks."""
         while True:
             time.sleep(_SECONDS_BETWEEN_SWEEPS)

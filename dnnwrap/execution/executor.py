@@ -15,7 +15,7 @@ from dnnwrap.execution.plan import Failed
 from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.staging import Staging
 from dnnwrap.lowering.program import Program, Signature
-from dnnwrap.lowering.protocols import Backend, Capturing, CapturingBackend
+from dnnwrap.lowering.protocols import Backend, Capturing, GpuBackend
 from dnnwrap.tuning.reports import Stats
 from dnnwrap.tuning.roofline import Roofline
 from dnnwrap.tuning.search_log import SearchLog
@@ -48,7 +48,7 @@ class Executor:
             try:
                 entered = backend.enter(stream)
             except Capturing:
-                with self._captures.on(cast(CapturingBackend, backend), stream) as capture:
+                with self._captures.on(cast(GpuBackend, backend), stream) as capture:
                     for plan, call, own in invocation.dispatches(capture, checked, addresses):
                         plan.run(call, own, stream)
                 return

@@ -153,7 +153,7 @@ class Backend(Protocol):
     def enter(self, stream: int) -> Any:
         """Make the device current, and order `stream` after the runtime's earlier work.
 
-        Only a CapturingBackend raises Capturing.
+        Only a GpuBackend raises Capturing.
         """
 
     def leave(self, stream: int, entered: Any) -> None: ...
@@ -206,7 +206,15 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class CapturingBackend(Backend, Protocol):
+class Checksum(Protocol):
+    def start(self, stream: int) -> Callable[[], bool]:
+        """Launch a comparison. The test for a change waits for it, and needs no `enter`."""
+
+
+class GpuBackend(Backend, Protocol):
+    def checksum(self, owner: ExitStack, spans: Sequence[tuple[int, int]], stream: int) -> Checksum:
+        """Of the device's memory between each pair of addresses, as it is now."""
+
     def capture_of(self, stream: int) -> int:
         """Names the graph that a stream is captured into."""
 

@@ -18,6 +18,7 @@ import dnnwrap as dw
 from dnnwrap.backends.cuda.compiler import Kernel, compile_kernel, cuda_core
 from dnnwrap.backends.cuda.driver import USUAL_STACK_BYTES, DeviceFacts
 from dnnwrap.backends.cuda.kernels import args, probe, provider
+from dnnwrap.backends.cuda.kernels.reduce import checksum
 from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.base.promotion import ELEMENTS
 from dnnwrap.io.features import PRESETS
@@ -193,6 +194,7 @@ def all_problems():
 def kernels():
     dtypes = (INT8, FLOAT32, FLOAT16, BFLOAT16)
     found = [probe.kernel(name, dtype, FULL) for dtype in dtypes for name in ("fill", "sample")]
+    found.append(checksum.kernel())
     offers = [offer for problem in all_problems() for offer in provider.offers(problem, H100)]
     return dict.fromkeys(found + [each.kernel for offer in offers for each in offer.passes])
 

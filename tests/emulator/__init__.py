@@ -120,6 +120,7 @@ def installed(folder):
     emulator = _Emulator(folder)
     idle = ("primary_context", "set_context", "create_stream", "create_event")
     idle += ("wait_for_stream", "is_capturing", "record_event", "order_after_event")
+    idle += ("wait_for_event",)
     calls = dict.fromkeys(idle, lambda *_, **__: 0) | {
         "context_reader": lambda: lambda: 0,
         "device_count": lambda: 1,

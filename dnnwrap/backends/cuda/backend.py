@@ -13,6 +13,7 @@ from dnnwrap.backends.cuda.cudnn.handle import Handle
 from dnnwrap.backends.cuda.cudnn.provider import CudnnProvider
 from dnnwrap.backends.cuda.kernels.probe import Probe
 from dnnwrap.backends.cuda.kernels.provider import KernelProvider
+from dnnwrap.backends.cuda.kernels.reduce.checksum import Checksum
 from dnnwrap.backends.cuda.memory import FixedArena, MappedArena
 from dnnwrap.backends.cuda.traits import TRIAL_LIMIT, Versions
 from dnnwrap.base.dtypes import DType
@@ -42,7 +43,7 @@ class CudaBackend:
                 self._done = driver.create_event(owner, timed=False)
                 self._start = driver.create_event(owner, timed=True)
                 self._end = driver.create_event(owner, timed=True)
-                loader = Loader(owner, "sm_{}{}".format(*facts.capability), store)
+                self._loader = loader = Loader(owner, "sm_{}{}".format(*facts.capability), store)
                 self._probe = Probe(owner, loader, self.stream)
                 providers: list[Provider] = [KernelProvider(loader, facts)]
                 cudnn = None
@@ -103,6 +104,9 @@ class CudaBackend:
 
     def watch_graph(self, stream: int) -> Callable[[], bool]:
         return graphs.watch(stream)
+
+    def checksum(self, owner: ExitStack, spans: Sequence[tuple[int, int]], stream: int) -> Checksum:
+        return Checksum(owner, self._loader, spans, stream)
 
     def adopt_thread(self) -> None:
         driver.set_context(self._context)

@@ -196,8 +196,12 @@ def order_after_stream(later: int, earlier: int) -> None:
         order_after_event(later, event)
 
 
+def wait_for_event(event: Any) -> None:
+    call(cu.cuEventSynchronize, event)
+
+
 def seconds_between(start: Any, end: Any) -> float:
-    call(cu.cuEventSynchronize, end)
+    wait_for_event(end)
     return call(cu.cuEventElapsedTime, start, end) / 1000
 
 

@@ -1,12 +1,6 @@
 // Random inputs for a trial, and a sample of its outputs beside their right values.
 #include "conv/direct.cuh"
-
-// SplitMix64's finalizer.
-DEVICE u64 scramble(u64 bits) {
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
-  return bits ^ (bits >> 31);
-}
+#include "include/scramble.cuh"
 
 struct FillArgs {
   T* target;
