@@ -12,6 +12,7 @@ import dnnwrap as dw
 from dnnwrap.backends import devices, extras
 from dnnwrap.base.settings import Settings
 
+pytest.register_assert_rewrite("tests.upstream.comparing")
 pytest_plugins = ["tests.toy_fixtures"]
 
 NEEDS = ("cudnn", "upstream", "gpu")  # each is also a folder and a marker

@@ -128,6 +128,7 @@ class Model(Layer):
         packed.check_length(length)
         warm_up(self.runtime.executor(), packed, batch, length, progress or (lambda *_: None))
 
+    @untraced
     def stream(self) -> Stream:
         """Open a stream, which takes one item in chunks."""
         steps = self._in_time("stream")

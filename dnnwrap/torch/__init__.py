@@ -3,7 +3,9 @@
 from dnnwrap.base.errors import Error
 
 try:
-    from dnnwrap.torch.survey import accelerate, report, restore
+    from dnnwrap.torch.converting import convert
+    from dnnwrap.torch.drop_in import released
+    from dnnwrap.torch.drop_in.survey import accelerate, report, restore
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
@@ -13,4 +15,6 @@ except ModuleNotFoundError as error:
 
     raise _MissingError("dnnwrap.torch needs PyTorch. Install it: pip install torch.") from None
 
-__all__ = ["accelerate", "report", "restore"]
+released.register()
+
+__all__ = ["accelerate", "convert", "report", "restore"]

@@ -1,4 +1,4 @@
-"""Small PyTorch models with a front-end that `accelerate` knows, and their arguments."""
+"""Small PyTorch front-ends, and their arguments."""
 
 import torch
 import transformers

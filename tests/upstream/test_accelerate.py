@@ -3,72 +3,90 @@
 import copy
 import inspect
 import pickle
+import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.nn import functional
 
 import dnnwrap as dw
 from dnnwrap.torch import accelerate, report, restore
+from dnnwrap.torch.aten import tracing
+from tests.upstream.comparing import assert_same, exact_inference, left_to_pytorch, ours  # noqa: F401
 from tests.upstream.modules import MODELS, Subsampling, made
+from tests.upstream.networks import USUAL
+from tests.upstream.zoo import ZOO
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:dnnwrap ran no")
 FEW = ["wenet", "whisper", "wav2vec2", "parakeet", "chain2d"]
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
-@pytest.fixture(autouse=True)
-def exact_inference():
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+@pytest.fixture(scope="module")
+def cpu():
+    with dw.Runtime("cpu") as runtime:
+        yield runtime
 
 
-def calls(runtime):
-    stats = runtime.stats()
-    return stats.plan_hits + stats.plan_misses
+@pytest.fixture
+def traces(monkeypatch):
+    """The modules that have been traced."""
+    seen, trace = [], tracing.trace
+    monkeypatch.setattr(tracing, "trace", lambda m, *rest: seen.append(m) or trace(m, *rest))
+    return seen
 
 
-def assert_same(found, expected, dtype=torch.float32):
-    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-        assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device)
-        error = (ours.double() - theirs.double()).norm()
-        assert error <= TOLERANCES[dtype] * theirs.double().norm()
-
-
-def pair(name, device, runtime=None):
+def pair(name, device, runtime, **options):
     original, arguments = made(name, device)
-    return accelerate(copy.deepcopy(original), runtime), original, arguments
+    return accelerate(copy.deepcopy(original), runtime, **options), original, arguments
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_it_takes_the_convolutions_of_any_model(name, device, runtime, traces):
+    original, arguments, lengths = ZOO[name]()
+    fast = accelerate(copy.deepcopy(original.to(device)), runtime)
+    for length in lengths:
+        given, before = [x.to(device) for x in arguments(2, length)], len(traces)
+        assert_same(ours(fast, *given), original(*given))
+    assert report(fast).share == 1
+    assert len(traces) == before or name == "mimi"  # whose first call sets up its codebooks
+
+
+def test_mimis_integer_buffers_are_folded_and_followed(device, runtime, traces):
+    original = copy.deepcopy(USUAL["mimi-encoder"].part).float().to(device)
+    fast = accelerate(copy.deepcopy(original), runtime)
+    for length in (4801, 3840, 2500):
+        x = torch.randn(2, 1, length, device=device)
+        assert_same(ours(fast, x), original(x))
+    assert traces == [fast]
+    for module in (fast, original):
+        module.layers[0].padding_total.data.add_(960)
+    assert_same(ours(fast, x), original(x))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_same_results_keys_and_signature(name, device, runtime):
-    (fast, original, arguments), before = pair(name, device, runtime), calls(runtime)
-    assert_same(fast(*arguments), original(*arguments))
-    assert calls(runtime) - before == (2 if "chain" in name else 1)
+    fast, original, arguments = pair(name, device, runtime)
+    assert_same(ours(fast, *arguments), original(*arguments))
     named = inspect.signature(original.forward).bind(*arguments).arguments
-    assert_same(fast(**named), original(*arguments))
+    assert_same(ours(fast, **named), original(*arguments))
     assert list(fast.state_dict()) == list(original.state_dict())
-    for ours, theirs in zip(fast.modules(), original.modules(), strict=True):
-        assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
-    [description] = report(fast).replaced.values()
-    assert ("Conv" in description) == ("chain" in name)
+    for own, theirs in zip(fast.modules(), original.modules(), strict=True):
+        assert inspect.signature(own.forward) == inspect.signature(theirs.forward)
 
 
-def test_parakeet_without_a_mask_and_without_padding(device, runtime):
-    fast, original, (x, mask) = pair("parakeet", device, runtime)
-    assert_same(fast(x), original(x))
-    assert_same(fast(x[:1], mask[:1]), original(x[:1], mask[:1]))
-
-
-def test_whisper_still_gives_its_hidden_states_and_refuses_other_lengths():
-    fast, original, [x] = pair("whisper", "cpu")
-    assert_same(fast(x, output_hidden_states=True), original(x, output_hidden_states=True))
-    with pytest.raises(ValueError, match="Whisper expects"):
-        fast(x[..., :30])
+def test_whisper_still_gives_its_hidden_states_and_refuses_other_lengths(cpu):
+    fast, original, [x] = pair("whisper", "cpu", cpu)
+    for _ in range(3):
+        with pytest.raises(ValueError, match="Whisper expects"):
+            fast(x[..., :30])
+    assert_same(ours(fast, x), original(x))
+    assert list(report(fast).replaced) == [""]
+    assert_same(ours(fast, x, output_hidden_states=True), original(x, output_hidden_states=True))
 
 
 @pytest.mark.parametrize("name", [*FEW, "hubert"])
@@ -78,40 +96,92 @@ def test_it_follows_autocast(name, device, runtime):
     if name in ("wav2vec2", "hubert"):
         fast, original = fast.feature_extractor, original.feature_extractor
     with torch.autocast(device, dtype):
-        assert_same(fast(*arguments), original(*arguments), dtype)
+        assert_same(ours(fast, *arguments), original(*arguments), dtype)
+    assert_same(ours(fast, *arguments), original(*arguments))
+
+
+def swap(module):
+    weight = module[0].weight.data.view(-1)
+    weight[[0, 1]] = weight[[1, 0]]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_it_follows_its_weights(mode):
+def test_it_follows_its_weights(mode, device, runtime):
+    def other(seed):
+        return made("chain2d", device, seed)[0].state_dict()
+
+    changes = [
+        lambda module: module.load_state_dict(other(1)),
+        lambda module: module.load_state_dict(other(2), assign=True),
+        lambda module: module.bfloat16().float(),
+        lambda module: setattr(module[0], "weight", nn.Parameter(2 * module[0].weight)),
+        lambda module: module[1].running_mean.add_(1),
+        lambda module: module[4].weight.data.mul_(-1),
+        lambda module: setattr(module[8].weight, "data", module[8].weight.data + 1),
+        lambda module: setattr(module[4].weight, "data", module[4].weight.data.mT),
+        swap,
+    ]
     with mode():
-        fast, original, arguments = pair("chain2d", "cpu")
-        changes = [
-            lambda module: module.load_state_dict(made("chain2d", seed=1)[0].state_dict()),
-            lambda module: module.load_state_dict(
-                made("chain2d", seed=2)[0].state_dict(), assign=True
-            ),
-            lambda module: module.bfloat16().float(),
-            lambda module: setattr(module[0], "weight", nn.Parameter(2 * module[0].weight)),
-        ]
-        if mode is torch.no_grad:
-            changes.append(lambda module: module[1].running_mean.add_(1))
+        fast, original, arguments = pair("chain2d", device, runtime)
         for change in changes:
             fast(*arguments)
             change(fast), change(original)
-            assert_same(fast(*arguments), original(*arguments))
+            assert_same(ours(fast, *arguments), original(*arguments))
 
 
-def test_it_follows_to(device):
-    fast, original, [x] = pair("chain1d", "cpu")
+def test_frozen_misses_only_what_pytorch_does_not_record(device, runtime):
+    fast, original, [x] = pair("chain1d", device, runtime, frozen=True)
+    before = fast(x)
+    for module in (fast, original):
+        module[0].weight.data.neg_()
+    assert torch.equal(fast(x), before)
+    for module in (fast, original):
+        module[4].bias.add_(1)
+    assert_same(ours(fast, x), original(x))
+
+
+def test_weights_that_change_in_every_call_go_back_to_pytorch(cpu):
+    original, x = nn.Conv1d(2, 2, 3).eval(), torch.randn(2, 2, 9)
+    fast = accelerate(copy.deepcopy(original), cpu)
+    for _ in range(20):
+        for module in (fast, original):
+            module.weight.data.add_(0.1)
+        assert_same(fast(x), original(x))
+    assert "keep changing" in report(fast).left[""]
+    for _ in range(64):
+        fast(x)
+    assert_same(ours(fast, x), original(x))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normed", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_weight_norm_is_folded_and_followed(normed, is_alone, cpu, traces):
+    def build():
+        torch.manual_seed(0)
+        conv = normed(nn.Conv1d(3, 4, 3))
+        return (conv if is_alone else nn.Sequential(conv, nn.ELU())).eval()
+
+    fast, original, x = accelerate(build(), cpu), build(), torch.randn(2, 3, 9)
+    for _ in range(3):
+        assert_same(ours(fast, x), original(x))
+        for module in (fast, original):
+            [*module.parameters()][1].data.mul_(2)
+    assert len(traces) == 1
+
+
+def test_it_follows_to(device, runtime):
+    fast, original, [x] = pair("chain1d", "cpu", None if device == "cuda" else runtime)
     for place, dtype in [(device, torch.float16), ("cpu", torch.float32), (device, torch.float64)]:
         found = fast.to(place, dtype)(x.to(place, dtype))
         expected = original.to(place, dtype)(x.to(place, dtype))
         assert_same(found, expected, torch.float16 if dtype is torch.float16 else torch.float32)
+        assert report(fast).share == (place == device and dtype != torch.float64)
 
 
 @pytest.mark.parametrize(("channels", "size"), [(4, 3), (1, 3), (4, 1)])
 @pytest.mark.parametrize("last", [None, "input", "weights"])
-def test_a_chain_keeps_pytorchs_memory_format(last, channels, size, device, runtime):
+def test_a_result_has_pytorchs_memory_format(last, channels, size, device, runtime):
     torch.manual_seed(0)
     original = nn.Sequential(nn.Conv2d(channels, 8, size), nn.ReLU()).to(device).eval()
     x = torch.randn(2, channels, 6, 7, device=device)
@@ -121,49 +191,216 @@ def test_a_chain_keeps_pytorchs_memory_format(last, channels, size, device, runt
     for given in (x, x[0], x[:0], x[:, :, 1:]):
         assert_same(fast(given), original(given))
     for given in (x, x[:, :, 1:]):
-        assert fast(given).stride() == original(given).stride()
+        assert ours(fast, given).stride() == original(given).stride()
 
 
-def test_a_pruned_convolution_goes_by_its_weight():
-    fast, original, [x] = pair("chain2d", "cpu")
-    for module in (fast, original):
-        module[0].weight = nn.Parameter(module[0].weight[:, :1].clone())
-    assert_same(fast(x[:, :1]), original(x[:, :1]))
+GAIN = 1.0
+
+
+class Settings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.scales, self.options = nn.Conv1d(2, 3, 3), [1.0], {"act": torch.relu}
+        self.shift = torch.zeros(1)
+
+    def forward(self, x, gain=None):
+        y = self.options["act"](self.conv(x)) * self.scales[-1] * GAIN + self.shift
+        y = y if gain is None else y * gain
+        return y + 1 if x.shape[-1] > 20 else y
+
+
+def test_each_path_through_a_forward_has_its_own_trace(cpu, traces):
+    original = Settings().eval()
+    fast = accelerate(copy.deepcopy(original), cpu)
+    for length, gain in [(9, None), (30, None), (12, 2), (12, 3), (40, None), (20, None), (9, 2)]:
+        x = torch.randn(2, 2, length)
+        assert_same(ours(fast, x, gain), original(x, gain))
+    assert len(traces) == 4
 
 
 @pytest.mark.parametrize(
-    "detour",
-    [torch.mul, torch.add, lambda x, gain: x * gain, lambda x, gain: torch.relu(gain - x)],
+    "change",
+    [
+        lambda module: module.scales.append(2.0),
+        lambda module: module.options.update(act=torch.tanh),
+        lambda module: setattr(module, "shift", torch.ones(1)),
+        lambda module: module.shift.add_(1),
+        lambda module: setattr(module, "conv", nn.Sequential(module.conv, nn.Tanh()).eval()),
+        lambda module: setattr(module.conv, "dilation", (2,)),
+        lambda module: setattr(module.conv, "bias", None),
+        lambda module: globals().update(GAIN=3.0),
+        lambda module: setattr(Settings, "forward", lambda self, x: -self.conv(x)),
+        lambda module: nn.utils.parametrize.register_parametrization(
+            module.conv, "weight", nn.Tanh()
+        ).eval(),
+    ],
 )
-def test_a_forward_that_strays_for_some_arguments_is_left_to_pytorch_for_those(detour):
-    class Gated(Subsampling):
-        def forward(self, x, gain=None):
-            x = self.conv(x.unsqueeze(1))
-            x = x if gain is None else detour(x, gain)
-            return self.out(x.transpose(1, 2).flatten(2))
+def test_a_later_change_is_never_missed(change, cpu, monkeypatch):
+    monkeypatch.setitem(globals(), "GAIN", 1.0)
+    monkeypatch.setattr(Settings, "forward", Settings.forward)
+    original, x = Settings().eval(), torch.randn(2, 2, 9)
+    fast = accelerate(copy.deepcopy(original), cpu)
+    before = fast(x)
+    change(fast), change(original)
+    assert_same(ours(fast, x), original(x))
+    assert before.shape != fast(x).shape or not torch.allclose(before, fast(x))
 
-    original, x, gain = Gated().eval(), torch.randn(1, 20, 80), torch.tensor(3.0)
-    fast = accelerate(copy.deepcopy(original))
-    assert report(fast).replaced == {"": "WeNet's subsampling"}
-    assert_same(fast(x), original(x))
-    torch.compiler.reset()
-    assert_same(torch.compile(fast, backend="eager")(x, gain), original(x, gain))
-    with pytest.warns(RuntimeWarning, match="in another way"):
-        assert_same(fast(x, gain), original(x, gain))
+
+class Effect(nn.Module):
+    def __init__(self, effect):
+        super().__init__()
+        self.conv, self.effect, self.count, self.seen = nn.Conv1d(2, 2, 3), effect, 0, []
+        self.register_buffer("state", torch.zeros(2, 2, 1))
+
+    def forward(self, x, cache=None):
+        return self.effect(self, self.conv(x), x, cache)
+
+
+def counts(module, y, x, cache):
+    module.count += 1
+    return y * module.count
+
+
+def reads_values(module, y, x, cache):
+    try:
+        return y if y.sum() > 0 else -y
+    except Exception:
+        return 0 * y
+
+
+def writes_a_part(module, y, x, cache):
+    y.view(2, -1)[:, :3] = 0
+    return y.relu()
+
+
+EFFECTS = {
+    "counts": counts,
+    "keeps": lambda module, y, x, cache: module.seen.append(y) or sum(module.seen),
+    "fills an argument": lambda module, y, x, cache: cache.append(y) or y,
+    "draws": lambda module, y, x, cache: y * random.random(),
+    "reads values": reads_values,
+    "reads a weight": lambda module, y, x, cache: y * module.state.tolist()[0][0][0],
+    "writes a buffer": lambda module, y, x, cache: y + module.state.add_(y[..., :1]),
+    "writes its input": lambda module, y, x, cache: x.neg_()[..., 2:] + module.conv(x) * y,
+    "writes a part": writes_a_part,
+    "writes an alias": lambda module, y, x, cache: (y.mT.relu_(), y.tanh())[1],
+    "sees strides": lambda module, y, x, cache: y.as_strided((3,), (2,)),
+}
+
+
+@pytest.mark.parametrize("name", EFFECTS)
+def test_side_effects_happen_once_a_call(name, cpu):
+    original = Effect(EFFECTS[name]).eval()
+    fast = accelerate(copy.deepcopy(original), cpu)
+    for seed in range(4):
+        outcomes = []
+        for module, call in ((fast, ours), (original, lambda m, *given: m(*given))):
+            random.seed(seed), torch.manual_seed(seed)
+            x, cache = torch.randn(2, 2, 9), []
+            module.conv.bias.data.add_(0.5)
+            outcomes.append([call(module, x, cache), x, cache, module.seen, module.state])
+            module.state.add_(1)
+        assert_same(*outcomes)
+    assert fast.count == original.count
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "global"])
+def test_a_hook_sees_every_call(kind, cpu, traces):
+    (fast, original, [x]), seen = pair("chain2d", "cpu", cpu), []
+    fast(x)
+    register = getattr(
+        fast[4], f"register_{kind}_hook", nn.modules.module.register_module_forward_hook
+    )
+    with register(lambda module, *_: seen.append(module)):
+        assert_same(fast(x), fast(x))
+        assert seen.count(fast[4]) == 2
+        assert "hook" in report(fast).left["4"]
+    assert_same(ours(fast, x), original(x))
+    assert traces.count(fast) == 1
 
 
 @pytest.mark.parametrize("name", FEW)
-def test_training_and_gradients_are_refused_until_it_is_restored(name):
-    fast, original, (x, *rest) = pair(name, "cpu")
+def test_pytorch_runs_what_needs_gradients_or_is_training(name, cpu):
+    fast, original, arguments = pair(name, "cpu", cpu)
     with torch.enable_grad():
-        assert_same(fast(x, *rest), original(x, *rest)) if name != "chain2d" else None
-        with pytest.raises(dw.InputError, match="requires a gradient"):
-            fast(x.clone().requires_grad_(), *rest)
-        with pytest.raises(dw.InputError, match=r"training mode.*eval\(\)"):
-            fast.train()(x, *rest)
-        tree_leaves(restore(fast).eval()(x.requires_grad_(), *rest))[0].square().sum().backward()
-    assert x.grad.any()
+        for module in (fast, original):
+            torch.utils._pytree.tree_leaves(module(*arguments))[0].square().sum().backward()
+    assert_same(*([each.grad for each in m.parameters()] for m in (fast, original)))
+    assert report(fast).share == 0
+    assert all("gradients" in why for why in report(fast).left.values())
+    fast = fast.feature_extractor if name == "wav2vec2" else fast  # the rest masks spans
+    assert left_to_pytorch(fast.train(), *arguments) > 0
+    assert set(report(fast).left.values()) == {"it is in training mode"}
+
+
+def test_a_frozen_front_end_is_taken_while_the_rest_is_trained(device, runtime):
+    fast, original, [x] = pair("wav2vec2", device, runtime)
+    with torch.enable_grad():
+        for module in (fast, original):
+            module.feature_extractor.requires_grad_(False)
+            module(x)[0][..., 0].sum().backward()
+    grads = ([m.feature_projection.projection.weight.grad] for m in (fast, original))
+    assert_same(*grads, tolerance=1e-3)
+    assert list(report(fast).replaced) == ["feature_extractor"]
+
+
+@pytest.mark.filterwarnings("error:dnnwrap ran no")
+def test_it_warns_once_where_it_takes_nothing():
+    fast, original, [x] = pair("chain1d", "cpu", None)
+    with pytest.warns(RuntimeWarning, match="Sequential: .* on the CPU, and no runtime was given"):
+        assert left_to_pytorch(fast, x) == left_to_pytorch(original, x)
+    assert torch.equal(fast(x), original(x))
+    assert report(fast).share == 0
+    with pytest.warns(RuntimeWarning, match="no convolution of Linear"):
+        accelerate(nn.Linear(15, 2).eval())(torch.ones(15))
+
+
+def test_what_the_runtime_refuses_goes_to_pytorch(device):
+    with dw.Runtime(device, arena_limit=256, workspace_limit=0) as runtime:
+        fast, original, [x] = pair("chain2d", device, runtime)
+        assert_same(fast(x), original(x))
+        assert "arena_limit" in report(fast).left["0"]
+    assert_same(fast(x), original(x))
+
+
+def test_the_report_says_what_was_left_and_why(cpu):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.plain = nn.Sequential(nn.Conv1d(1, 3, 3), nn.ReLU())
+            self.cube, self.other = nn.Conv3d(1, 1, 1), nn.Conv1d(1, 1, 1)
+
+        def forward(self, x):
+            return self.cube(self.plain(x)[:, None, None])
+
+    model = nn.ModuleDict({"mixed": Mixed(), "wrapped": Subsampling().conv[0]}).eval()
+    model.wrapped.forward = print
+    assert report(model).left["mixed.other"] == "accelerate has not been called on it"
+    assert list(report(accelerate(model, cpu)).replaced) == ["mixed"]
+    assert report(model).share is None
+    model.mixed(torch.ones(2, 1, 10))
+    assert str(report(model)).splitlines() == [
+        "replaced mixed: 2 Conv1d + ReLU + Conv3d (1 of 2 convolutions)",
+        "left mixed.cube: it is not on a batch in one or two dimensions",
+        "left wrapped: something else has replaced its forward",
+        "dnnwrap ran 75.0% of the convolutions' arithmetic.",  # 3 taps an output, against 1
+    ]
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(dw.InputError, match=r"torch\.nn\.Module, not str"):
+        accelerate("whisper")
+    with pytest.raises(dw.InputError, match="frozen"):
+        accelerate(nn.ReLU(), frozen="no")
+
+
+def test_restore_undoes_it_even_under_another_wrapper(cpu):
+    fast, original, [x] = pair("chain1d", "cpu", cpu)
+    fast.forward = torch.compile(fast.forward, backend="aot_eager")
+    assert_same(ours(fast, x), original(x))
+    assert left_to_pytorch(restore(fast), x) == left_to_pytorch(original, x)
     assert not report(fast).replaced
+    assert [[*vars(each)] for each in fast] == [[*vars(each)] for each in original]
 
 
 @pytest.mark.parametrize("name", FEW)
@@ -172,100 +409,64 @@ def test_it_compiles_as_one_graph_for_any_size(name, device, runtime):
     fast, original, arguments = pair(name, device, runtime)
     if name == "wav2vec2":
         fast, original = fast.feature_extractor, original.feature_extractor
-    backend = "inductor" if name in ("wenet", "chain2d") else "aot_eager"
+    backend = "inductor" if name in ("wenet", "wav2vec2") else "aot_eager"
     compiled = torch.compile(fast, fullgraph=True, backend=backend, dynamic=True)
     for given in (arguments, [torch.cat([x] * 2) if torch.is_tensor(x) else x for x in arguments]):
-        before = calls(runtime)
-        assert_same(compiled(*given), original(*given))
-        assert calls(runtime) > before
+        found = ours(compiled, *given) if backend == "inductor" else compiled(*given)
+        assert_same(found, original(*given))
+        assert report(fast).share == 1
     for module in (fast, original):
-        next(module.parameters()).mul_(2)
+        next(module.parameters()).data.mul_(2)
     assert_same(compiled(*arguments), original(*arguments))
 
 
+def test_equal_blocks_share_one_compile(cpu):
+    torch.compiler.reset()
+    graphs, x = [], torch.randn(2, 4, 9)
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+
+    for _ in range(12):
+        original = nn.Sequential(nn.Conv1d(4, 4, 3), nn.ReLU()).eval()
+        block = accelerate(copy.deepcopy(original), cpu)
+        block.compile(fullgraph=True, backend=backend)
+        assert_same(ours(block, x), original(x))
+    assert len(graphs) == 1
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_traced_and_exported_programs_are_plain_pytorch():
-    fast, original, [x] = pair("chain2d", "cpu")
-    for program in (torch.jit.trace(fast, x), torch.export.export(fast, (x,)).module()):
+def test_other_tools_get_plain_pytorch(cpu):
+    fast, original, [x] = pair("chain2d", "cpu", cpu)
+    fast(x)
+    assert_same(torch.vmap(fast)(x[None]), original(x)[None])
+    assert "forward" not in vars(fast._replicate_for_data_parallel())
+    exported = (torch.export.export(fast, (x,), strict=s).module() for s in (False, True))
+    for program in (torch.jit.trace(fast, x), *exported, torch.jit.script(fast)):
         assert "dnnwrap" not in str(program.graph).replace(dw.__path__[0], "")
         assert_same(program(x + 1), original(x + 1))
 
 
-@pytest.mark.parametrize("name", ["wenet", "whisper", "parakeet", "chain2d"])
+def test_threads_may_share_a_module(device, runtime):
+    fast, original, [x] = pair("chain1d", device, runtime)
+    inputs = [torch.cat([x] * n, -1) for n in range(1, 13)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(torch.no_grad()(fast), inputs))
+    assert_same(found, [*map(original, inputs)])
+    assert report(fast).share == 1
+
+
+@pytest.mark.parametrize("name", ["wenet", "whisper", "chain2d"])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_has_weights_of_its_own(name, duplicate):
-    fast, original, arguments = pair(name, "cpu")
+def test_a_copy_has_weights_of_its_own(name, duplicate, cpu):
+    fast, original, arguments = pair(name, "cpu", cpu)
     fast(*arguments)
     twin = duplicate(fast)
     for parameter in fast.parameters():
         parameter.zero_()
-    assert_same(twin(*arguments), original(*arguments))
-    assert report(twin).replaced == report(fast).replaced != {}
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda module: module.append(nn.Sigmoid().eval()),
-        lambda module: module.__setitem__(2, nn.ELU().eval()),
-        lambda module: setattr(module[0], "dilation", (2, 1)),
-        lambda module: setattr(module[1], "eps", 1.0),
-        lambda module: module[0].register_forward_hook(lambda *given: -given[2]),
-        lambda module: nn.utils.parametrize.register_parametrization(
-            module[0], "weight", nn.Tanh()
-        ).eval(),
-    ],
-)
-def test_a_later_change_to_its_layers_is_never_missed(change):
-    fast, original, [x] = pair("chain2d", "cpu")
-    change(fast), change(original)
-    with pytest.warns(RuntimeWarning, match="Call accelerate again"):
-        assert_same(fast(x), original(x))
-    assert not report(fast).replaced
-    assert_same(accelerate(fast)(x), original(x))
-    assert report(fast).replaced
-
-
-def test_the_report_says_what_was_left_and_why():
-    class Doubled(Subsampling):
-        def forward(self, x, x_mask):
-            return super().forward(2 * x, x_mask)
-
-    class Reversed(nn.Sequential):
-        def forward(self, x):
-            return self[0](self[1](x))
-
-    model = nn.ModuleDict(
-        {
-            "doubled": Doubled(),
-            "reversed": Reversed(nn.Conv1d(1, 1, 1), nn.ReLU()),
-            "others": nn.Sequential(
-                nn.Conv1d(1, 1, 3, padding_mode="reflect"),
-                nn.ConvTranspose1d(1, 1, 1),
-                nn.utils.parametrizations.weight_norm(nn.Conv1d(1, 1, 1)),
-            ),
-        }
-    )
-    assert report(model).left["doubled.conv"] == "accelerate has not been called on it"
-    assert str(report(accelerate(model))).splitlines() == [
-        "replaced doubled.conv: Conv2d + ReLU + Conv2d + ReLU",
-        "left doubled: its forward does not apply its layers in the way that dnnwrap knows",
-        "left reversed: Reversed has a forward of its own",
-        "left reversed.0: it is in no plain nn.Sequential, and in no known front-end",
-        "left others.0: Conv1d has padding_mode='reflect'",
-        "left others.1: ConvTranspose1d is not a plain nn.Conv1d or nn.Conv2d",
-        "left others.2: ParametrizedConv1d is not a plain nn.Conv1d or nn.Conv2d",
-    ]
-
-
-def test_bad_input_is_named():
-    fast, _, (x, mask, _) = pair("wenet", "cpu")
-    with pytest.raises(dw.InputError, match=r"40 frequencies gives 144 features.* takes 304"):
-        fast(x[..., :40], mask)
-    with pytest.raises(dw.InputError, match="7"):
-        fast(x[:, :6], mask)
-    with pytest.raises(dw.InputError, match=r"torch\.nn\.Module, not str"):
-        accelerate("whisper")
+    assert_same(ours(twin, *arguments), original(*arguments))
+    assert left_to_pytorch(restore(twin), *arguments) > 0
 
 
 @pytest.mark.gpu
@@ -276,20 +477,22 @@ def test_it_follows_the_tf32_flag():
     expected, errors = original.double()(x.double()), []
     for allowed in (False, True, False):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-            errors.append((fast(x) - expected).norm() / expected.norm())
+            errors.append((ours(fast, x) - expected).norm() / expected.norm())
     assert errors[0] == errors[2] < 1e-5 < errors[1] < 2e-3
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("name", FEW)
-def test_in_a_cuda_graph(name):
-    fast, original, arguments = pair(name, "cuda")
+def test_in_a_cuda_graph(name, frozen):
+    fast, original, arguments = pair(name, "cuda", None, frozen=frozen)
     if name == "wav2vec2":
         fast, original = fast.feature_extractor, original.feature_extractor
     graph = torch.cuda.CUDAGraph()
     fast(*arguments), original(*arguments)
     with torch.cuda.graph(graph):
         found = fast(*arguments)
+    assert report(fast).share == frozen
     arguments[0].normal_()
     graph.replay()
     assert_same(found, original(*arguments))
@@ -298,13 +501,14 @@ def test_in_a_cuda_graph(name):
 @pytest.mark.gpu
 def test_in_the_graphs_of_torch_compile():
     torch.compiler.reset()
-    fast, original, (x, mask, _) = pair("wenet", "cuda")
+    fast, original, (x, mask, _) = pair("wenet", "cuda", None)
     compiled = torch.compile(fast, fullgraph=True, mode="reduce-overhead")
     for seed in range(2):
         for module in (fast, original):
             module.load_state_dict(made("wenet", seed=seed)[0].state_dict())
         for _ in range(4):
             assert_same(compiled(x.normal_(), mask), original(x, mask))
+    assert report(fast).share == 1
 
 
 def test_pytorch_is_imported_only_on_demand():
@@ -312,9 +516,11 @@ def test_pytorch_is_imported_only_on_demand():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_a_module_that_the_release_accelerated_and_pickled_still_runs():
+def test_a_module_that_the_release_accelerated_and_pickled_still_runs(device):
     module = pickle.loads((Path(__file__).parents[1] / "stored/accelerated.pickle").read_bytes())
-    x = torch.linspace(-3, 3, 20).reshape(1, 2, 10)
-    with torch.no_grad():
-        torch.testing.assert_close(module(x), module[0](x).relu())
-    assert "Conv1d + ReLU" in str(dw.torch.report(module))
+    x = torch.linspace(-3, 3, 20, device=device).reshape(1, 2, 10)
+    module.load_state_dict(module.to(device).state_dict())
+    assert "Conv1d + ReLU" in str(report(module))
+    assert_same(module(x), functional.conv1d(x, module[0].weight, module[0].bias).relu())
+    assert report(module).share == (device == "cuda")
+    assert "forward" not in vars(restore(pickle.loads(pickle.dumps(module))))

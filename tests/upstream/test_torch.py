@@ -106,10 +106,8 @@ def conv_layer(inputs, outputs, runtime):
 
 
 def streamed(model):
-    opened = torch.compiler.disable(lambda: model.stream())
-
     def call(x):
-        stream = opened()
+        stream = model.stream()
         return torch.cat([stream.push(x[0, :20]), stream.push(x[0, 20:]), stream.flush()])
 
     return call

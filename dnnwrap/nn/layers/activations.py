@@ -22,7 +22,7 @@ from dnnwrap.ops.pointwise import Extent, Pointwise
 from dnnwrap.runtime import Runtime
 
 _X, _X1, _X2, _T0 = map(Expr, ("x", "x1", "x2", "t0"))
-_SNAKE_EPS = 1e-9
+SNAKE_EPS = 1e-9
 
 
 def _vector(channels: int, typical: float, shape: tuple[int, ...] = ()) -> Weight:
@@ -104,7 +104,7 @@ class Snake(Layer):
     def add_to(self, graph: Graph, name: str, x: Value, residual: Value | None = None) -> Value:
         with np.errstate(all="ignore"):
             given = [np.exp(each) if self._is_log else each for each in _loaded(self)]
-            tables = [given[0], 1 / (given[-1] + _SNAKE_EPS)] if given else []
+            tables = [given[0], 1 / (given[-1] + SNAKE_EPS)] if given else []
         return _add(graph, name, "snake", x, [e.sin(_X * _X1), _X + _X2 * _T0 * _T0], *tables)
 
 

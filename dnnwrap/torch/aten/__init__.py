@@ -1,0 +1,1 @@
+"""From PyTorch's ATen graph, as it is before dispatch, to our models."""

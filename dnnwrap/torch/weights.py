@@ -1,0 +1,87 @@
+"""Our models of a graph's regions, and whether the weights that they copied still hold."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dnnwrap import pickling
+from dnnwrap.base import arrays
+from dnnwrap.base.arrays import HOST
+from dnnwrap.base.errors import Error
+from dnnwrap.execution.checksums import Checksums
+from dnnwrap.nn.model import Model
+from dnnwrap.runtime import Runtime
+from dnnwrap.torch.aten.nodes import Tensor
+from dnnwrap.torch.aten.regions import Region
+
+ORIGIN = "a PyTorch module"
+
+_FREE_REBUILDS, _FIRST_WAIT = 16, 64
+# A module that is traced again keeps its plans, and one copy of its weights on the device.
+_models: weakref.WeakValueDictionary[tuple[str, Runtime], Model] = weakref.WeakValueDictionary()
+
+
+class Backoff:
+    """Work that takes as long as many calls must not be done in each. Then it waits ever longer."""
+
+    def __init__(self) -> None:
+        self._spent = self.calls = 0
+
+    def spend(self) -> None:
+        self._spent, self.calls = self._spent + 1, 0
+
+    def allows(self) -> bool:
+        owed = self._spent - _FREE_REBUILDS
+        return owed < 0 or self.calls >= _FIRST_WAIT << owed
+
+
+class Binding:
+    """For one set of tensors at their present addresses, and one runtime."""
+
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        runtime: Runtime,
+        frozen: bool,
+        on_death: Callable[..., Any],
+    ) -> None:
+        self.models: dict[int, Model] = {}  # by region
+        self.left: dict[int, str] = {}  # why PyTorch runs the others
+        self._runtime = runtime
+        # Other values could come to lie at the address of a storage that has died.
+        self._storages = [weakref.ref(each.untyped_storage(), on_death) for each in weights]
+        self._versions, self._frozen = _versions(weights), frozen
+        views = [] if frozen else [*map(arrays.view, weights)]
+        self._checksums = [
+            (Checksums(runtime.executor_for(device), own, _stream(device)), device)
+            for device in {view.device for view in views}
+            for own in [[view for view in views if view.device == device]]
+        ]
+
+    def build(self, name: str, regions: Sequence[Region], arguments: Sequence[Any]) -> None:
+        for index, region in enumerate(regions):
+            results = list(region.outputs.values())
+            try:
+                model = region.builder.model(name, results, arguments, self._runtime, ORIGIN)
+            except Error as error:
+                self.left[index] = str(error)
+            else:
+                key = pickling.fingerprint(model), self._runtime
+                self.models[index] = _models.setdefault(key, model)
+
+    def start_check(self, weights: Sequence[Tensor]) -> Callable[[], bool]:
+        """A test of whether they have changed, to be called once the work has been launched."""
+        if self._frozen:
+            return lambda: _versions(weights) != self._versions
+        tests = [each.start(_stream(device)) for each, device in self._checksums]
+        return lambda: any(test() for test in tests)
+
+
+def _stream(device: int) -> int:
+    return 0 if device == HOST else torch._C._cuda_getCurrentRawStream(device)
+
+
+def _versions(weights: Sequence[Tensor]) -> list[int]:
+    return [0 if each.is_inference() else each._version for each in weights]
