@@ -397,7 +397,8 @@ def test_bad_arguments_are_named():
 def test_restore_undoes_it_even_under_another_wrapper(cpu):
     fast, original, [x] = pair("chain1d", "cpu", cpu)
     fast.forward = torch.compile(fast.forward, backend="aot_eager")
-    assert_same(ours(fast, x), original(x))
+    assert_same(fast(x), original(x))
+    assert report(fast).share == 1
     assert left_to_pytorch(restore(fast), x) == left_to_pytorch(original, x)
     assert not report(fast).replaced
     assert [[*vars(each)] for each in fast] == [[*vars(each)] for each in original]

@@ -25,7 +25,7 @@ OUTCOMES = {  # what a page's text says of its examples, beyond their shapes
     "docs/graphs.md": "total0[0, 0].item() == 4 * 46 * 46 * 64",
     "docs/layers.md": "y.item() == 40007",
     "docs/lengths.md": "out_lengths == [24, 11] and list(map(len, ys)) == [24, 11]",
-    "docs/pytorch.md": "dnnwrap.torch.report(model).replaced[''] == 'Conv1d + BatchNorm1d + ReLU'",
+    "docs/pytorch.md": "dw.torch.report(module).share == 1 and lengths == [98, 48]",
     "docs/streaming.md": "list(map(len, ys)) == [16, 8, 0]",
 }
 
