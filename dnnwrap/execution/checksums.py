@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from dnnwrap.base import arrays
-from dnnwrap.base.arrays import HOST, ArrayView
+from dnnwrap.base.arrays import ArrayView
 from dnnwrap.execution.executor import Executor
 from dnnwrap.lowering.protocols import GpuBackend
 
@@ -13,11 +13,11 @@ from dnnwrap.lowering.protocols import GpuBackend
 class Checksums:
     """It holds only addresses. Its user must know that the arrays still lie there."""
 
-    def __init__(self, executor: Executor, views: Sequence[ArrayView], stream: int) -> None:
-        """The arrays all lie on the host, or all on the executor's GPU."""
+    def __init__(self, executor: Executor | None, views: Sequence[ArrayView], stream: int) -> None:
+        """The arrays all lie on the executor's GPU or, without one, on the host."""
         self._spans = [view.byte_range() for view in views if 0 not in view.meta[0]]
         self._executor, self._on_gpu = executor, None
-        if views[0].device == HOST or not self._spans:
+        if executor is None or not self._spans:
             self._recorded = self._on_host()
             return
         with executor.entered(stream):
@@ -26,7 +26,7 @@ class Checksums:
 
     def start(self, stream: int) -> Callable[[], bool]:
         """A test of whether they have changed, which waits for no later work on the stream."""
-        if self._on_gpu is None:
+        if self._executor is None or self._on_gpu is None:
             return lambda: self._on_host() != self._recorded
         with self._executor.entered(stream):
             return self._on_gpu.start(stream)

@@ -89,7 +89,7 @@ class Partitioned:
         weights = [*map(given.__getitem__, self._positions), *self._attributes]
         runtime = self._runtime()
         key = runtime, *map(torch.Tensor.data_ptr, weights)
-        binding, self._backoff.calls = self._bindings.get(key), self._backoff.calls + 1
+        binding = self._bindings.get(key)
         is_captured = self._is_cuda and torch.cuda.is_current_stream_capturing()
         try:
             if binding and (self._options.frozen or not is_captured):
@@ -100,6 +100,7 @@ class Partitioned:
                 finally:
                     verify(False)
                 if not has_changed():
+                    self._backoff.uses += 1
                     return result or self._run(binding.models, given, binding.left)
                 self._forget(key)
             verify(not is_captured)

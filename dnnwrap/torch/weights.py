@@ -18,23 +18,25 @@ from dnnwrap.torch.aten.regions import Region
 
 ORIGIN = "a PyTorch module"
 
-_FREE_REBUILDS, _FIRST_WAIT = 16, 64
+_FREE_REBUILDS, _REPAYING_USES, _FIRST_WAIT = 16, 32, 64
 # A module that is traced again keeps its plans, and one copy of its weights on the device.
 _models: weakref.WeakValueDictionary[tuple[str, Runtime], Model] = weakref.WeakValueDictionary()
 
 
 class Backoff:
-    """Work that takes as long as many calls must not be done in each. Then it waits ever longer."""
+    """For work that takes as long as many calls. While it is wasted, it waits ever longer."""
 
     def __init__(self) -> None:
-        self._spent = self.calls = 0
-
-    def spend(self) -> None:
-        self._spent, self.calls = self._spent + 1, 0
+        self._wasted = self._refused = self.uses = 0  # of the last piece of that work
 
     def allows(self) -> bool:
-        owed = self._spent - _FREE_REBUILDS
-        return owed < 0 or self.calls >= _FIRST_WAIT << owed
+        owed = self._wasted - _FREE_REBUILDS
+        self._refused += 1
+        return owed < 0 or self.uses >= _REPAYING_USES or self._refused > _FIRST_WAIT << owed
+
+    def spend(self) -> None:
+        self._wasted = 0 if self.uses >= _REPAYING_USES else self._wasted + 1
+        self._refused = self.uses = 0
 
 
 class Binding:
@@ -54,11 +56,11 @@ class Binding:
         self._storages = [weakref.ref(each.untyped_storage(), on_death) for each in weights]
         self._versions, self._frozen = _versions(weights), frozen
         views = [] if frozen else [*map(arrays.view, weights)]
-        self._checksums = [
-            (Checksums(runtime.executor_for(device), own, _stream(device)), device)
-            for device in {view.device for view in views}
-            for own in [[view for view in views if view.device == device]]
-        ]
+        self._checksums = []
+        for device in {view.device for view in views}:
+            executor = None if device == HOST else runtime.executor_for(device)
+            own = [view for view in views if view.device == device]
+            self._checksums.append((Checksums(executor, own, _stream(device)), device))
 
     def build(self, name: str, regions: Sequence[Region], arguments: Sequence[Any]) -> None:
         for index, region in enumerate(regions):

@@ -1,6 +1,7 @@
 """`accelerate`, against the same PyTorch modules left alone."""
 
 import copy
+import functools
 import inspect
 import pickle
 import random
@@ -9,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -150,7 +152,12 @@ def test_weights_that_change_in_every_call_go_back_to_pytorch(cpu):
     assert "keep changing" in report(fast).left[""]
     for _ in range(64):
         fast(x)
-    assert_same(ours(fast, x), original(x))
+    for _ in range(20):  # changes that are far enough apart are never held against it
+        for _ in range(40):
+            fast(x)
+        for module in (fast, original):
+            module.weight.data.add_(0.1)
+        assert_same(ours(fast, x), original(x))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -201,11 +208,11 @@ class Settings(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv, self.scales, self.options = nn.Conv1d(2, 3, 3), [1.0], {"act": torch.relu}
-        self.shift = torch.zeros(1)
+        self.shift, self.array = torch.zeros(1), np.ones(1)
 
     def forward(self, x, gain=None):
         y = self.options["act"](self.conv(x)) * self.scales[-1] * GAIN + self.shift
-        y = y if gain is None else y * gain
+        y = y * float(self.array[0] if gain is None else gain)
         return y + 1 if x.shape[-1] > 20 else y
 
 
@@ -225,6 +232,7 @@ def test_each_path_through_a_forward_has_its_own_trace(cpu, traces):
         lambda module: module.options.update(act=torch.tanh),
         lambda module: setattr(module, "shift", torch.ones(1)),
         lambda module: module.shift.add_(1),
+        lambda module: module.array.fill(2),
         lambda module: setattr(module, "conv", nn.Sequential(module.conv, nn.Tanh()).eval()),
         lambda module: setattr(module.conv, "dilation", (2,)),
         lambda module: setattr(module.conv, "bias", None),
@@ -250,6 +258,7 @@ class Effect(nn.Module):
     def __init__(self, effect):
         super().__init__()
         self.conv, self.effect, self.count, self.seen = nn.Conv1d(2, 2, 3), effect, 0, []
+        self.gru, self.rng = nn.GRU(2, 2), np.random.default_rng(0)
         self.register_buffer("state", torch.zeros(2, 2, 1))
 
     def forward(self, x, cache=None):
@@ -273,17 +282,27 @@ def writes_a_part(module, y, x, cache):
     return y.relu()
 
 
+window, WINDOWS = functools.cache(torch.hann_window), {}
 EFFECTS = {
     "counts": counts,
     "keeps": lambda module, y, x, cache: module.seen.append(y) or sum(module.seen),
     "fills an argument": lambda module, y, x, cache: cache.append(y) or y,
     "draws": lambda module, y, x, cache: y * random.random(),
+    "draws from its own": lambda module, y, x, cache: y * module.rng.uniform(),
     "reads values": reads_values,
     "reads a weight": lambda module, y, x, cache: y * module.state.tolist()[0][0][0],
     "writes a buffer": lambda module, y, x, cache: y + module.state.add_(y[..., :1]),
     "writes its input": lambda module, y, x, cache: x.neg_()[..., 2:] + module.conv(x) * y,
     "writes a part": writes_a_part,
     "writes an alias": lambda module, y, x, cache: (y.mT.relu_(), y.tanh())[1],
+    "reads a number": lambda module, y, x, cache: y * module.state[0, 0, 0].item(),
+    "reads data": lambda module, y, x, cache: y * module.state.data,
+    "sets data": lambda module, y, x, cache: setattr(module.state, "data", -module.state.data) or y,
+    "counts in a buffer": lambda module, y, x, cache: y * module.state.mul_(2),
+    "caches": lambda module, y, x, cache: y * window(7) + WINDOWS.setdefault(7, torch.ones(7)),
+    "seeds": lambda module, y, x, cache: torch.manual_seed(9) and y + torch.randn_like(y),
+    "adds noise": lambda module, y, x, cache: y + torch.randn(y.shape),
+    "recurs": lambda module, y, x, cache: module.gru(y.mT)[0],
     "sees strides": lambda module, y, x, cache: y.as_strided((3,), (2,)),
 }
 
@@ -302,6 +321,31 @@ def test_side_effects_happen_once_a_call(name, cpu):
             module.state.add_(1)
         assert_same(*outcomes)
     assert fast.count == original.count
+
+
+@pytest.mark.parametrize("finish", [lambda x: x.view(-1), lambda x: x.neg_()])
+def test_an_input_with_holes_is_still_made_contiguous(finish, cpu):
+    original = Effect(lambda module, y, x, cache: (y, finish(x.contiguous()))).eval()
+    fast, x = accelerate(copy.deepcopy(original), cpu), torch.randn(2, 2, 20)
+    fast(x.clone())
+    before = x.clone()
+    assert_same([ours(fast, x[..., :9]), x], [original(before[..., :9]), before])
+
+
+def test_a_forward_that_fixes_the_length_is_traced_once(cpu, traces):
+    original = Effect(lambda module, y, x, cache: y * len(range(x.shape[-1]))).eval()
+    fast = accelerate(copy.deepcopy(original), cpu)
+    for length in range(9, 14):
+        x = torch.randn(2, 2, length)
+        assert_same(ours(fast, x), original(x))
+    assert traces == [fast, fast.conv]
+
+
+def test_what_autocast_widens_keeps_its_range(device, runtime):
+    original = Effect(lambda module, y, x, cache: y * (module.state + 1e6)[0]).to(device).eval()
+    fast, x = accelerate(copy.deepcopy(original), runtime), torch.randn(2, 2, 9, device=device)
+    with torch.autocast(device, torch.float16):
+        assert_same(ours(fast, x), original(x), torch.float16)
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "global"])

@@ -84,6 +84,8 @@ def binary(b: Builder, op: str, one: Operand, other: Operand) -> Tensor:
     number = float(at_example(given))
     if is_first and number == _IDLE.get(op):
         return x
+    if not math.isfinite(number):
+        raise Unsupported(f"one of its operands is {number}")
     if is_first and (found := spelled_norms.continued(b, op, x, number)):
         return found
     if is_first and op == "div" and number:  # as on PyTorch's GPUs

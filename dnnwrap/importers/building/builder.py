@@ -75,7 +75,8 @@ class Builder:
         like = next((each for each in inputs if each.type.is_ragged), inputs[0])
         is_flat = like.is_flat or y.type.is_per_item or op == "flatten"
         given = {key: each for key, each in weights.items() if each is not None}
-        return Step(op, tuple(operands), y.type, is_flat, layer, inputs, given)
+        depth = 1 + max(each.depth for each in inputs)
+        return Step(op, tuple(operands), y.type, is_flat, layer, inputs, given, depth)
 
     def flattened(self, x: Tensor) -> Tensor:
         """The same tensor, with our columns moved into our channels."""
@@ -161,7 +162,11 @@ def _in_order(last: Sequence[Step]) -> list[Step]:
     done: dict[Step, None] = {}
     stack = [*reversed(last)]
     while stack:
-        if missing := [each for each in stack[-1].inputs if each not in done]:
+        inputs = stack[-1].inputs
+        if stack[-1].op == "add" and all(each.op in ("conv", "batchnorm2d") for each in inputs):
+            # A shortcut goes first, so that the sum joins the block's last convolution.
+            inputs = tuple(sorted(inputs, key=lambda each: each.depth))
+        if missing := [each for each in inputs if each not in done]:
             stack += reversed(missing)
         else:
             done[stack.pop()] = None

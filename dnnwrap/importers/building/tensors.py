@@ -74,6 +74,7 @@ class Step:
     layer: Layer | None = None  # without weights. None for the input, and for part of a pattern.
     inputs: tuple["Step", ...] = ()
     weights: Mapping[str, Constant] = field(default_factory=dict)
+    depth: int = 0  # the most layers from the input to here
 
     @property
     def is_computed(self) -> bool:

@@ -20,6 +20,7 @@ _aten = torch.ops.aten
 _SEE_STRIDES = ("as_strided", "view_as_complex", "sym_stride", "sym_storage_offset", "set_")
 _DROPOUTS = [f"{kind}dropout" for kind in ("", "feature_", "alpha_", "feature_alpha_")]
 _OF_VIEWS = ("unsqueeze_", "squeeze_", "transpose_", "t_", "detach_")
+_INDEXING = ("embedding", "index", "gather", "scatter", "take", "one_hot")
 _UNTAGGED = ("masked_fill_", "hardswish_")  # but pointwise too
 _NOT_OF_THEIR_INPUTS = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
 
@@ -49,8 +50,11 @@ class AtenGraph:
     @property
     def is_repeatable(self) -> bool:
         """Whether a run that is discarded leaves no trace."""
-        is_local = all(base.op == "call_function" for base in self.written)
-        return is_local and not any(map(_is_foreign, self.graph.nodes))
+        return not (self.writes_outside or any(map(_leaves_a_trace, self.graph.nodes)))
+
+    @property
+    def writes_outside(self) -> bool:
+        return any(base.op != "call_function" for base in self.written)
 
     @property
     def sees_strides(self) -> bool:
@@ -191,8 +195,10 @@ class AtenGraph:
 
 
 def _is_idle(node: Node) -> bool:
-    """A dropout outside training, or a slice of everything."""
+    """A dropout outside training, a slice of everything, or the watcher's alias of a weight."""
     name, given = name_of(node), arguments(node)
+    if name == "alias":
+        return given[0].op == "get_attr"
     if name.removesuffix("_") in _DROPOUTS:
         return given[1] == 0 or given[2] is False
     return name == "slice" and given[2:] == [0, sys.maxsize, 1]
@@ -237,6 +243,15 @@ def _is_pure(node: Node) -> bool:
         return node.target is operator.getitem
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags
     return not (is_random or _is_foreign(node) or name_of(node) in _NOT_OF_THEIR_INPUTS)
+
+
+def _leaves_a_trace(node: Node) -> bool:
+    """It uses up random numbers, or could end a GPU's context with an index that has gone stale."""
+    name = name_of(node)
+    if name == "scaled_dot_product_attention":
+        return arguments(node)[4] != 0
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random or _is_foreign(node) or name.startswith(_INDEXING)
 
 
 def _is_foreign(node: Node) -> bool:

@@ -19,6 +19,7 @@ from dnnwrap.torch.aten.uniform import Uniform
 
 DENSE = (*CONVOLUTIONS, "linear", "matmul")
 _BY_SHAPE = (*table.IDENTITIES, *table.CASTS, *table.RESHAPES, *table.EXPANSIONS)
+_ROUNDING = ("conv", "linear")  # whose inputs autocast narrows
 _UNBOUNDED = ("exp", "pow", "reciprocal", "rsqrt")
 
 
@@ -35,7 +36,7 @@ class Importer:
         self, graph: AtenGraph, uniform: Uniform, root: Node, axes: str, dtype: Any, has_time: bool
     ) -> None:
         """It computes in `dtype`, and `axes` are those of the root. Raises InputError."""
-        self._graph, self._uniform, self.root, self._dtype = graph, uniform, root, dtype
+        self._graph, self._uniform, self.root, self.dtype = graph, uniform, root, dtype
         self.builder = Builder(axes, self._shape(root), DTYPES[dtype], has_time)
         self.values: dict[Node, Any] = {root: self.builder.input}
         self.constants: dict[Node, list[Node]] = {}  # that each node reads
@@ -121,14 +122,14 @@ class Importer:
             raise Unsupported("it moves to another device")
         name, step = name_of(node), y.step
         given = [value_of(each).dtype for each in node.all_input_nodes[:1] if name in table.CASTS]
-        if expected.dtype == self._dtype:
+        if self._is_rounded and step.op not in _ROUNDING and self.builder.input.step in step.inputs:
+            raise Unsupported(f"it would read its input in {self.dtype}")
+        if expected.dtype == self.dtype:
             return y
         # Autocast widens some results. We keep them narrow, unless they may need the range.
         is_widened = expected.dtype == torch.float32 and given in ([], [torch.float32])
         if not is_widened or name in DENSE or step.op in _UNBOUNDED:
-            raise Unsupported(f"it gives {expected.dtype}, in a network of {self._dtype}")
-        if self._is_rounded and self.builder.input.step in step.inputs:
-            raise Unsupported(f"it would read its input in {self._dtype}")
+            raise Unsupported(f"it gives {expected.dtype}, in a network of {self.dtype}")
         if step.op == "square" and step.inputs[0].op != "sin":
             return y.holding(replace(step, layer=None))
         return y

@@ -176,7 +176,8 @@ class _Finder:
         results, seen = {}, {importer.builder.input.step}
         for node, value in importer.values.items():
             is_own = self._graph.bases[node] is not self._graph.bases[importer.root]
-            if isinstance(value, Tensor) and value.step not in seen and is_own:
+            is_new = isinstance(value, Tensor) and value.step not in seen
+            if is_new and is_own and value_of(node).dtype == importer.dtype:
                 with suppress(InputError):
                     step, spec = importer.builder.result(value)
                     results[node] = step, (spec.axes, spec.axis_names)

@@ -35,10 +35,7 @@ def rewritten(graph: AtenGraph, regions: Sequence[Region], call: Caller) -> Any:
             for index, output in enumerate(region.outputs):
                 ours[output] = new.call_function(operator.getitem, (results, index))
         if node in ours:
-            y, dtype = ours[node], value_of(node).dtype
-            if dtype != dtype_of(next(each for each in regions if node in each.outputs)):
-                y = new.call_function(_aten.to.dtype, (y, dtype))
-            copies[node] = _laid_out(new, y, node) if sees_strides else y
+            copies[node] = _laid_out(new, ours[node], node) if sees_strides else ours[node]
         elif node.op == "output":
             returned = {
                 each: _laid_out(new, copies[each], each) if each in relaid else copies[each]
@@ -47,7 +44,7 @@ def rewritten(graph: AtenGraph, regions: Sequence[Region], call: Caller) -> Any:
             new.node_copy(node, returned.__getitem__)
         else:
             copies[node] = new.node_copy(node, copies.__getitem__)
-            if node in relaid and not sees_strides:
+            if not sees_strides:
                 copies[node].target = _RESHAPES.get(node.target, node.target)
     module = fx.GraphModule(graph.module, new)
     new.eliminate_dead_code()

@@ -55,9 +55,10 @@ class Scalars(TorchFunctionMode):  # type: ignore[misc]
         if name in _TAKE_SIZES or name == "getitem":
             args = (args[0], *(self._as_size(each, name in _TAKE_SIZES) for each in args[1:]))
         result = func(*args, **kwargs)
-        if first and result is args[0] and name not in ("to", "long"):  # it was written to
+        is_written = first and result is args[0] and name not in ("to", "long")
+        if is_written and id(result) not in self._sources:  # the trace checks those
             del self._known[id(result)]
-        elif isinstance(result, torch.Tensor) and not result.ndim:
+        elif isinstance(result, torch.Tensor) and not result.ndim and not is_written:
             ratio = self._computed(name, args, kwargs, result)
             if ratio and any(id(each) in self._known for each in args):
                 self._known[id(result)] = result, ratio

@@ -1,14 +1,18 @@
 """The Python state that a module's forward may read or write, beside its tensors' values."""
 
+import functools
 import operator
+import pickle
+import random
 import re
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -16,15 +20,24 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from dnnwrap.torch.aten.nodes import Tensor
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = (bool, int, float, str, bytes, type(None))
 # Their own state changes all the time, and decides no result.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "dnnwrap"} - {"__main__"}
-_UNREAD = {  # by a forward that needs no gradient
-    *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
-    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-    *("_backward_hooks", "_backward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
-    *("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-}
+_OF_MODULES = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
+_BY_VALUE = (np.ndarray, np.random.Generator, np.random.RandomState, random.Random)
+
+
+class _Computed:
+    """A live view of what a function reads from an object."""
+
+    def __init__(self, read: Callable[[Any], Any], owner: Any) -> None:
+        self._read, self._owner = read, owner
+
+    def __iter__(self) -> Iterator[Any]:
+        yield self._read(self._owner)
+
+    def __len__(self) -> int:
+        return 1
 
 
 class _Entries:
@@ -54,22 +67,26 @@ class _Cells:
 
 
 class Snapshot:
-    """Of the attributes and items within some objects, and of what their forwards name."""
+    """Of some objects' attributes, and of the items and globals that their forwards name."""
 
     def __init__(self, *roots: Any) -> None:
         self.tensors: list[Tensor] = []
         self._saved: list[tuple[Any, Any]] = []  # containers, each with a copy
+        self._pickled: list[tuple[Any, bytes]] = []  # arrays and random generators
         self._views: list[Any] = []
         self._scopes: list[Mapping[str, Any]] = []  # of classes and of Python's modules
-        self._names = {"forward", "__call__"}
+        self._attributes: list[Mapping[str, Any]] = []
+        self.names = {"forward", "__call__"}  # that the code holds
         seen, stack = set(), list(roots)
         while stack:
             while stack:
                 if id(each := stack.pop()) not in seen and not isinstance(each, _PLAIN):
                     seen.add(id(each))
                     stack += self._within(each)
-            named = [_Entries(scope, self._names) for scope in self._scopes]
-            found = chain.from_iterable(named)
+            named = [_Entries(scope, self.names) for scope in self._scopes]
+            wanted = self.names | _OF_MODULES
+            within = (value for own in self._attributes for k, value in own.items() if k in wanted)
+            found = chain(*named, within)
             stack = [v for v in found if id(v) not in seen and not isinstance(v, _PLAIN)]
         for entries in filter(len, named):
             self._watched(entries, dict(zip(entries.keys, entries, strict=True)), entries)
@@ -83,6 +100,13 @@ class Snapshot:
         return not all(map(_is_equal, chain.from_iterable(self._views), self._values))
 
     def restore(self) -> None:
+        for owner, state in self._pickled:
+            if pickle.dumps(owner) == state:
+                continue
+            if isinstance(owner, np.ndarray):
+                owner[...] = pickle.loads(state)
+            else:
+                owner.__setstate__(pickle.loads(state).__getstate__())
         for container, saved in self._saved:
             if isinstance(container, _Entries | dict):
                 _restore(container, saved)
@@ -113,8 +137,18 @@ class Snapshot:
             return value.__bases__
         elif isinstance(value, types.ModuleType):
             self._scopes += [vars(value)] * (not _is_installed(vars(value)))
+        elif isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        elif isinstance(value, _BY_VALUE):
+            owner = getattr(value, "bit_generator", value)
+            self._views.append(_Computed(pickle.dumps, owner))
+            self._pickled.append((owner, pickle.dumps(owner)))
         elif hasattr(value, "__dict__"):
             return self._of_object(value)
+        elif _package(type(value).__module__) not in _LIBRARIES:
+            slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
+            self._views += [_Computed(operator.attrgetter(name), value) for name in slots]
+            return type(value), *(getattr(value, name) for name in slots)
         return ()
 
     def _of_object(self, value: Any) -> Iterable[Any]:
@@ -128,12 +162,14 @@ class Snapshot:
         self._views += [attributes.keys()] * bool(recomputed)
         view = _Entries(attributes, keys) if recomputed else attributes.values()
         self._watched(attributes, dict(attributes), view)
-        return type(value), *(attributes[key] for key in keys if key not in _UNREAD)
+        self._attributes.append({key: attributes[key] for key in keys})
+        is_pytorchs = is_module and _package(type(value).__module__) == "torch"
+        return type(value), *(attributes[key] for key in keys if is_pytorchs and key[0] != "_")
 
     def _of_function(self, function: Any) -> Iterable[Any]:
         names = _names(function.__code__)
         if _package(function.__globals__.get("__name__")) not in _LIBRARIES:
-            self._names |= names
+            self.names |= names
         if _is_installed(function.__globals__):
             return [getattr(function, "__wrapped__", None)]
         entries = _Entries(function.__globals__, names)

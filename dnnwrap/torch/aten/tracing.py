@@ -1,21 +1,22 @@
 """A function's ATen graph, from a run on fake tensors whose sizes are symbolic."""
 
+import functools
+import gc
 import pickle
 import random
+import sys
 import threading
-import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch._dynamo.source import LocalSource
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental import symbolic_shapes as shapes
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -25,11 +26,11 @@ from dnnwrap.torch.aten.nodes import Module, Tensor, value_of
 from dnnwrap.torch.aten.scalars import Scalars
 from dnnwrap.torch.aten.sizes import SYMBOLIC
 from dnnwrap.torch.aten.snapshot import Snapshot, weight_made_by
+from dnnwrap.torch.aten.watcher import Watcher
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
-_LIBRARIES = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parents[1]))
-_ESCAPES = ("numpy", "tolist", "data_ptr", "__array__", "__dlpack__", "untyped_storage")
+_LRU_CACHE = type(functools.cache(id))
 _lock = threading.RLock()  # make_fx keeps its state in globals
 _thread = threading.local()
 
@@ -50,7 +51,11 @@ def is_tracing() -> bool:
 def aten_graph(function: Callable[..., Any], fakes: Sequence[Any], fake_mode: Any) -> Any:
     """Before dispatch, it holds the user's own ops, the same on every device."""
     with _lock, fake_mode:
-        return proxy_tensor.make_fx(function, pre_dispatch=True)(*fakes)
+        module = proxy_tensor.make_fx(function, pre_dispatch=True)(*fakes)
+    for value in (value_of(node) for node in module.graph.nodes if node.op == "get_attr"):
+        if isinstance(value, FakeTensor) or not isinstance(value, torch.Tensor | torch.nn.Module):
+            raise Unsupported(f"it makes a {type(value).__name__} that a graph cannot follow")
+    return module
 
 
 def trace(
@@ -68,13 +73,16 @@ def trace(
         allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
     )
     mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
-    structures, generators, watcher = list[Any](), _generators(), _Watcher(shape_env.guards)
+    structures, watchers, generators = list[Any](), list[Watcher](), _generators()
 
     def flat(*given: Tensor) -> list[Any]:
-        with watcher, scalars:
+        watchers.append(Watcher(shape_env.guards))
+        with watchers[0], scalars:
             for hook in filter(weight_made_by, module._forward_pre_hooks.values()):
                 hook(module, given)
             leaves, structure = pytree.tree_flatten(call(*given))
+        if watchers[0].failure:  # which the forward caught, and PyTorch would not have raised
+            raise watchers[0].failure
         structures.append(structure)
         for leaf in leaves:
             if not isinstance(leaf, (torch.Tensor, *SYMBOLIC, *PLAIN)):
@@ -86,30 +94,32 @@ def trace(
             scalars = Scalars(snapshot.tensors)
             fakes = [_fake(mode, n, each, fixed_dims) for n, each in enumerate(tensors)]
             graph = aten_graph(flat, fakes, mode)
-            if watcher.failure:  # which the forward caught, and PyTorch would not have raised
-                raise watcher.failure
-        if pickle.dumps(generators) != pickle.dumps(_generators()):
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
-            raise Unsupported("its forward draws random numbers in Python")
+        _check_generators(generators, snapshot)
         if snapshot.has_changed():
             raise Unsupported("its forward changes Python's state")
     except Unsupported:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-        raise Unsupported(f"it cannot be traced{watcher.place}: {cause}") from error
+        place = "".join(each.place for each in watchers)
+        raise Unsupported(f"it cannot be traced{place}: {cause}") from error
     finally:
         snapshot.restore()
+        _purge_caches(mode)
     names = {id(t): name for name, t in (*module.named_buffers(), *module.named_parameters())}
     weights = {
         node: weight_name(names.get(id(value_of(node)), ""))
         for node in graph.graph.nodes
         if node.op == "get_attr"
     }
-    branches = [each for n, each in enumerate(shape_env.guards) if n not in watcher.guards_of_ops]
+    branches = [
+        each for n, each in enumerate(shape_env.guards) if n not in watchers[0].guards_of_ops
+    ]
     scalars.guard_exactness()
     aten = AtenGraph(graph, weights)
+    written = {id(value_of(node)) for node in aten.written if node.op == "get_attr"}
+    if any(id(tensor) in written for tensor, _ in scalars.folded):
+        raise Unsupported("it takes a size from a buffer that it writes to")
     return Trace(aten, structures[0], scalars.folded, fakes, shape_env, branches)
 
 
@@ -165,58 +175,34 @@ def memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=lambda dim: (-strides[dim], shape[dim] == 1))
 
 
-def _generators() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()
+def _generators() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
 
 
-def _max_pool1d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Tensor:
-    given = zip((kernel_size, stride or kernel_size, padding, dilation), (1, 1, 0, 1), strict=True)
-    sizes = [(other, *([own] if isinstance(own, int) else own)) for own, other in given]
-    return torch.max_pool2d(input.unsqueeze(-2), *sizes, ceil_mode).squeeze(-2)
+def _check_generators(before: tuple[Any, ...], snapshot: Snapshot) -> None:
+    """Any other thread may draw from them too."""
+    may_draw = threading.active_count() == 1 or {"random", "manual_seed"} & snapshot.names
+    if may_draw and pickle.dumps(before) != pickle.dumps(_generators()):
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(torch.from_numpy(before[2]))
+        raise Unsupported("its forward draws random numbers in Python, or sets a seed")
 
 
-_SYMBOLIC_FORMS = {"max_pool1d": _max_pool1d}  # of ops whose own would fix the length
+def _purge_caches(mode: Any) -> None:
+    """A function that caches its window, say, has now kept a fake one."""
 
+    def holds_fake(values: Any) -> bool:
+        items = (each for v in values for each in (v if type(v) in (tuple, list) else [v]))
+        return any(type(each) is FakeTensor and each.fake_mode is mode for each in items)
 
-class _Watcher(TorchFunctionMode):  # type: ignore[misc]
-    """Marks each node with the user's line, and refuses what a graph would miss."""
-
-    def __init__(self, guards: Sequence[Any]) -> None:
-        super().__init__()
-        self._guards, self.guards_of_ops = guards, set[int]()
-        self.failure: Exception | None = None
-        self.place = ""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        graph = proxy_tensor.get_proxy_mode().tracer.graph
-        last, guards = next(iter(reversed(graph.nodes))), len(self._guards)
-        try:
-            if name in _ESCAPES:
-                raise NotImplementedError("it reads a tensor's memory")
-            result = _SYMBOLIC_FORMS.get(name, func)(*args, **kwargs or {})
-        except Exception as error:
-            self.failure, self.place = error, f", in {name} at {_users_line()}"
-            raise
-        self.guards_of_ops.update(range(guards, len(self._guards)))
-        if last.next.op != "root":
-            line = _users_line()
-            while (last := last.next).op != "root":
-                last.meta["line"] = line
-        return result
-
-
-def _users_line() -> str:
-    """The innermost, outside PyTorch."""
-    for frame, number in traceback.walk_stack(None):
-        if not (path := frame.f_code.co_filename).startswith((*_LIBRARIES, "<eval_with_key>")):
-            return f"{path}:{number}"
-    return "an unknown line"
+    for each in [each for each in gc.get_objects() if type(each) is _LRU_CACHE]:
+        held = gc.get_referents(each)
+        if holds_fake([*held, *(v for own in held if type(own) is dict for v in own.values())]):
+            each.cache_clear()
+    for name, module in list(sys.modules.items()):
+        is_foreign = type(module) is types.ModuleType and not name.startswith("torch.")
+        for cache in list(vars(module).values()) if is_foreign else ():
+            if type(cache) is dict and holds_fake(list(cache.values())):
+                for key in [key for key, value in cache.items() if holds_fake([value])]:
+                    del cache[key]

@@ -25,6 +25,7 @@ from dnnwrap.torch.weights import Backoff
 
 KEY = "_dnnwrap"  # the attribute that holds it, whatever else wraps the forward later
 
+_MOST_TRACES = 32
 _TRIES = 2  # since a first call may set up a cache
 _PYTORCH: Any = object()
 _codes: weakref.WeakKeyDictionary[type, types.CodeType] = weakref.WeakKeyDictionary()
@@ -124,7 +125,6 @@ class Accelerated(modules.Equivalent):
     def _accelerated(self, args: Any, kwargs: Any) -> tuple[Any, str]:
         if not self.is_tried:
             return _PYTORCH, "it calls none that accelerate has found"
-        self._backoff.calls += 1
         try:
             while True:
                 traced, tensors, layouts = self.traced_for(args, kwargs)
@@ -136,6 +136,7 @@ class Accelerated(modules.Equivalent):
                     self._traces = {}
         except Unsupported as why:
             return _PYTORCH, reason(why)
+        self._backoff.uses += 1
         self.last = next(_clock), None, partial(traced.convolutions, layouts, left)
         if not self.group.is_settled:
             self.group.is_settled = traced.takes_any(left)
@@ -163,6 +164,8 @@ class Accelerated(modules.Equivalent):
                 break
         else:
             traced = self._trace(key, call, tensors)
+        if not traced.takes_strides(tensors):
+            raise Unsupported("its input has holes, and its forward depends on strides")
         if has_grad and _need_gradients(traced.weights):
             raise Unsupported("it needs gradients. Call it under torch.no_grad()")
         return traced, tensors, layouts
@@ -181,6 +184,8 @@ class Accelerated(modules.Equivalent):
             and torch.cuda.is_current_stream_capturing()
         ):
             raise Unsupported("a CUDA graph is being captured, before any call outside one")
+        if any(each.fixes_other_sizes(tensors) for each in self._traces.get(key, ())):
+            raise Unsupported("each length would need a trace of its own")
         if not self._backoff.allows():
             raise Unsupported("it has had to be traced again too often")
         self._backoff.spend()
@@ -189,7 +194,7 @@ class Accelerated(modules.Equivalent):
         except Unsupported as why:
             self._refusals.setdefault(key, []).append(reason(why))
             raise
-        self._traces[key] = [traced, *self._traces.get(key, ())]
+        self._traces[key] = [traced, *self._traces.get(key, ())][:_MOST_TRACES]
         return traced
 
     def _check_unwatched(self) -> None:

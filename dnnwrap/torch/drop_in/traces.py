@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
@@ -47,7 +48,7 @@ class Traced:
         self._snapshot = Snapshot(module)
         trace = tracing.trace(module, forward, tensors, self._snapshot)
         graph, self._structure, self._folded = trace.graph, trace.structure, trace.folded
-        self._graph, self._fakes = graph, trace.fakes
+        self._graph, self._fakes, self._sees_strides = graph, trace.fakes, graph.sees_strides
         self._found = regions.partition(graph, lambda conv: _refusal(conv, options))
         if not self._found.regions:
             raise Unsupported(next(iter(self._found.left.values()), "it runs no convolution"))
@@ -58,7 +59,7 @@ class Traced:
         self.weights = [value_of(node) for node in graph.graph.nodes if node.op == "get_attr"]
         self._described = _described(self.weights)
         # Whether a compiler loses nothing where this is one op to it.
-        self.is_closed = graph.is_repeatable and not folded
+        self.is_closed = not (graph.writes_outside or folded)
         self.is_closed &= not any(name_of(node) in _HEAVY for node in rest.graph.nodes)
 
         sizes = [size for fake in trace.fakes for size in fake.shape]
@@ -79,6 +80,20 @@ class Traced:
             known = known and [*map(tracing.memory_order, tensors)] == self._orders
             self._accepted.remember(layouts, known)
         return known
+
+    def takes_strides(self, tensors: Sequence[Tensor]) -> bool:
+        """It was traced on dense ones, for which `contiguous` does nothing."""
+        return not self._sees_strides or all(
+            each.permute(tracing.memory_order(each)).is_contiguous() for each in tensors
+        )
+
+    def fixes_other_sizes(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the forward made a Python int of a length, and they have another."""
+        return any(
+            isinstance(own, torch.SymInt) and own.node.expr.is_Integer and own.node.hint != size
+            for fake, tensor in zip(self._fakes, tensors, strict=True)
+            for own, size in zip(fake.shape[1:], tensor.shape[1:], strict=True)
+        )
 
     def __call__(self, tensors: Sequence[Tensor]) -> tuple[Any, dict[int, str]]:
         """The result, and why PyTorch ran any region. Raises Stale before any side effect."""
