@@ -346,6 +346,9 @@ def test_what_autocast_widens_keeps_its_range(device, runtime):
     fast, x = accelerate(copy.deepcopy(original), runtime), torch.randn(2, 2, 9, device=device)
     with torch.autocast(device, torch.float16):
         assert_same(ours(fast, x), original(x), torch.float16)
+        normed = nn.Sequential(nn.GroupNorm(1, 2), original.conv).to(device).eval()
+        expected = normed(1e5 * x)
+        assert_same(ours(accelerate(normed, runtime), 1e5 * x), expected, torch.float16)
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "global"])

@@ -19,7 +19,6 @@ from dnnwrap.torch.aten.uniform import Uniform
 
 DENSE = (*CONVOLUTIONS, "linear", "matmul")
 _BY_SHAPE = (*table.IDENTITIES, *table.CASTS, *table.RESHAPES, *table.EXPANSIONS)
-_ROUNDING = ("conv", "linear")  # whose inputs autocast narrows
 _UNBOUNDED = ("exp", "pow", "reciprocal", "rsqrt")
 
 
@@ -122,7 +121,9 @@ class Importer:
             raise Unsupported("it moves to another device")
         name, step = name_of(node), y.step
         given = [value_of(each).dtype for each in node.all_input_nodes[:1] if name in table.CASTS]
-        if self._is_rounded and step.op not in _ROUNDING and self.builder.input.step in step.inputs:
+        read = [getattr(self.values.get(each), "step", None) for each in node.all_input_nodes]
+        first = self.builder.input.step
+        if self._is_rounded and first in read and step is not first and name not in DENSE:
             raise Unsupported(f"it would read its input in {self.dtype}")
         if expected.dtype == self.dtype:
             return y
