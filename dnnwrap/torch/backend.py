@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -55,16 +56,29 @@ def compile_graph(
     rest = rewriting.rewritten(graph, found.regions, rewriting.calling(run_region))
     if not all(map(_is_free, rest.graph.nodes)):
         rest = rewriting.rewritten(graph, found.regions, as_op)
-        for ours, theirs in zip(rest.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            ours.meta = theirs.meta
-            ours._dynamo_source = getattr(theirs, "_dynamo_source", None)
-        for name in ("_param_name_to_source", "_source_to_user_stacks"):
-            if hasattr(module, name):
-                setattr(rest, name, getattr(module, name))
+        _copy_sources(module, rest)
         partitioned.forward = inductor(rest)
     else:
         partitioned.forward = rest.forward
     return lambda *given: partitioned(given)[0]
+
+
+def _copy_sources(module: Any, rest: Any) -> None:
+    """By which Inductor knows the inputs that never move, and need no copy into a CUDA graph."""
+    inputs = (each.graph.find_nodes(op="placeholder") for each in (rest, module))
+    for ours, theirs in zip(*inputs, strict=True):
+        ours.meta, ours._dynamo_source = theirs.meta, theirs._dynamo_source
+    if not rest.state_dict():  # whose keys Dynamo would not know
+        rest.meta.update(module.meta)
+        rest._param_name_to_source = {}
+
+
+class _OnFakes(torch.fx.Interpreter):  # type: ignore[misc]
+    """With Inductor's freezing on, weights are real attributes, to which a trace must not write."""
+
+    def get_attr(self, target: str, args: Any, kwargs: Any) -> Any:
+        value = self.fetch_attr(target)
+        return torch.ops.aten.alias.default(value) if isinstance(value, torch.Tensor) else value
 
 
 def _aten_graph(module: Any, inputs: Sequence[Node], examples: Sequence[Any]) -> AtenGraph:
@@ -75,7 +89,8 @@ def _aten_graph(module: Any, inputs: Sequence[Node], examples: Sequence[Any]) ->
     if has_graphs and torch.is_grad_enabled() and any(map(_needs_gradient, fakes)):
         raise RuntimeError("a trace would lose its own backward passes and checkpoints")
     fake_mode = next(each.fake_mode for each in fakes if isinstance(each, torch.Tensor))
-    traced = tracing.aten_graph(module, fakes, fake_mode)
+    with mock.patch.object(fake_mode, "allow_non_fake_inputs", True):
+        traced = tracing.aten_graph(lambda *given: _OnFakes(module).run(*given), fakes, fake_mode)
     weights = dict.fromkeys((node for node in traced.graph.nodes if node.op == "get_attr"), "")
     ours = traced.graph.find_nodes(op="placeholder")
     for node, theirs, example in zip(ours, inputs, examples, strict=True):

@@ -75,6 +75,17 @@ def test_a_frozen_front_end_is_taken_while_the_rest_is_trained(device, runtime):
     assert_same(*([each.grad for each in m.parameters()] for m in (module, twin)), tolerance=1e-4)
 
 
+@pytest.mark.parametrize("mode", ["freezing", "reduce-overhead"])
+def test_it_goes_with_inductors_own_settings(mode, device, runtime):
+    module, [x] = made("whisper", device)
+    options = torch._inductor.list_mode_options().get(mode, {})
+    with torch._inductor.config.patch(freezing=mode == "freezing"):
+        fast = compiled(module, runtime, **options)
+        for _ in range(4):
+            module.conv1.weight.data.neg_()
+            assert_same(ours(fast, x), module(x))
+
+
 def test_it_follows_autocast(device, runtime):
     module, (x, mask, _) = made("wenet", device)
     dtype = torch.float16 if device == "cuda" else torch.bfloat16

@@ -111,7 +111,8 @@ def test_accelerate_changes_no_word(upstream, name):
     try:
         dw.torch.accelerate(recognizer.model, runtime)
         assert recognizer.transcript(features) == expected
+        share = dw.torch.report(recognizer.model).share
     finally:
         dw.torch.restore(recognizer.model)
     assert len(expected.split()) > 3
-    assert runtime.stats().plan_misses == 1
+    assert share == 1
