@@ -22,7 +22,7 @@ class IOSpec:
     axis_names: tuple[str, ...]
     channels: int | None = None  # sizes that are fixed
     columns: int | None = None
-    channels_last: bool = True  # of a result: else its strides follow `axes`
+    memory_format: str = "NHWC"  # the order of a result's axes in memory
     integers: DType | None = None  # what it is read as, where its function has checked its dtype
     sample_rate: int | None = None  # of audio. As an input, that may be int16 too.
 
@@ -40,9 +40,13 @@ class IOSpec:
     def dims_of(self, shape: Shape) -> Dims:
         return tuple(shape["NHWC".index(axis)] for axis in self.axes)
 
+    @property
+    def memory_order(self) -> list[int]:
+        """Of a result's axes, the slowest first."""
+        return [self.axes.index(axis) for axis in self.memory_format if axis in self.axes]
+
     def result_strides(self, dims: Dims) -> Dims:
-        order = [self.axes.index(axis) for axis in "NHWC" if axis in self.axes]
-        return dense_strides(dims, order if self.channels_last else None)
+        return dense_strides(dims, self.memory_order)
 
     def as_residual(self) -> "IOSpec":
         return IOSpec("residual", self.axes, self.axis_names)

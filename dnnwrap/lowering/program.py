@@ -50,8 +50,10 @@ class Call:
     results: Sequence[Result] = ()
 
 
-def _through_the_passes(graph: Graph, packed: bool) -> Graph:
-    graph = fuse(simplified(with_packing(graph) if packed else graph))
+def _through_the_passes(graph: Graph, io: Sequence[IOSpec], packed: bool) -> Graph:
+    results = zip(reversed(graph.outputs), reversed(io), strict=False)
+    planar = [y for y, spec in results if spec.memory_format == "NCHW"]
+    graph = fuse(simplified(with_packing(graph, planar) if packed else graph))
     graph = with_side_outputs(with_views(graph, packed))
     return with_halos(graph) if packed else graph
 
@@ -75,7 +77,7 @@ class Program:
         graph.check_has_weights()
         self.name, self.io, self.scalar_words = name, tuple(io), scalar_words
         self.source = graph  # as it was built
-        self.graph = _through_the_passes(graph, packed)
+        self.graph = _through_the_passes(graph, io, packed)
         self.packer = Packer(graph, self.graph) if packed else None
         # In a micro-batch, where some tensor has a vector for each.
         values = (*self.graph.readers(), *(node.y for node in self.graph.nodes))

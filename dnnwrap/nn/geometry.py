@@ -40,9 +40,10 @@ class Space:
         result = (
             source if out_layout is None else self._axes("out_layout", out_layout, self.layouts)
         )
+        in_memory = "NHWC" if out_layout is None else result
         return (
             IOSpec("input", source, self._names(source), channels),
-            IOSpec("output", result, self._names(result), channels_last=out_layout is None),
+            IOSpec("output", result, self._names(result), memory_format=in_memory),
         )
 
     def weight_axes(self, weight_layout: object) -> str:

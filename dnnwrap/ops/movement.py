@@ -86,6 +86,7 @@ class Unpack(Op):
     positions: bool = False
     has_own_table: bool = False  # for an output after the first, whose targets no other op knows
     is_per_item: bool = False  # x has one pixel for each item
+    is_planar: bool = False  # the targets are usually channels-first, though any strides work
 
     def tensors(self, x: TensorSpec, items: int) -> dict[str, TensorSpec]:
         positions = {"positions": x} if self.positions else {}

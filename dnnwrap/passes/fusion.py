@@ -188,9 +188,11 @@ def _cast_with_normalize(first: Node, second: Node) -> Node | None:
 
 
 def _unpack_with_positions(first: Node, second: Node) -> Node | None:
-    if not isinstance(first.op, AddPositions) or second.op != Unpack():
+    if not isinstance(first.op, AddPositions) or not isinstance(unpack := second.op, Unpack):
         return None
-    return replace(_within(first, second, Unpack(True)), layer=first.layer)
+    if unpack != Unpack(is_planar=unpack.is_planar):
+        return None
+    return replace(_within(first, second, replace(unpack, positions=True)), layer=first.layer)
 
 
 _PATTERNS = (

@@ -1,20 +1,26 @@
 """The nodes that let a graph run on items packed end to end."""
 
 from collections import defaultdict
+from collections.abc import Container
 
 from dnnwrap.ir.graph import Graph, Node, Stored, Value
 from dnnwrap.ops.movement import FillHalo, Pack, Unpack
 
 
-def with_packing(graph: Graph) -> Graph:
-    """Its inputs come from the segments' sources, and its outputs go to their targets."""
+def with_packing(graph: Graph, planar: Container[Value] = ()) -> Graph:
+    """Its inputs come from the segments' sources, and its outputs go to their targets.
+
+    `planar` has the outputs whose targets are channels-first.
+    """
     packed = Graph()
     for index, x in enumerate(graph.inputs):
         pack = Pack(has_own_table=index > 0)
         packed.nodes.append(Node("input", pack, {"x": packed.input(x.type)}, {"y": x}, ("pack",)))
     packed.nodes += graph.nodes
     for index, y in enumerate(graph.outputs):
-        unpack = Unpack(has_own_table=index > 0, is_per_item=y.type.is_per_item)
+        unpack = Unpack(
+            has_own_table=index > 0, is_per_item=y.type.is_per_item, is_planar=y in planar
+        )
         is_gathered = isinstance(y, Stored) and any(node.y is y for node in graph.nodes)
         if index or not is_gathered:  # which stays where it is
             target = Value(y.type)

@@ -134,14 +134,18 @@ class Output:
         dims, strides, dtype = self.item_result(rows)
         dims, step = (x.meta[0][0], *dims), max(rows, 1) * self._columns * self._channels
         program, size = self._program, dtype.itemsize
-        if out is None:
+        if out is not None:
+            program.check_out(out.meta, dims)
+            if out.overlaps(x):
+                raise InputError(f"{program.name}: out overlaps the input. Pass another array.")
+            _, strides, _, is_aligned = out.meta
+        elif self._spec.memory_format == "NHWC":
             result = (dims, (step, *strides), dtype)
             return result, Strides(source.item_stride, step * size, *self._row)
-        program.check_out(out.meta, dims)
-        if out.overlaps(x):
-            raise InputError(f"{program.name}: out overlaps the input. Pass another array.")
-        given = self._spec.strides_from(out.meta[1])
-        layout = MemoryFormat.of(self._spec.shape_from(dims), given, out.meta[3])
+        else:
+            strides, is_aligned = self._spec.result_strides(dims), True
+        given = self._spec.strides_from(strides)
+        layout = MemoryFormat.of(self._spec.shape_from(dims), given, is_aligned)
         in_bytes = (stride * size for stride in given)
         steps = Strides._make((source.item_stride, *in_bytes, layout is MemoryFormat.DENSE))
-        return (dims, out.meta[1], dtype), steps
+        return (dims, strides, dtype), steps

@@ -122,7 +122,8 @@ def dense_conv(problem: Problem, in_float32: bool = False) -> tuple[Task[Conv], 
     if not task or task.op.groups > 1 or (task.dtype == dtypes.FLOAT32) != in_float32:
         return None
     if unpack := only(rest, Unpack):
-        can_write = not (unpack.epilogue or unpack.op.has_own_table or unpack.op.is_per_item)
+        # A tile's stores to channels-first targets would each touch a sector of their own.
+        can_write = not unpack.epilogue and unpack.op == Unpack(unpack.op.positions)
     else:
         can_write = are_pointwise(rest)
     return (task, rest) if can_write and has_32_bit_positions(task) else None

@@ -1,6 +1,7 @@
 // Scatter the packed result to a micro-batch's targets: epilogue(x) + positions, and zero as
 // padding.
-// Macros: POSITIONS, PER_ITEM, VECTOR, STEPS, and the epilogue's.
+// Macros: POSITIONS, PER_ITEM, VECTOR, STEPS, the epilogue's, and PIXELS_TOGETHER: neighbouring
+// threads take that many pixels, and then the next vector of each.
 #include "../include/common.cuh"
 #include "../include/epilogue.cuh"
 #include "../include/segment_table.cuh"
@@ -21,10 +22,14 @@ struct Args {
 extern "C" __global__ void __launch_bounds__(THREADS)
 unpack(const bool triggers, const Args unpack, const SegmentTable header) {
   wait_for_prior_grid(triggers);
-  const i64 count = header.written * unpack.columns.value * unpack.lanes.value;
+  const i64 pixels = header.written * unpack.columns.value;
+  const i64 groups = (pixels + PIXELS_TOGETHER - 1) / PIXELS_TOGETHER;
+  const i64 count = groups * PIXELS_TOGETHER * unpack.lanes.value;
   for (i64 index = thread_index(); index < count; index += i64(gridDim.x) * THREADS) {
-    i64 written = index;
-    const int first_channel = unpack.lanes.divmod(written) * VECTOR;
+    i64 group = index / PIXELS_TOGETHER;
+    const int first_channel = unpack.lanes.divmod(group) * VECTOR;
+    i64 written = group * PIXELS_TOGETHER + index % PIXELS_TOGETHER;
+    if (PIXELS_TOGETHER > 1 && written >= pixels) continue;
     const int channel_step = unpack.lanes.value * VECTOR;
     const i64 column = unpack.columns.divmod(written);
     const Segment segment = header.writing(unpack.table, written);

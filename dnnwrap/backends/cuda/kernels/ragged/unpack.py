@@ -17,6 +17,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
 _FEWEST_BLOCKS = 132  # a small plan may have much padding to write
 _FEWEST_LANES = 8  # so that a pixel's threads still write whole cache lines
+_PLANAR_PIXELS = 16  # so that a warp both reads and writes whole sectors
 
 
 class _Args(NamedTuple):
@@ -40,6 +41,7 @@ def _build(problem: Problem, gpu: DeviceFacts, steps: int) -> Built | None:
     macros = args.epilogue_macros(task.dtype, task.epilogue)
     macros |= {"POSITIONS": task.op.positions, "VECTOR": vector, "STEPS": steps}
     macros["PER_ITEM"] = task.op.is_per_item
+    macros["PIXELS_TOGETHER"] = _PLANAR_PIXELS if task.op.is_planar else 1
     unpack = Pass(args.kernel(_SOURCE, "unpack", _Args, macros), partial(_bind, task, lanes))
     return [upload.of("y")] * task.op.has_own_table + [unpack], 0
 
