@@ -40,7 +40,7 @@ def convert(
     """A model with the module's own axes, and a copy of its weights. See docs/pytorch.md."""
     modules.check(module)
     chosen, name = runtimes.choose(runtime), type(module).__name__
-    with checks.blamed(name):
+    with checks.blamed(name), tracing.LOCK:
         layouts = _layouts(example, time_axis)
         if why := modules.why_watched(module):
             raise InputError(f"{why}, which a converted model cannot follow.")

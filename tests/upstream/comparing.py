@@ -1,11 +1,16 @@
 """Comparing a module's results, and seeing who computed them."""
 
+import copy
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from dnnwrap.torch import accelerate
+from tests.upstream.modules import made
 from tests.upstream.zoo import Convolutions
 
+FEW = ["wenet", "whisper", "wav2vec2", "parakeet", "chain2d"]  # of MODELS
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
@@ -13,6 +18,12 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 def exact_inference():
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+def pair(name, device, runtime, **options):
+    """An accelerated module, its plain twin, and their arguments."""
+    original, arguments = made(name, device)
+    return accelerate(copy.deepcopy(original), runtime, **options), original, arguments
 
 
 def assert_same(found, expected, dtype=torch.float32, tolerance=None):

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dnnwrap.importers.building.tensors import Unsupported
+from dnnwrap.torch.aten import torchscript
 from dnnwrap.torch.aten.graph import AtenGraph
 from dnnwrap.torch.aten.nodes import Module, Tensor, value_of
 from dnnwrap.torch.aten.scalars import Scalars
@@ -29,9 +30,11 @@ from dnnwrap.torch.aten.snapshot import Snapshot, weight_made_by
 from dnnwrap.torch.aten.watcher import Watcher
 
 PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+# make_fx's state is global: it would record another thread's arithmetic on symbolic sizes. Nor may
+# a snapshot hold what another thread's trace has changed.
+LOCK = threading.RLock()
 
 _LRU_CACHE = type(functools.cache(id))
-_lock = threading.RLock()  # make_fx keeps its state in globals
 _thread = threading.local()
 
 
@@ -50,7 +53,7 @@ def is_tracing() -> bool:
 
 def aten_graph(function: Callable[..., Any], fakes: Sequence[Any], fake_mode: Any) -> Any:
     """Before dispatch, it holds the user's own ops, the same on every device."""
-    with _lock, fake_mode:
+    with LOCK, fake_mode:
         module = proxy_tensor.make_fx(function, pre_dispatch=True)(*fakes)
     for value in (value_of(node) for node in module.graph.nodes if node.op == "get_attr"):
         if isinstance(value, FakeTensor) or not isinstance(value, torch.Tensor | torch.nn.Module):
@@ -67,12 +70,15 @@ def trace(
 ) -> Trace:
     """Of `call(*tensors)`, which runs the module. It leaves the snapshot's state as it was.
 
-    Raises Unsupported, where a graph would not do all that the call does.
+    Hold `LOCK` from before the snapshot. Raises Unsupported, where a graph would not do all that
+    the call does.
     """
     shape_env = shapes.ShapeEnv(
         allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
     )
     mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
+    # Or a C++ extension, or TorchScript's fuser, would launch its kernel on null pointers.
+    mode._allow_unsafe_data_ptr_access = False
     structures, watchers, generators = list[Any](), list[Watcher](), _generators()
 
     def flat(*given: Tensor) -> list[Any]:
@@ -90,7 +96,7 @@ def trace(
         return leaves
 
     try:
-        with _apart():
+        with _apart(), torchscript.traceable_within(module):
             scalars = Scalars(snapshot.tensors)
             fakes = [_fake(mode, n, each, fixed_dims) for n, each in enumerate(tensors)]
             graph = aten_graph(flat, fakes, mode)
@@ -196,7 +202,8 @@ def _purge_caches(mode: Any) -> None:
         items = (each for v in values for each in (v if type(v) in (tuple, list) else [v]))
         return any(type(each) is FakeTensor and each.fake_mode is mode for each in items)
 
-    for each in [each for each in gc.get_objects() if type(each) is _LRU_CACHE]:
+    # Not get_objects, whose list would break a tuple that another thread is still building.
+    for each in [each for each in gc.get_referrers(_LRU_CACHE) if type(each) is _LRU_CACHE]:
         held = gc.get_referents(each)
         if holds_fake([*held, *(v for own in held if type(own) is dict for v in own.values())]):
             each.cache_clear()

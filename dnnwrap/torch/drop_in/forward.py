@@ -190,7 +190,8 @@ class Accelerated(modules.Equivalent):
             raise Unsupported("it has had to be traced again too often")
         self._backoff.spend()
         try:
-            traced = Traced(self.module, call, tensors, options)
+            with tracing.LOCK:
+                traced = Traced(self.module, call, tensors, options)
         except Unsupported as why:
             self._refusals.setdefault(key, []).append(reason(why))
             raise

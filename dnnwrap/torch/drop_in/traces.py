@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from dnnwrap.base.caches import Memo
 from dnnwrap.importers.building.tensors import Unsupported
-from dnnwrap.torch.aten import regions, rewriting, tracing
+from dnnwrap.torch.aten import regions, rewriting, torchscript, tracing
 from dnnwrap.torch.aten.importer import DENSE
 from dnnwrap.torch.aten.nodes import Module, Node, Tensor, name_of, value_of
 from dnnwrap.torch.aten.sizes import Sizes
@@ -35,12 +35,12 @@ class Traced:
     def __init__(
         self, module: Module, call: Call, tensors: Sequence[Tensor], options: Options
     ) -> None:
-        """Raises Unsupported."""
+        """Hold `tracing.LOCK`. Raises Unsupported."""
 
         def forward(*fakes: Tensor) -> Any:
             args, kwargs = call.arguments(fakes)
             given = Snapshot(args, kwargs)
-            result = type(module).forward(module, *args, **kwargs)
+            result = torchscript.traceable(type(module).forward)(module, *args, **kwargs)
             if given.has_changed():
                 raise Unsupported("its forward changes an argument")
             return result
@@ -110,10 +110,11 @@ class Traced:
         why: dict[Node, str | None] = dict(self._found.left)
         for index, region in enumerate(self._found.regions):
             why |= dict.fromkeys(regions.convolutions(region.nodes), left.get(index))
-        return [
-            Convolution(self._layer(conv), int(sizes(regions.multiply_adds(conv))), reason)
-            for conv, reason in why.items()
-        ]
+        with tracing.LOCK:
+            return [
+                Convolution(self._layer(conv), int(sizes(regions.multiply_adds(conv))), reason)
+                for conv, reason in why.items()
+            ]
 
     def _layer(self, conv: Node) -> str:
         weight = self._graph.constant(conv.args[1])
