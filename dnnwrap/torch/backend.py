@@ -48,8 +48,8 @@ def compile_graph(
     def as_op(new: Any, x: Node, index: int, copies: Sequence[Node]) -> Node:
         region = found.regions[index]
         sizes = [graph.size_from(copies, n) for y in region.outputs for n in value_of(y).shape]
-        axes = " ".join(spec.axes for _, spec in region.outputs.values())
-        given = x, index, sizes, axes, rewriting.dtype_of(region)
+        orders = ("".join(map(str, spec.memory_order)) for _, spec in region.outputs.values())
+        given = x, index, sizes, " ".join(orders), rewriting.dtype_of(region)
         return new.call_function(torch.ops.dnnwrap.region.default, given)
 
     partitioned = Partitioned("torch.compile", graph, found, own)
@@ -59,7 +59,7 @@ def compile_graph(
         _copy_sources(module, rest)
         partitioned.forward = inductor(rest)
     else:
-        partitioned.forward = rest.forward
+        partitioned.forward = rewriting.eager(rest)
     return lambda *given: partitioned(given)[0]
 
 
@@ -133,15 +133,16 @@ def _all_by(inductor: Callable[[Any], Any], module: Any, why: str) -> Any:
     return inductor(module)
 
 
-def _results(x: Tensor, index: int, sizes: list[int], axes: str, dtype: Any) -> list[Tensor]:
+def _results(x: Tensor, index: int, sizes: list[int], orders: str, dtype: Any) -> list[Tensor]:
     return run_region(x, index)
 
 
-def _like_results(x: Tensor, index: int, sizes: list[int], axes: str, dtype: Any) -> list[Tensor]:
+def _like_results(x: Tensor, index: int, sizes: list[int], orders: str, dtype: Any) -> list[Tensor]:
     """It may not depend on the index, since compiled code is cached between processes."""
     left = iter(sizes)
     return [
-        rewriting.empty_result(x, [next(left) for _ in own], own, dtype) for own in axes.split()
+        rewriting.empty_result(x, [next(left) for _ in own], [*map(int, own)], dtype)
+        for own in orders.split()
     ]
 
 
@@ -150,5 +151,5 @@ torch.library.custom_op(
     _results,
     mutates_args=(),
     tags=[torch.Tag.cudagraph_unsafe],  # a replay would not see that the weights have changed
-    schema="(Tensor x, int index, SymInt[] sizes, str axes, ScalarType dtype) -> Tensor[]",
+    schema="(Tensor x, int index, SymInt[] sizes, str orders, ScalarType dtype) -> Tensor[]",
 ).register_fake(_like_results)

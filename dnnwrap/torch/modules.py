@@ -15,6 +15,7 @@ COMPILED = (torch.jit.ScriptModule, torch._dynamo.OptimizedModule)
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _NOT_CALLED = (nn.ParameterList, nn.ParameterDict, nn.utils.parametrize.ParametrizationList)
 _LEAST_SHARE = 0.25  # of the parameters
+_MANY_TRACES = 4  # each costs its own checks in every call, which one around them all would share
 _MOST_KINDS = 6
 
 
@@ -43,12 +44,24 @@ def has_forward(module: Module) -> bool:
 
 
 def is_worth_tracing(module: Module) -> bool:
-    """Its forward calls a convolution, or convolutions are much of it. Not so for a transformer."""
+    """Its forward calls a convolution, or convolutions are much of it, or lie all through it.
+
+    So a Conformer is, and a transformer is not.
+    """
+    return has_forward(module) and _traces(module)[0]
+
+
+def _traces(module: Module) -> tuple[bool, int]:
+    """Whether it is worth one, and how many a call of it would run."""
     if convolves(module) or any(map(convolves, _called(module))):
-        return True
+        return True, 1
     own = {id(w): w for each in filter(convolves, module.modules()) for w in each.parameters()}
-    whole = sum(map(_count, module.parameters()))
-    return bool(own) and sum(map(_count, own.values())) >= _LEAST_SHARE * whole
+    if not own:
+        return False, 0
+    if sum(map(_count, own.values())) >= _LEAST_SHARE * sum(map(_count, module.parameters())):
+        return True, 1
+    count = sum(_traces(each)[1] for each in _called(module))
+    return (True, 1) if count >= _MANY_TRACES else (False, count)
 
 
 def own_forward(module: Module) -> object:
@@ -65,10 +78,13 @@ def why_watched(module: Module) -> str | None:
     """What a trace would skip, or get wrong."""
     for name, each in module.named_modules():
         who = name or "it"
-        if each.training:
+        # One without weights, as an Identity put in after `eval()`, is traced in its own mode.
+        if each.training and (each._parameters or each._buffers or not name):
             return f"{who} is in training mode"
         if each._forward_hooks or not all(map(weight_made_by, each._forward_pre_hooks.values())):
             return f"{who} has a hook"
+        if isinstance(each, nn.MultiheadAttention) and each.batch_first:
+            return f"{who} has a fast path that PyTorch leaves under a trace"
         own = own_forward(each)
         is_wrapped = own is not None and not isinstance(own, Equivalent)
         if name and (is_wrapped or each._compiled_call_impl or isinstance(each, COMPILED)):

@@ -65,8 +65,12 @@ class Partitioned:
     ) -> None:
         """Its maker sets `forward`: the graph, with a call of `run_region` for each region."""
         self._name, self._graph, self.regions = name, graph, partition.regions
-        self._options, self._is_repeatable = options, graph.is_repeatable
-        sources = graph.weights_of([node for each in self.regions for node in each.constants])
+        constants = [node for each in self.regions for node in each.constants]
+        # A constant that only our own models read, such as an embedding's rows, is not run.
+        taken = {node for each in self.regions for node in each.nodes}
+        folded = {node for node in constants if taken.issuperset(node.users)}
+        self._is_repeatable = graph.is_repeatable(set(graph.graph.nodes) - folded)
+        self._options, sources = options, graph.weights_of(constants)
         self._positions = [graph.inputs.index(n) for n in sources if n.op == "placeholder"]
         self._attributes = [*(value_of(n) for n in sources if n.op == "get_attr"), *also_watched]
         self._is_cuda = any(value_of(each.root).is_cuda for each in self.regions)
@@ -142,8 +146,9 @@ class Partitioned:
             self._fallbacks[index] = extracted(graph.module, inputs, list(region.outputs))
         with torch.no_grad(), _autocast(region):
             results = self._fallbacks[index](*given, x)
+        dtype = rewriting.dtype_of(region)
         return [
-            rewriting.empty_result(y, y.shape, spec.axes, rewriting.dtype_of(region)).copy_(y)
+            rewriting.empty_result(y, y.shape, spec.memory_order, dtype).copy_(y)
             for y, (_, spec) in zip(results, region.outputs.values(), strict=True)
         ]
 

@@ -20,7 +20,7 @@ ORIGIN = "a PyTorch module"
 
 _FREE_REBUILDS, _REPAYING_USES, _FIRST_WAIT = 16, 32, 64
 # A module that is traced again keeps its plans, and one copy of its weights on the device.
-_models: weakref.WeakValueDictionary[tuple[str, Runtime], Model] = weakref.WeakValueDictionary()
+_models: weakref.WeakValueDictionary[object, Model] = weakref.WeakValueDictionary()
 
 
 class Backoff:
@@ -70,7 +70,7 @@ class Binding:
             except Error as error:
                 self.left[index] = str(error)
             else:
-                key = pickling.fingerprint(model), self._runtime
+                key = pickling.fingerprint(model), model.interface.results, self._runtime
                 self.models[index] = _models.setdefault(key, model)
 
     def start_check(self, weights: Sequence[Tensor]) -> Callable[[], bool]:

@@ -2,42 +2,32 @@
 
 import copy
 import inspect
-import pickle
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import dnnwrap as dw
+from benchmarks.peers.modules import ConformerEncoder
 from dnnwrap.torch import accelerate, report, restore
-from tests.upstream.comparing import assert_same, exact_inference, left_to_pytorch, ours  # noqa: F401
+from tests.upstream.comparing import FEW, assert_same, exact_inference, left_to_pytorch, ours, pair  # noqa: F401
 from tests.upstream.modules import MODELS, Subsampling, made
 from tests.upstream.networks import USUAL
 from tests.upstream.zoo import ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:dnnwrap ran no")
-FEW = ["wenet", "whisper", "wav2vec2", "parakeet", "chain2d"]
-
-
-def pair(name, device, runtime, **options):
-    original, arguments = made(name, device)
-    return accelerate(copy.deepcopy(original), runtime, **options), original, arguments
 
 
 @pytest.mark.parametrize("name", ZOO)
 def test_it_takes_the_convolutions_of_any_model(name, device, runtime, traces):
     original, arguments, lengths = ZOO[name]()
     fast = accelerate(copy.deepcopy(original.to(device)), runtime)
-    for length in lengths:
+    # A first call may set up state, as WeNet's positions on a GPU.
+    for length in (lengths[0], *lengths):
         given, before = [x.to(device) for x in arguments(2, length)], len(traces)
         assert_same(ours(fast, *given), original(*given))
     assert report(fast).share == 1
-    assert len(traces) == before or name == "mimi"  # whose first call sets up its codebooks
+    assert len(traces) == before or name == "mimi"  # which branches to trim its result
 
 
 def test_mimis_integer_buffers_are_folded_and_followed(device, runtime, traces):
@@ -183,6 +173,48 @@ def test_a_result_has_pytorchs_memory_format(last, channels, size, device, runti
         assert ours(fast, given).stride() == original(given).stride()
 
 
+@pytest.mark.parametrize("name", ["wav2vec2", "chain2d"])
+def test_pytorch_does_not_copy_a_result_into_that_format(name, device, runtime):
+    fast, original, arguments = pair(name, device, runtime)
+    fast(*arguments)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = fast(*arguments)
+    assert_same(found, original(*arguments))
+    assert not [each for each in profile.events() if each.name == "aten::contiguous"]
+
+
+def test_a_mask_with_holes_splits_no_block(device, runtime):
+    """WeNet subsamples it by slicing, and its blocks write in place."""
+    encoder, _, _ = ZOO["conformer"]()
+    original = encoder.encoders[0].conv_module.to(device)
+    fast = accelerate(copy.deepcopy(original), runtime)
+    x, mask = torch.randn(2, 9, 32, device=device), torch.randn(2, 1, 18, device=device) > 0
+    assert_same(ours(fast, x.clone(), mask[..., ::2]), original(x.clone(), mask[..., ::2]))
+    assert list(report(fast).replaced) == [""]
+
+
+@pytest.mark.parametrize(("blocks", "expected"), [(2, 3), (3, 1)])
+def test_many_small_parts_are_one_trace(blocks, expected, device, runtime):
+    torch.manual_seed(0)
+    original = ConformerEncoder(16, 8, 2, 256, blocks).to(device).eval()
+    fast = accelerate(copy.deepcopy(original), runtime)
+    given = torch.randn(2, 30, 16, device=device), torch.tensor([30, 21], device=device)
+    for _ in range(2):
+        assert_same(ours(fast, *given), original(*given))
+    assert len(report(fast).replaced) == expected
+
+
+def test_layers_without_weights_may_be_in_training_mode(cpu):
+    original = nn.Sequential(nn.Conv1d(2, 3, 3), nn.ReLU(), nn.Conv1d(3, 2, 1)).eval()
+    original.extend([nn.Identity(), nn.Dropout()])
+    fast, x = accelerate(copy.deepcopy(original), cpu), torch.randn(2, 2, 9)
+    for seed in range(3):
+        found = torch.manual_seed(seed) and ours(fast, x)
+        assert_same(found, torch.manual_seed(seed) and original(x))
+    assert list(report(fast).replaced) == [""]
+    assert_same(ours(fast.eval(), x), original.eval()(x))
+
+
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "global"])
 def test_a_hook_sees_every_call(kind, cpu, traces):
     (fast, original, [x]), seen = pair("chain2d", "cpu", cpu), []
@@ -281,126 +313,3 @@ def test_restore_undoes_it_even_under_another_wrapper(cpu):
     assert left_to_pytorch(restore(fast), x) == left_to_pytorch(original, x)
     assert not report(fast).replaced
     assert [[*vars(each)] for each in fast] == [[*vars(each)] for each in original]
-
-
-@pytest.mark.parametrize("name", FEW)
-def test_it_compiles_as_one_graph_for_any_size(name, device, runtime):
-    torch.compiler.reset()
-    fast, original, arguments = pair(name, device, runtime)
-    if name == "wav2vec2":
-        fast, original = fast.feature_extractor, original.feature_extractor
-    backend = "inductor" if name in ("wenet", "wav2vec2") else "aot_eager"
-    compiled = torch.compile(fast, fullgraph=True, backend=backend, dynamic=True)
-    for given in (arguments, [torch.cat([x] * 2) if torch.is_tensor(x) else x for x in arguments]):
-        found = ours(compiled, *given) if backend == "inductor" else compiled(*given)
-        assert_same(found, original(*given))
-        assert report(fast).share == 1
-    for module in (fast, original):
-        next(module.parameters()).data.mul_(2)
-    assert_same(compiled(*arguments), original(*arguments))
-
-
-def test_equal_blocks_share_one_compile(cpu):
-    torch.compiler.reset()
-    graphs, x = [], torch.randn(2, 4, 9)
-
-    def backend(graph, examples):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
-
-    for _ in range(12):
-        original = nn.Sequential(nn.Conv1d(4, 4, 3), nn.ReLU()).eval()
-        block = accelerate(copy.deepcopy(original), cpu)
-        block.compile(fullgraph=True, backend=backend)
-        assert_same(ours(block, x), original(x))
-    assert len(graphs) == 1
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_other_tools_get_plain_pytorch(cpu):
-    fast, original, [x] = pair("chain2d", "cpu", cpu)
-    fast(x)
-    assert_same(torch.vmap(fast)(x[None]), original(x)[None])
-    assert "forward" not in vars(fast._replicate_for_data_parallel())
-    exported = (torch.export.export(fast, (x,), strict=s).module() for s in (False, True))
-    for program in (torch.jit.trace(fast, x), *exported, torch.jit.script(fast)):
-        assert "dnnwrap" not in str(program.graph).replace(dw.__path__[0], "")
-        assert_same(program(x + 1), original(x + 1))
-
-
-def test_threads_may_share_a_module(device, runtime):
-    fast, original, [x] = pair("chain1d", device, runtime)
-    inputs = [torch.cat([x] * n, -1) for n in range(1, 13)]
-    with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(torch.no_grad()(fast), inputs))
-    assert_same(found, [*map(original, inputs)])
-    assert report(fast).share == 1
-
-
-@pytest.mark.parametrize("name", ["wenet", "whisper", "chain2d"])
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_has_weights_of_its_own(name, duplicate, cpu):
-    fast, original, arguments = pair(name, "cpu", cpu)
-    fast(*arguments)
-    twin = duplicate(fast)
-    for parameter in fast.parameters():
-        parameter.zero_()
-    assert_same(ours(twin, *arguments), original(*arguments))
-    assert left_to_pytorch(restore(twin), *arguments) > 0
-
-
-@pytest.mark.gpu
-def test_it_follows_the_tf32_flag():
-    torch.manual_seed(0)
-    original = nn.Sequential(nn.Conv2d(256, 256, 3)).cuda().eval()
-    fast, x = accelerate(copy.deepcopy(original)), torch.randn(8, 256, 40, 40, device="cuda")
-    expected, errors = original.double()(x.double()), []
-    for allowed in (False, True, False):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-            errors.append((ours(fast, x) - expected).norm() / expected.norm())
-    assert errors[0] == errors[2] < 1e-5 < errors[1] < 2e-3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("name", FEW)
-def test_in_a_cuda_graph(name, frozen):
-    fast, original, arguments = pair(name, "cuda", None, frozen=frozen)
-    if name == "wav2vec2":
-        fast, original = fast.feature_extractor, original.feature_extractor
-    graph = torch.cuda.CUDAGraph()
-    fast(*arguments), original(*arguments)
-    with torch.cuda.graph(graph):
-        found = fast(*arguments)
-    assert report(fast).share == frozen
-    arguments[0].normal_()
-    graph.replay()
-    assert_same(found, original(*arguments))
-
-
-@pytest.mark.gpu
-def test_in_the_graphs_of_torch_compile():
-    torch.compiler.reset()
-    fast, original, (x, mask, _) = pair("wenet", "cuda", None)
-    compiled = torch.compile(fast, fullgraph=True, mode="reduce-overhead")
-    for seed in range(2):
-        for module in (fast, original):
-            module.load_state_dict(made("wenet", seed=seed)[0].state_dict())
-        for _ in range(4):
-            assert_same(compiled(x.normal_(), mask), original(x, mask))
-    assert report(fast).share == 1
-
-
-def test_pytorch_is_imported_only_on_demand():
-    program = "import sys, dnnwrap; assert 'torch' not in sys.modules; dnnwrap.torch.accelerate"
-    subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_a_module_that_the_release_accelerated_and_pickled_still_runs(device):
-    module = pickle.loads((Path(__file__).parents[1] / "stored/accelerated.pickle").read_bytes())
-    x = torch.linspace(-3, 3, 20, device=device).reshape(1, 2, 10)
-    module.load_state_dict(module.to(device).state_dict())
-    assert "Conv1d + ReLU" in str(report(module))
-    assert_same(module(x), functional.conv1d(x, module[0].weight, module[0].bias).relu())
-    assert report(module).share == (device == "cuda")
-    assert "forward" not in vars(restore(pickle.loads(pickle.dumps(module))))

@@ -3,6 +3,8 @@
 import copy
 import functools
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -116,6 +118,7 @@ EFFECTS = {
     "caches": lambda module, y, x, cache: y * window(7) + WINDOWS.setdefault(7, torch.ones(7)),
     "seeds": lambda module, y, x, cache: torch.manual_seed(9) and y + torch.randn_like(y),
     "adds noise": lambda module, y, x, cache: y + torch.randn(y.shape),
+    "adds noise in its layout": lambda module, y, x, cache: y + torch.randn_like(y),
     "recurs": lambda module, y, x, cache: module.gru(y.mT)[0],
     "sees strides": lambda module, y, x, cache: y.as_strided((3,), (2,)),
 }
@@ -146,6 +149,34 @@ def test_an_input_with_holes_is_still_made_contiguous(finish, cpu):
     assert_same([ours(fast, x[..., :9]), x], [original(before[..., :9]), before])
 
 
+class Sharing(nn.Conv1d):
+    def forward(self, x, part):
+        kept = part.contiguous()
+        return super().forward(x.relu_()), kept + 1
+
+
+def test_a_copy_of_one_input_misses_a_later_write_to_another(cpu):
+    original, x = Sharing(2, 3, 3).eval(), torch.randn(2, 2, 20)
+    fast, own = accelerate(copy.deepcopy(original), cpu), x.clone()
+    assert_same(fast(own, own[..., :9]), original(x, x[..., :9]))
+
+
+def test_an_input_that_is_returned_is_still_made_contiguous(cpu):
+    original = Effect(lambda module, y, x, cache: (y, x.contiguous())).eval()
+    assert ours(accelerate(original, cpu), torch.randn(2, 2, 20)[..., :9])[1].is_contiguous()
+
+
+def test_attention_keeps_its_fast_path(cpu):
+    def attended(module, y, x, cache):
+        y = x.mT
+        return module.attention(y, y, y, need_weights=False)[0]
+
+    original, x = Effect(lambda *given: (given[1], attended(*given))), torch.randn(2, 2, 9)
+    original.attention = nn.MultiheadAttention(2, 2, batch_first=True)
+    fast = accelerate(copy.deepcopy(original.eval()), cpu)
+    assert ours(fast, x)[1].stride() == original(x)[1].stride()
+
+
 def test_a_forward_that_fixes_the_length_is_traced_once(cpu, traces):
     original = Effect(lambda module, y, x, cache: y * len(range(x.shape[-1]))).eval()
     fast = accelerate(copy.deepcopy(original), cpu)
@@ -163,3 +194,26 @@ def test_what_autocast_widens_keeps_its_range(device, runtime):
         normed = nn.Sequential(nn.GroupNorm(1, 2), original.conv).to(device).eval()
         expected = normed(1e5 * x)
         assert_same(ours(accelerate(normed, runtime), 1e5 * x), expected, torch.float16)
+
+
+def test_a_trace_holds_no_object_that_another_thread_is_building(cpu):
+    """Python refuses to grow a tuple to which there is a second reference."""
+    is_done = threading.Event()
+
+    def items():
+        for number in range(12):
+            is_done.wait(1e-5)
+            yield number
+
+    def build():
+        while not is_done.is_set():
+            tuple(items())
+
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(build)
+        try:
+            for _ in range(4):
+                ours(accelerate(nn.Conv1d(2, 2, 1).eval(), cpu), torch.ones(2, 2, 3))
+        finally:
+            is_done.set()
+        building.result()

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ from dnnwrap.torch.aten.nodes import Node, Tensor, ancestors, arguments, name_of
 from dnnwrap.torch.aten.sizes import SYMBOLIC, sampled
 
 _aten = torch.ops.aten
+VIEWS = {  # each with the op that copies where it cannot
+    _aten.view.default: _aten.reshape.default,
+    _aten.view_as.default: _aten.reshape_as.default,
+}
 _SEE_STRIDES = ("as_strided", "view_as_complex", "sym_stride", "sym_storage_offset", "set_")
 _DROPOUTS = [f"{kind}dropout" for kind in ("", "feature_", "alpha_", "feature_alpha_")]
 _OF_VIEWS = ("unsqueeze_", "squeeze_", "transpose_", "t_", "detach_")
@@ -47,10 +51,9 @@ class AtenGraph:
         self.written = {base for node in self.graph.nodes for base in self.written_by(node)}
         self._constants = self._constant_nodes()
 
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether a run that is discarded leaves no trace."""
-        return not (self.writes_outside or any(map(_leaves_a_trace, self.graph.nodes)))
+    def is_repeatable(self, nodes: Iterable[Node]) -> bool:
+        """Whether a run of these that is discarded leaves no trace."""
+        return not (self.writes_outside or any(map(_leaves_a_trace, nodes)))
 
     @property
     def writes_outside(self) -> bool:
@@ -59,10 +62,16 @@ class AtenGraph:
     @property
     def sees_strides(self) -> bool:
         """Whether a tensor in another layout could change a result."""
-        return bool(self.written) or any(
-            _is_foreign(node) or name_of(node) in _SEE_STRIDES or node.target is _aten.view.dtype
-            for node in self.graph.nodes
-        )
+        return bool(self.written) or any(map(_sees_strides, self.graph.nodes))
+
+    def sees_strides_of(self, given: Node) -> bool:
+        """Whether holes in an input could change a result. Masks are often sliced with a step."""
+        sharing = (node for node, base in self.bases.items() if base is given)
+        readers = {user for node in sharing for user in node.users}
+        written = {getattr(value_of(each), "dtype", None) for each in self.written}
+        is_plain_mask = value_of(given).dtype == torch.bool and torch.bool not in written
+        is_plain_mask &= not any(_sees_strides(n) or n.target in VIEWS for n in readers)
+        return self.graph.output_node() in readers or (self.sees_strides and not is_plain_mask)
 
     def written_by(self, node: Node) -> set[Node]:
         """The nodes that made the memory which this one writes to."""
@@ -241,17 +250,24 @@ def _out_of_place(node: Node) -> Any:
 def _is_pure(node: Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.target is operator.getitem
-    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    return not (is_random or _is_foreign(node) or name_of(node) in _NOT_OF_THEIR_INPUTS)
+    return not (_is_random(node) or _is_foreign(node) or name_of(node) in _NOT_OF_THEIR_INPUTS)
 
 
 def _leaves_a_trace(node: Node) -> bool:
     """It uses up random numbers, or could end a GPU's context with an index that has gone stale."""
-    name = name_of(node)
-    if name == "scaled_dot_product_attention":
+    return _is_random(node) or _is_foreign(node) or name_of(node).startswith(_INDEXING)
+
+
+def _is_random(node: Node) -> bool:
+    if name_of(node) == "scaled_dot_product_attention":
         return arguments(node)[4] != 0
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random or _is_foreign(node) or name.startswith(_INDEXING)
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _sees_strides(node: Node) -> bool:
+    """Random numbers are drawn in the order of a tensor's memory."""
+    is_named = name_of(node) in _SEE_STRIDES or node.target is _aten.view.dtype
+    return is_named or _is_foreign(node) or _is_random(node)
 
 
 def _is_foreign(node: Node) -> bool:

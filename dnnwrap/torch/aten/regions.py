@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from dnnwrap.base.errors import InputError
 from dnnwrap.importers.building.builder import Builder, are_compatible
-from dnnwrap.importers.building.tensors import Step, Tensor, at_example, is_fixed
+from dnnwrap.importers.building.tensors import Step, Tensor, at_example, is_fixed, same
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.torch.aten.graph import AtenGraph
 from dnnwrap.torch.aten.importer import DENSE, Importer, is_in_table, reason
@@ -23,6 +23,7 @@ from dnnwrap.torch.aten.nodes import (
     name_of,
     value_of,
 )
+from dnnwrap.torch.aten.tracing import memory_order
 from dnnwrap.torch.aten.uniform import Uniform
 
 _MOST_BEFORE, _MOST_AFTER = 24, 128  # nodes before a region's first convolution, and after its last
@@ -82,6 +83,8 @@ class _Finder:
         self._graph, self._uniform, self._refusal = graph, uniform_in(graph), refusal
         self._nodes = list(graph.graph.nodes)
         self._written = {node: graph.written_by(node) for node in self._nodes}
+        self._sees_strides = graph.sees_strides
+        self._returned = {graph.bases[node] for node in graph.graph.output_node().all_input_nodes}
         self.taken: set[Node] = set()
 
     def around(self, conv: Node) -> Region:
@@ -166,10 +169,20 @@ class _Finder:
         kept = sorted(ancestors(best[1], best[0].__contains__) & best[0])
         constants = dict.fromkeys(each for node in kept for each in importer.constants[node])
         named = {
-            node: (results[node][0], IOSpec(f"output{n}", *results[node][1]))
+            node: (results[node][0], self._laid_out(node, IOSpec(f"output{n}", *results[node][1])))
             for n, node in enumerate(best[1])
         }
         return Region(importer.root, importer.builder, kept, named, list(constants))
+
+    def _laid_out(self, output: Node, spec: IOSpec) -> IOSpec:
+        """Channels-first where it would otherwise be copied to that at once."""
+        shape, graph = [*map(self._graph.sizes, value_of(output).shape)], self._graph
+        order = [
+            spec.axes[dim] for dim in memory_order(value_of(output)) if not same(shape[dim], 1)
+        ]
+        is_planar = "C" in order[:-1] and order == sorted(order, key="NCHW".index)
+        is_seen = self._sees_strides or graph.bases[output] in self._returned
+        return replace(spec, memory_format="NCHW") if is_planar and is_seen else spec
 
     def _results(self, importer: Importer) -> dict[Node, tuple[Step, tuple[Any, ...]]]:
         """The nodes that we could hand back. PyTorch makes any other from these, or the root."""

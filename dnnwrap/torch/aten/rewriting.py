@@ -1,4 +1,4 @@
-"""A copy of a graph in which each region is one node. Its results are channels-last."""
+"""A copy of a graph in which each region is one node."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -7,15 +7,24 @@ from typing import Any
 import torch
 from torch import fx
 
-from dnnwrap.torch.aten.graph import AtenGraph
+from dnnwrap.torch.aten.graph import VIEWS, AtenGraph
 from dnnwrap.torch.aten.nodes import DTYPES, Node, Tensor, descendants, value_of
 from dnnwrap.torch.aten.regions import Region
+from dnnwrap.torch.aten.sizes import SYMBOLIC
 from dnnwrap.torch.aten.tracing import memory_order
 
 _aten = torch.ops.aten
-_RESHAPES = {
-    _aten.view.default: _aten.reshape.default,
-    _aten.view_as.default: _aten.reshape_as.default,
+_METHODS = {  # those whose arguments are the op's own
+    _aten.sym_size.int: "size",
+    **{
+        operator.attrgetter(op)(_aten): op.partition(".")[0]
+        for op in (
+            *("permute.default", "transpose.int", "unsqueeze.default", "squeeze.dim"),
+            *("reshape.default", "view.default", "contiguous.default", "matmul.default"),
+            *("bitwise_not.default", "masked_fill.Scalar", "floor_divide.default"),
+            *("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "lt.Tensor"),
+        )
+    },
 }
 
 # Adds a region's node to the new graph, given its input, its index, and the inputs' copies.
@@ -45,7 +54,7 @@ def rewritten(graph: AtenGraph, regions: Sequence[Region], call: Caller) -> Any:
         else:
             copies[node] = new.node_copy(node, copies.__getitem__)
             if not sees_strides:
-                copies[node].target = _RESHAPES.get(node.target, node.target)
+                copies[node].target = VIEWS.get(node.target, node.target)
     module = fx.GraphModule(graph.module, new)
     new.eliminate_dead_code()
     module.recompile()
@@ -60,9 +69,18 @@ def dtype_of(region: Region) -> Any:
     return next(theirs for theirs, own in DTYPES.items() if own == region.builder.dtype)
 
 
-def empty_result(like: Tensor, shape: Sequence[int], axes: str, dtype: Any) -> Tensor:
-    order = [axes.index(axis) for axis in "NHWC" if axis in axes]
+def empty_result(like: Tensor, shape: Sequence[int], order: Sequence[int], dtype: Any) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
+
+
+def eager(module: Any) -> Callable[..., Any]:
+    """Its forward, from now on by tensors' own methods, which take half the host's time."""
+    for node in module.graph.nodes:
+        first = node.args[0] if node.op == "call_function" and node.target in _METHODS else None
+        if isinstance(first, fx.Node) and not isinstance(value_of(first), SYMBOLIC):
+            node.op, node.target = "call_method", _METHODS[node.target]
+    module.recompile()
+    return module.forward
 
 
 def _laid_out(new: Any, y: Node, original: Node) -> Node:

@@ -39,7 +39,7 @@ def accelerate(module: M, runtime: Runtime | None = None, frozen: bool = False) 
     group = forward.Group(checked_options(runtime, frozen))
     root: Module = restore(module)
     for each in root.modules():
-        is_tried = _is_tried(each)
+        is_tried = modules.is_worth_tracing(each)
         if _is_replaceable(each) and (is_tried or each is root):  # which warns if nothing is taken
             forward.install(each, group, is_tried)
     return module
@@ -93,14 +93,12 @@ def _visited(
         is_whole = why is None and all(each.last[0] <= when for each in inner if each)
         if is_whole or why:
             yield name, module, convolutions()
-    elif _is_tried(module) and (modules.convolves(module) or not _is_replaceable(module)):
+    elif modules.is_worth_tracing(module) and (
+        modules.convolves(module) or not _is_replaceable(module)
+    ):
         yield name, module, []
     for key, child in () if is_whole else module.named_children():
         yield from _visited(_joined(name, key), child, seen)
-
-
-def _is_tried(module: Module) -> bool:
-    return modules.has_forward(module) and modules.is_worth_tracing(module)
 
 
 def _is_replaceable(module: Module) -> bool:

@@ -49,18 +49,19 @@ class Traced:
         trace = tracing.trace(module, forward, tensors, self._snapshot)
         graph, self._structure, self._folded = trace.graph, trace.structure, trace.folded
         self._graph, self._fakes, self._sees_strides = graph, trace.fakes, graph.sees_strides
+        self._must_be_dense = [*map(graph.sees_strides_of, graph.inputs)]
         self._found = regions.partition(graph, lambda conv: _refusal(conv, options))
         if not self._found.regions:
             raise Unsupported(next(iter(self._found.left.values()), "it runs no convolution"))
         folded, name = [tensor for tensor, _ in trace.folded], type(module).__name__
         self._partitioned = Partitioned(name, graph, self._found, options, folded)
         rest = rewriting.rewritten(graph, self._found.regions, rewriting.calling(run_region))
-        self._partitioned.forward = rest.forward
         self.weights = [value_of(node) for node in graph.graph.nodes if node.op == "get_attr"]
         self._described = _described(self.weights)
         # Whether a compiler loses nothing where this is one op to it.
         self.is_closed = not (graph.writes_outside or folded)
         self.is_closed &= not any(name_of(node) in _HEAVY for node in rest.graph.nodes)
+        self._partitioned.forward = rewriting.eager(rest)
 
         sizes = [size for fake in trace.fakes for size in fake.shape]
         guards = trace.shape_env.produce_guards_expression(sizes, ignore_static=False)
@@ -83,8 +84,10 @@ class Traced:
 
     def takes_strides(self, tensors: Sequence[Tensor]) -> bool:
         """It was traced on dense ones, for which `contiguous` does nothing."""
-        return not self._sees_strides or all(
-            each.permute(tracing.memory_order(each)).is_contiguous() for each in tensors
+        return all(
+            each.permute(tracing.memory_order(each)).is_contiguous()
+            for each, must in zip(tensors, self._must_be_dense, strict=True)
+            if must or (self._sees_strides and 0 in each.stride())
         )
 
     def fixes_other_sizes(self, tensors: Sequence[Tensor]) -> bool:
