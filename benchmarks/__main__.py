@@ -69,6 +69,7 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "accelerate.whisper-large-v3": partial(drop_in.whisper, "large-v3"),
     "accelerate.wav2vec2-base": drop_in.wav2vec2,
     "accelerate.parakeet": drop_in.parakeet,
+    "accelerate.conv1d": drop_in.lone_convolution,
     **{
         f"startup.{each.name}": partial(startup.figures, each)
         for each in (*WORKLOADS, *WHOLE_NETWORKS)

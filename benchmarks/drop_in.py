@@ -1,4 +1,4 @@
-"""transformers' encoders in float16 with random weights, with and without `accelerate`."""
+"""Modules, most of them transformers' encoders, in float16, with and without `accelerate`."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -62,6 +62,12 @@ def parakeet(device: str = "cuda", frames: int = 1000) -> Iterator[Figure]:
     parts = {"front-end": attrgetter("subsampling"), "encoder": _whole}
     build = partial(transformers.ParakeetEncoder, config)
     return _compared(build, parts, (frames, config.num_mel_bins), device, is_ragged=True)
+
+
+def lone_convolution() -> Iterator[Figure]:
+    """What is left of a module whose own forward cannot be traced."""
+    build = partial(torch.nn.Conv1d, 256, 256, 3, padding=1)
+    return _compared(build, {"layer": _whole}, (256, 1000))
 
 
 def _whole(encoder: Any) -> Any:
