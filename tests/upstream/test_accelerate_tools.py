@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -72,6 +73,20 @@ def test_threads_may_share_a_module(device, runtime):
         found = list(pool.map(torch.no_grad()(fast), inputs))
     assert_same(found, [*map(original, inputs)])
     assert report(fast).share == 1
+
+
+def test_threads_that_start_together_share_one_trace(device, runtime, traces):
+    fast, original, [x] = pair("chain1d", device, runtime)
+    start = threading.Barrier(20, timeout=60)
+
+    def first_call(scale):
+        start.wait()
+        return fast(scale * x)
+
+    with ThreadPoolExecutor(start.parties) as pool:
+        found = list(pool.map(torch.no_grad()(first_call), range(start.parties)))
+    assert_same(found, [original(scale * x) for scale in range(start.parties)])
+    assert traces == [fast]
 
 
 @pytest.mark.parametrize("name", ["wenet", "whisper", "chain2d"])

@@ -159,18 +159,23 @@ class Accelerated(modules.Equivalent):
             raise Unsupported("it is called within a function transform")
         key = call, has_grad, _autocast("cuda"), _autocast("cpu")
         layouts = tuple([(each.shape, each.stride()) for each in tensors])
-        for traced in self._traces.get(key, ()):
-            if traced.accepts(tensors, layouts):
-                break
-        else:
-            traced = self._trace(key, call, tensors)
+        if not (traced := self._accepting(key, tensors, layouts)):
+            self._check_traceable(key, tensors)  # so that a refused call waits for no other trace
+            with tracing.LOCK:  # whose last holder may have made this one
+                traced = self._accepting(key, tensors, layouts) or self._trace(key, call, tensors)
         if not traced.takes_strides(tensors):
             raise Unsupported("its input has holes, and its forward depends on strides")
         if has_grad and _need_gradients(traced.weights):
             raise Unsupported("it needs gradients. Call it under torch.no_grad()")
         return traced, tensors, layouts
 
-    def _trace(self, key: object, call: calls.Call, tensors: list[Tensor]) -> Traced:
+    def _accepting(self, key: object, tensors: list[Tensor], layouts: object) -> Traced | None:
+        for traced in self._traces.get(key, ()):
+            if traced.accepts(tensors, layouts):
+                return traced
+        return None
+
+    def _check_traceable(self, key: object, tensors: list[Tensor]) -> None:
         if len(refusals := self._refusals.get(key, [])) >= _TRIES:
             raise Unsupported(refusals[-1])
         options, devices = self.group.options, {each.device for each in tensors}
@@ -188,10 +193,12 @@ class Accelerated(modules.Equivalent):
             raise Unsupported("each length would need a trace of its own")
         if not self._backoff.allows():
             raise Unsupported("it has had to be traced again too often")
+
+    def _trace(self, key: object, call: calls.Call, tensors: list[Tensor]) -> Traced:
+        self._check_traceable(key, tensors)
         self._backoff.spend()
         try:
-            with tracing.LOCK:
-                traced = Traced(self.module, call, tensors, options)
+            traced = Traced(self.module, call, tensors, self.group.options)
         except Unsupported as why:
             self._refusals.setdefault(key, []).append(reason(why))
             raise
