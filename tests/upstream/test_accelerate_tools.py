@@ -89,6 +89,15 @@ def test_threads_that_start_together_share_one_trace(device, runtime, traces):
     assert traces == [fast]
 
 
+def test_a_trace_leaves_pytorchs_device_guard_alone(cpu, monkeypatch):
+    """Without a GPU, a CUDA build of 2.11 sets one that dies with its thread, and then crashes."""
+    calls = []
+    monkeypatch.setattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: calls.append(1))
+    fast, original, [x] = pair("chain1d", "cpu", cpu)
+    assert_same(ours(fast, x), original(x))
+    assert not calls
+
+
 @pytest.mark.parametrize("name", ["wenet", "whisper", "chain2d"])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_has_weights_of_its_own(name, duplicate, cpu):

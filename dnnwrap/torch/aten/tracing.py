@@ -38,6 +38,12 @@ _LRU_CACHE = type(functools.cache(id))
 _thread = threading.local()
 
 
+class _Mode(FakeTensorMode):  # type: ignore[misc]
+    # We fake only devices that exist. To fake a missing GPU, PyTorch 2.11 sets a global to an
+    # object that dies with its thread, and crashes in the next.
+    avoid_device_init = False
+
+
 class Trace(NamedTuple):
     graph: AtenGraph  # of the call's tensors, to the leaves of its result
     structure: Any  # of the result
@@ -76,7 +82,7 @@ def trace(
     shape_env = shapes.ShapeEnv(
         allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
     )
-    mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
+    mode = _Mode(shape_env=shape_env, allow_non_fake_inputs=True, static_shapes=True)
     # Or a C++ extension, or TorchScript's fuser, would launch its kernel on null pointers.
     mode._allow_unsafe_data_ptr_access = False
     structures, watchers, generators = list[Any](), list[Watcher](), _generators()
