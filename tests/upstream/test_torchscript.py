@@ -1,6 +1,7 @@
 """Modules that call TorchScript functions, as descript's DAC and VITS do."""
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,8 @@ from torch import nn
 
 import dnnwrap as dw
 from dnnwrap.torch import accelerate, convert, report
+from dnnwrap.torch.aten import tracing
+from dnnwrap.torch.aten.snapshot import Snapshot
 from tests.upstream.comparing import assert_same, exact_inference, ours  # noqa: F401
 
 
@@ -157,6 +160,42 @@ def test_first_calls_in_threads_leave_the_module_as_it_was(cpu):
             assert_same(found, original(x))
     assert fast.forward is forward
     assert "forward" not in vars(fast.snake)
+
+
+def during_each_trace(monkeypatch, action):
+    aten_graph = tracing.aten_graph
+    monkeypatch.setattr(tracing, "aten_graph", lambda *args: (action(), aten_graph(*args))[1])
+
+
+def test_another_thread_runs_the_modules_own_forward_during_a_trace(monkeypatch):
+    module, x, calls = Branching(4, 4, 3).eval(), torch.ones(1, 4, 20), []
+
+    def call_in_a_thread():
+        with ThreadPoolExecutor(1) as pool:
+            calls.append(pool.submit(module, x))
+
+    during_each_trace(monkeypatch, call_in_a_thread)
+    with pytest.raises(dw.InputError):
+        convert(module, x)
+    assert_same(calls[0].result(), module(x))
+
+
+def test_a_trace_in_one_thread_costs_another_none_of_its_own(cpu, traces, monkeypatch):
+    original, x = fused(Block, "cpu")
+    fast = accelerate(copy.deepcopy(original), cpu)
+    fast(x)
+    has_changed, is_seen, calls = Snapshot.has_changed, threading.Event(), []
+    monkeypatch.setattr(Snapshot, "has_changed", lambda s: (has_changed(s), is_seen.set())[0])
+
+    def call_in_a_thread():
+        calls.append(pool.submit(torch.no_grad()(ours), fast, x))
+        is_seen.wait(30)
+
+    during_each_trace(monkeypatch, call_in_a_thread)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(ours(fast, x[:1]), original(x[:1]))
+        assert_same(calls[0].result(), original(x))
+    assert traces == [fast, fast]
 
 
 def test_a_fused_kernel_is_never_launched_on_fake_tensors(device, runtime, recwarn):

@@ -6,6 +6,7 @@ sees.
 
 import dis
 import operator
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -98,8 +99,16 @@ def traceable(function: Any) -> Any:
     return copy
 
 
-class _Forward(partial[Any], modules.Equivalent):
-    pass
+class _Forward(modules.Equivalent):
+    """The copy, in the thread that traces. Any other calls what the module had."""
+
+    def __init__(self, copy: Callable[..., Any], module: Module) -> None:
+        self._copy, self._own = partial(copy, module), module.forward
+        self._thread = threading.get_ident()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self._copy if threading.get_ident() == self._thread else self._own
+        return forward(*args, **kwargs)
 
 
 @contextmanager

@@ -124,7 +124,11 @@ class Traced:
         return weight.name.rpartition(".")[0] if weight else ""
 
     def _verify(self, has_new_values: bool) -> None:
-        if self._snapshot.has_changed() or _described(self.weights) != self._described:
+        if self._snapshot.has_changed():
+            with tracing.LOCK:  # a trace in another thread puts back what it has changed
+                if self._snapshot.has_changed():
+                    raise Stale
+        if _described(self.weights) != self._described:
             raise Stale
         if has_new_values and any(tensor.item() != value for tensor, value in self._folded):
             raise Stale
