@@ -154,10 +154,12 @@ def _array(key: str, weight: Weight, content: bytes) -> NDArray[Any]:
 def _model_fields(model: Model) -> Fields:
     audio, source = model._audio, model.origin.source
     interface = audio.of if audio else model.interface
+    size = interface.source.height, interface.source.width
     is_public = source == "random" or source.startswith("hf:")  # and so not a path
     return {
         "name": model.name,
         "input": _spec_fields(interface.source),
+        **({"image_size": size} if any(size) else {}),
         **_result_fields(interface, model._order),
         "features": interface.features and features.described(interface.features),
         "layers": dict(model._children),
@@ -173,7 +175,9 @@ def _model(fields: Fields) -> Model:
     recipe = fields["features"] and features.from_description(**fields["features"])
     given = fields.get("results") or [("output", fields["result"], None)]
     results = tuple(replace(IOSpec(name, *spec), sample_rate=rate) for name, spec, rate in given)
-    interface = Interface(IOSpec("input", *fields["input"]), results, recipe)
+    height, width = fields.get("image_size", (None, None))
+    source = replace(IOSpec("input", *fields["input"]), height=height, width=width)
+    interface = Interface(source, results, recipe)
     return Model(
         fields["name"],
         interface,

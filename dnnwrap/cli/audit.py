@@ -47,7 +47,9 @@ def audit(
     if plot is not None:
         check_path(plot)
     named = {key: load.keywords[key] for key in ("model", "dtype", "params", "trust_source")}
-    if any(load.keywords[key] is not None for key in ("weights", "prefix", "cmvn")):
+    if any(load.keywords[key] is not None for key in ("inputs", "outputs", "time_axis")):
+        named = {"model": load()}
+    elif any(load.keywords[key] is not None for key in ("weights", "prefix", "cmvn")):
         weights = load.keywords["weights"]
         named = {"model": load(weights="random" if weights is None else weights)}
     named |= {"width": width, "profile": profile, "budget": budget, "fit": fit}

@@ -27,9 +27,10 @@ def bench(
     json: options.Json = False,
 ) -> None:
     """Time a model's warm calls at each batch size and length."""
-    length = str(default_length(1000, sample_rate)) if length is None else length
-    sizes = list(product(_integers("--batch", batch), _integers("--length", length)))
     loaded = options.at_rate(load(runtime=runtime), sample_rate)
+    if length is None:
+        length = str(loaded.interface.source.height or default_length(1000, sample_rate))
+    sizes = list(product(_integers("--batch", batch), _integers("--length", length)))
     output.note(f"{loaded.name} in {loaded.dtype} on {runtime.device_description}")
     results = [dnnwrap.bench(loaded, *size, width=width, repeats=repeats) for size in sizes]
     if json:

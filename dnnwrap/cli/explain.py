@@ -28,7 +28,8 @@ def explain(
 ) -> None:
     """Show each step of a plan: what was fused, its time beside its floor, and who won it."""
     loaded = options.at_rate(load(runtime=runtime), sample_rate)
-    length = default_length(1000, sample_rate) if length is None else length
+    if length is None:
+        length = loaded.interface.source.height or default_length(1000, sample_rate)
     report = dnnwrap.explain(loaded, batch, length, width=width)
     if json:
         output.as_json(report)

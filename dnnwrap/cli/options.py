@@ -10,6 +10,7 @@ import typer
 
 import dnnwrap
 from dnnwrap.base import strict_yaml
+from dnnwrap.importers.loading import is_onnx
 
 Command = Callable[..., None]
 Load = functools.partial[dnnwrap.Model]  # takes runtime=
@@ -116,7 +117,9 @@ def with_search(command: Command) -> Command:
 
 def with_model(default_weights: str | None) -> Callable[[Command], Command]:
     """Give a command MODEL and the flags of `load`, and call it with a function that loads it."""
-    named = typer.Argument(metavar="MODEL", help="A name from `dnnwrap models`, or a YAML file.")
+    named = typer.Argument(
+        metavar="MODEL", help="A name from `dnnwrap models`, a YAML file or an ONNX file."
+    )
     added = [
         Parameter("model", Parameter.POSITIONAL_OR_KEYWORD, annotation=Annotated[str, named]),
         _flag("weights", str | None, default_weights, "A file, a folder, hf:org/repo, or random."),
@@ -126,12 +129,30 @@ def with_model(default_weights: str | None) -> Callable[[Command], Command]:
         _flag("dtype", str | None, None, "float32, float16 or bfloat16. By default, the file's."),
         _flag("trust_source", bool, False, "Let the model file's C++ run.", "--trust-source"),
         _flag("checkpoint_config", bool, True, "Follow the checkpoint's own configuration."),
+        _flag(
+            "input_tensor",
+            list[str] | None,
+            None,
+            "Start an ONNX model at this tensor.",
+            metavar="NAME",
+        ),
+        _flag(
+            "output_tensor",
+            list[str] | None,
+            None,
+            "End an ONNX model at this tensor, or at several.",
+            metavar="NAME",
+        ),
+        _flag("time_axis", int | None, None, "Which axis of an ONNX model's input is time."),
     ]
 
     def decorate(command: Command) -> Command:
         def wrapped(**arguments: Any) -> None:
             given = {each.name: arguments.pop(each.name) for each in added}
             given["params"] = dict(map(_assignment, given.pop("param") or ()))
+            given["inputs"], given["outputs"] = map(given.pop, ("input_tensor", "output_tensor"))
+            if is_onnx(given["model"]) and given["weights"] == default_weights:
+                given["weights"] = None
             command(load=functools.partial(dnnwrap.load, **given), **arguments)
 
         return _replacing(command, "load", added, wrapped)

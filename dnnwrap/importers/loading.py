@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,8 +42,22 @@ def load(
     cmvn: PathLike | None = None,
     trust_source: bool = False,
     checkpoint_config: bool = True,
+    inputs: str | Sequence[str] | None = None,
+    outputs: str | Sequence[str] | None = None,
+    time_axis: int | None = None,
 ) -> Model:
-    """A shipped model by name, or a YAML file, with its weights. See docs/models.md."""
+    """A shipped model by name, a YAML file or an ONNX file, with its weights.
+
+    See docs/models.md, and docs/onnx.md for the last three arguments.
+    """
+    if is_onnx(model):
+        given = {"weights": weights, "params": params or None, "prefix": prefix, "cmvn": cmvn}
+        _refuse_any(given, f"{model} is an ONNX file, which holds its whole model")
+        return _from_onnx(
+            model, dtype, runtimes.choose(runtime, device), inputs, outputs, time_axis
+        )
+    selection = {"inputs": inputs, "outputs": outputs, "time_axis": time_axis}
+    _refuse_any(selection, f"{model} is not an ONNX file")
     file = model_file.read(model, params, trust_source)
     parsed = file.dtype if dtype is None else dtypes.parse(dtype)
     assembly = assemble(file, parsed)  # a mistake in the file shows before any download
@@ -68,6 +82,30 @@ def load(
     for note in (*found.warnings, *notes):
         warnings.warn(note, stacklevel=2)
     return _as_called(loaded, file)
+
+
+def is_onnx(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and str(os.fspath(model)).lower().endswith(".onnx")
+
+
+def _refuse_any(arguments: Mapping[str, object], why: str) -> None:
+    if given := [name for name, value in arguments.items() if value is not None]:
+        raise InputError(f"{why}, so it takes no {given[0]}. Leave that out.")
+
+
+def _from_onnx(model: PathLike, dtype: object, runtime: Runtime, *selection: object) -> Model:
+    path, parsed = (
+        settings.parse_path("a model", model),
+        None if dtype is None else dtypes.parse(dtype),
+    )
+    try:
+        from dnnwrap.importers.onnx import loading
+    except ImportError as error:
+        raise InputError(
+            f"reading {path} needs the onnx package ({error}). Install it: pip install "
+            "'dnnwrap[onnx]'"
+        ) from None
+    return loading.load(path, parsed, runtime, *selection)
 
 
 def _as_called(model: Model, file: ModelFile) -> Model:
@@ -136,6 +174,8 @@ def stand_ins(
     runtime: Runtime | None = None,
 ) -> list[Model]:
     """The model with random weights: with its optional layers, and then without if it has any."""
+    if is_onnx(model):
+        return [load(model, dtype=dtype, runtime=runtime, params=params)]
     file = model_file.read(model, params, trust_source)
     parsed = file.dtype if dtype is None else dtypes.parse(dtype)
     assembly, made = assemble(file, parsed), []

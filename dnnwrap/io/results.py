@@ -1,8 +1,10 @@
 """An item's result, and the files that hold one."""
 
 import io
+import re
 import zipfile
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,13 +42,18 @@ def as_arrays(result: Result) -> list[memoryview]:
     if isinstance(result, dict):
         with zipfile.ZipFile(content, "w") as archive:  # np.savez keeps some names for itself
             for name, each in result.items():
-                archive.writestr(zipfile.ZipInfo(f"{name}.npy"), b"".join(as_arrays(each)))
+                archive.writestr(zipfile.ZipInfo(f"{_member(name)}.npy"), b"".join(as_arrays(each)))
         return [content.getbuffer()]
     dtype = dtypes.FLOAT32 if result.dtype == dtypes.BFLOAT16 else result.dtype
     values = np.asarray(result, dtype, order="C")
     # np.save would copy the values twice.
     np.lib.format.write_array_header_1_0(content, np.lib.format.header_data_from_array_1_0(values))
     return [content.getbuffer(), values.reshape(-1).data]
+
+
+def _member(name: str) -> str:
+    """An output's name as one that is no path."""
+    return re.sub(r"[^\w.-]", lambda found: quote(found[0], safe=""), name)
 
 
 def as_wav(result: NDArray[Any], spec: IOSpec) -> memoryview:

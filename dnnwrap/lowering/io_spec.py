@@ -25,6 +25,8 @@ class IOSpec:
     memory_format: str = "NHWC"  # the order of a result's axes in memory
     integers: DType | None = None  # what it is read as, where its function has checked its dtype
     sample_rate: int | None = None  # of audio. As an input, that may be int16 too.
+    height: int | None = None  # of an image, where a model takes no other
+    width: int | None = None
 
     def type_in(self, dtype: DType) -> TensorType:
         """Of a model's input, in which an axis that is not there has size one."""
@@ -77,7 +79,9 @@ class IOSpec:
                 f"{layer}: the {self.name} has dtype {dtype}, but it must hold floats of 16, 32 or "
                 "64 bits. Convert it to float32."
             )
-        for axis, size in (("C", self.channels), ("W", self.columns)):
+        for axis, size in zip(
+            "CHW", (self.channels, self.height, self.columns or self.width), strict=True
+        ):
             index = self.axes.find(axis)
             if size is not None and index >= 0 and dims[index] != size:
                 raise InputError(

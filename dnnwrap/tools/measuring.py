@@ -71,7 +71,8 @@ def _measure(
     if width is not None and model.interface.has_time:
         raise InputError(f"{model.name} takes no width: only a model of images does.")
     rows = checks.integer("length", length)
-    columns = source.columns or checks.integer("width", rows if width is None else width)
+    usual = source.width or rows
+    columns = source.columns or checks.integer("width", usual if width is None else width)
     dims = source.dims_of(
         Shape(checks.integer("batch", batch), rows, columns, source.channels or 1)
     )

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from dnnwrap import runtime as runtimes
 from dnnwrap.base import checks
 from dnnwrap.base.errors import InputError
+from dnnwrap.importers.building.builder import WITH_TIME
 from dnnwrap.importers.building.tensors import Step, Tensor, is_fixed
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.nn.model import Model
@@ -78,7 +79,7 @@ def _layouts(example: Any, time_axis: object) -> list[str]:
             raise InputError(f"without time, the example must be images in NCHW, not of {shape}.")
         return ["NCHW"]
     axis = checks.integer("time_axis", time_axis, least=-rank)
-    found = [axes for axes in regions.WITH_TIME[rank] if axes.index("H") in (axis, axis + rank)]
+    found = [axes for axes in WITH_TIME[rank] if axes.index("H") in (axis, axis + rank)]
     if not found or (rank == 4 and shape[1] > 1):
         raise InputError(
             f"time_axis is {axis}, and the example has shape {shape}. The batch comes first, and "

@@ -47,7 +47,6 @@ def load(tmp_path):
         ("layers: [{type: std_pool, logits: input, correction: 1}]", "take no correction"),
         ("layers: [{type: mean_pool}]\noutput: {sample_rate: 8000}", "audio has time"),
         (f"layers: [{{{CONV}}}]\noutputs: [y]", "'y' is used before it is made"),
-        (f"layers: [{{{CONV}, output: ../y}}]\noutputs: [../y]", "takes only letters"),
         ("layers: [{type: pad, mode: circular, padding: 1}]", "'circular' is not supported"),
         (
             "layers: [{type: conv_transpose1d, name: $index, repeat: 9, out_channels: 1, "

@@ -27,6 +27,7 @@ from dnnwrap.nn.layers.frames import Activation, Normalize, Positions
 
 Operand = Any  # a Tensor, a Constant, or a number, which may be samples as a size is
 
+SELU = 1.6732632423543772, 1.0507009873554805  # its alpha and its scale
 _FORMULAS = {
     "add": "{} + {}",
     "sub": "{} - {}",
@@ -55,6 +56,20 @@ def activation(b: Builder, x: Tensor, name: str) -> Tensor:
 
 def leaky_relu(b: Builder, x: Tensor, slope: float) -> Tensor:
     return x.holding(b.add("leaky_relu", (), LeakyReLU(slope, b.dtype), x.step))
+
+
+def elu(b: Builder, x: Tensor, alpha: float, scale: float = 1, input_scale: float = 1) -> Tensor:
+    if (alpha, scale, input_scale) == (1, 1, 1):
+        return activation(b, x, "elu")
+    if input_scale <= 0:
+        raise Unsupported("its scale is not positive")
+    negative = f"{alpha * scale!r} * elu({input_scale!r} * x)"
+    return unary(b, x, "elu", f"if_positive(x, {scale!r} * x, {negative})")
+
+
+def softplus(b: Builder, x: Tensor, beta: float, threshold: float) -> Tensor:
+    curve = f"log1p(exp({beta!r} * x)) / {beta!r}"
+    return unary(b, x, "softplus", f"if_positive({beta!r} * x - {threshold!r}, x, {curve})")
 
 
 def unary(b: Builder, x: Tensor, op: str, formula: str = "") -> Tensor:
@@ -101,7 +116,11 @@ def binary(b: Builder, op: str, one: Operand, other: Operand) -> Tensor:
 def _of_tensors(b: Builder, op: str, one: Tensor, other: Tensor) -> Tensor:
     rank = max(len(one.axes), len(other.axes))
     both = [_of_rank(x, rank) for x in (one, other)]
-    if one.step.is_flat != other.step.is_flat and all(x.step.type.is_ragged for x in both):
+    flat, deep = sorted(both, key=lambda x: not x.step.is_flat)
+    # A vector with more channels than the other operand was pooled from its flattened frames.
+    if flat.step.is_flat and (
+        all(x.step.type.is_ragged for x in both) or flat.channels > deep.channels
+    ):
         both = [b.flattened(x) for x in both]
     wide, narrow = sorted(both, key=lambda x: (x.step.type.is_ragged, len(x.letters)), reverse=True)
     spread = str.maketrans("", "", "HW" * narrow.step.type.is_per_item)

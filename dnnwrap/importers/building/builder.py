@@ -20,6 +20,8 @@ from dnnwrap.nn.model import Model, Origin
 from dnnwrap.nn.topology import JoinNode, Keep, Part, Recall
 from dnnwrap.runtime import Runtime
 
+# The axes that an input with time may have, by their number.
+WITH_TIME = {2: ["NH"], 3: ["NCH", "NHC", "NHW", "NWH"], 4: ["NCHW", "NCWH"]}
 _IN_TIME = {"N": "batch", "H": "time", "W": "freq", "C": "channels"}
 _IN_IMAGES = _IN_TIME | {"H": "height", "W": "width"}
 
@@ -115,6 +117,10 @@ class Builder:
             "its result must have the batch first, and then time, channels or frequencies, each "
             "as one axis"
         )
+
+    def layers(self, results: Sequence[tuple[Step, IOSpec]]) -> list[Layer]:
+        """Those of that model, without their weights."""
+        return [step.layer for step in _in_order([step for step, _ in results]) if step.layer]
 
     def model(
         self,

@@ -102,13 +102,28 @@ def linear(b: Builder, x: Tensor, weight: Constant, bias: Constant | None) -> Te
         x = replace(x, axes=(*x.axes[:-1], "CW"))
     x = b.along_channels(x, -1)
     if x.step.is_flat or not isinstance(x.step.type.columns, int):
-        layer = Linear(inputs, outputs, bias is not None, dtype=b.dtype)
-        step = b.add("linear", (), layer, x.step, weight=weight, bias=bias)
+        step = _dense(b, x.step, weight, bias)
     else:
         shape = outputs, inputs, 1, 1
         weight = weight.mapped(lambda w: w.reshape(shape), *shape)
         step = _Conv((Window(), Window()), 1, weight, bias, None).added(b, x.step)
     return b.tensor(step, (*x.axes[:-1], "C"))
+
+
+def with_bias(b: Builder, step: Step, bias: Constant) -> Step | None:
+    """A convolution or a dense layer that has none, made again with one."""
+    if step.op not in ("conv", "linear") or "bias" in step.weights:
+        return None
+    if step.op == "linear":
+        return _dense(b, step.inputs[0], step.weights["weight"], bias)
+    x, layer = step.operands
+    return replace(layer, bias=bias).added(b, x)
+
+
+def _dense(b: Builder, x: Step, weight: Constant, bias: Constant | None) -> Step:
+    outputs, inputs = weight.shape
+    layer = Linear(inputs, outputs, bias is not None, dtype=b.dtype)
+    return b.add("linear", (), layer, x, weight=weight, bias=bias)
 
 
 def pool(b: Builder, x: Tensor, kind: str, windows: Sequence[Window], **options: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dnnwrap.importers.building.builder import Builder
-from dnnwrap.importers.building.tensors import Constant, Tensor, Unsupported
+from dnnwrap.importers.building.tensors import Constant, Step, Tensor, Unsupported
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.layers import norms, pooling
 
@@ -44,6 +44,22 @@ def rms_norm(b: Builder, x: Tensor, weight: Maybe, eps: float | None) -> Tensor:
 
 def glu(b: Builder, x: Tensor, dim: int) -> Tensor:
     return _added(b, b.along_channels(x, dim), pooling.GLU(dtype=b.dtype))
+
+
+def with_affine(b: Builder, step: Step, op: str, given: Constant) -> Step | None:
+    """A norm made again with the scale ("mul") or the bias ("add") that follows it."""
+    weight, bias = (given, None) if op == "mul" else (step.weights.get("weight"), given)
+    if "bias" in step.weights or (op == "mul" and step.weights) or not step.inputs:
+        return None
+    x = b.tensor(step.inputs[0], "NC")  # the norms need no more of its axes
+    match step.layer:
+        case norms.GroupNorm(num_groups=groups, eps=eps):
+            return group_norm(b, x, groups, weight, bias, eps).step
+        case norms.LayerNorm(eps=eps):
+            return layer_norm(b, x, weight, bias, eps).step
+        case norms.RMSNorm(eps=eps) if not bias:
+            return rms_norm(b, x, weight, eps).step
+    return None
 
 
 def _scale(weight: Maybe, bias: Maybe) -> Maybe:

@@ -8,7 +8,15 @@ import numpy as np
 
 from dnnwrap.importers.building import spelled_norms
 from dnnwrap.importers.building.builder import Builder
-from dnnwrap.importers.building.tensors import Step, Tensor, Unsupported, is_fixed, partial_step
+from dnnwrap.importers.building.tensors import (
+    Step,
+    Tensor,
+    Unsupported,
+    at_example,
+    is_fixed,
+    partial_step,
+    same,
+)
 from dnnwrap.nn.layers.branches import StatsPool
 from dnnwrap.nn.layers.formula import Formula
 
@@ -70,6 +78,17 @@ def scaled(x: Tensor, factor: Any) -> Tensor | None:
         case Step("sum", (averaged, count)) if _cancel(factor, count):
             return x.holding(averaged)
     return None if is_fixed(factor) else x.holding(partial_step("product", x.step, x.step, factor))
+
+
+def corrected(b: Builder, x: Tensor, divisor: Any) -> Tensor | None:
+    """A variance times its count, over that count less a correction. None for anything else."""
+    match x.step:
+        case Step("product", (Step("variance", (_Pooled(source, None) as pooled, 0)), count)):
+            sizes, correction = b.tensor(source, ()).sizes, count - divisor
+            is_whole = is_fixed(correction) and same(correction % 1, 0) and np.all(correction >= 0)
+            if is_whole and same(count, sizes["H"] * sizes["W"]):
+                return x.holding(_variance(b, pooled, int(at_example(correction))))
+    return None
 
 
 def deviation(b: Builder, squared: Step) -> Step | None:

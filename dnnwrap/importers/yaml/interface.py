@@ -1,7 +1,7 @@
 """A model file's input and outputs."""
 
-import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dnnwrap.base import checks
 from dnnwrap.base.strict_yaml import Section
@@ -22,21 +22,25 @@ _INPUTS: dict[tuple[str, ...], str] = {
     ("channels", "height", "width"): "CHW",
     ("height", "width", "channels"): "HWC",
 }
-_OUTPUT_NAME = re.compile(r"\w[\w.-]*")  # it names a file within a .npz
 _MOST_OUTPUTS, _MOST_RATE = 64, 768_000
 
 
 def source(section: Section) -> IOSpec:
-    section.check_keys(("axes", "freq", "channels", "kernel_axes"), required=["axes"])
+    section.check_keys(
+        ("axes", "freq", "channels", "height", "width", "kernel_axes"), required=["axes"]
+    )
     axes = section["axes"]
     names = _names(axes)
     if names not in _INPUTS:
         choices = ", ".join(f"[{', '.join(each)}]" for each in _INPUTS)
         raise section.error(f"axes must be one of {choices}, not {checks.shown(axes)}.", "axes")
     sized = [name for name in names if name in ("freq", "channels")]
-    section.check_keys(("axes", *sized, *["kernel_axes"] * ("freq" in names)), sized[-1:])
+    optional = [name for name in names if name in ("height", "width") and name in section]
+    section.check_keys(
+        ("axes", *sized, *optional, *["kernel_axes"] * ("freq" in names)), sized[-1:]
+    )
     sizes = {}
-    for name in sized:
+    for name in (*sized, *optional):
         with section.blamed(name):
             sizes[name] = checks.integer(name, section.get(name, 1))
             limits.check_frame(sizes[name], None)
@@ -44,7 +48,8 @@ def source(section: Section) -> IOSpec:
         message = f"an input with a freq axis has one channel, not {sizes['channels']}."
         raise section.error(message, "channels")
     axes = "N" + _INPUTS[names]
-    return IOSpec("input", axes, ("batch", *names), sizes.get("channels"), sizes.get("freq"))
+    spec = IOSpec("input", axes, ("batch", *names), sizes.get("channels"), sizes.get("freq"))
+    return replace(spec, height=sizes.get("height"), width=sizes.get("width"))
 
 
 def is_freq_first(section: Section) -> bool:
@@ -67,9 +72,6 @@ def outputs(file: Section) -> Iterator[tuple[str, Section]]:
         raise file.error(message, "outputs")
     with file.blamed("outputs"):
         names = [checks.text("an output's name", as_key(name)) for name in given]
-    if odd := [name for name in names if not _OUTPUT_NAME.fullmatch(name)]:
-        message = f"an output's name takes only letters, digits, _, - and dots, not {odd[0]!r}."
-        raise file.error(message, "outputs")
     if len(set(names)) < len(names):
         raise file.error("outputs names a tensor twice.", "outputs")
     for name in names:

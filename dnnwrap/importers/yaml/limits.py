@@ -4,6 +4,8 @@ They are checked as the layers are sized, before anything is allocated or planne
 """
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.graph import Node
@@ -12,6 +14,7 @@ from dnnwrap.ir.window import LengthRule
 from dnnwrap.nn.layer import Layer
 
 MAX_WEIGHTS = 1 << 29
+MAX_IMPORTED_LAYERS = 4096
 MAX_FRAME = 1 << 22
 MAX_TAPS = 1 << 16
 MAX_SPAN = 1 << 20
@@ -26,6 +29,12 @@ def weights_with(layer: Layer, earlier: int) -> int:
     cure = "Use fewer or smaller layers."
     _check(total, MAX_WEIGHTS, "the model has {} weights by here", cure)
     return total
+
+
+def check_layers(layers: Sequence[Layer]) -> None:
+    """Of a model that is imported whole."""
+    _check(len(layers), MAX_IMPORTED_LAYERS, "it has {} layers", "Load a part of it.")
+    reduce(lambda earlier, layer: weights_with(layer, earlier), layers, 0)
 
 
 def check_frame(channels: int, frequencies: int | None) -> None:

@@ -74,6 +74,7 @@ class Writer:
 
         sizes = {"channels": source.channels or 1} if "C" in source.axes else {}
         sizes = {"freq": source.columns or 1} if own.has_time and "W" in source.axes else sizes
+        sizes |= {k: n for k, n in (("height", source.height), ("width", source.width)) if n}
         kernels = {"kernel_axes": ["freq", "time"]} if is_freq_first else {}
         keys = {
             "format": FORMAT,

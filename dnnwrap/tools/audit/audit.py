@@ -57,11 +57,12 @@ def audit(
     file `config`, but for any that are given as keywords.
     """
     sample_rate = None if sample_rate is None else checks.integer("sample_rate", sample_rate)
-    length = default_length(1000, sample_rate) if length is None else length
-    batches, lengths = ranges.parse("batch", batch), ranges.parse("length", length)
+    models = _models(model, dtype, params, trust_source)
+    usual = models[0].interface.source.height or default_length(1000, sample_rate)
+    batches = ranges.parse("batch", batch)
+    lengths = ranges.parse("length", usual if length is None else length)
     budget_bytes = None if budget is None else parse_size("budget", budget)
     fit_bytes = None if fit is None else parse_size("fit", fit)
-    models = _models(model, dtype, params, trust_source)
     if sample_rate is not None:
         models = [each.from_audio(sample_rate) for each in models]
     _check_sizes(models[0], batches, lengths, width)

@@ -129,7 +129,7 @@ class Caller:
 
     def _input(self, batch: int, length: int) -> ArrayView:
         spec = self.model.interface.source
-        columns = spec.columns or (1 if self.packed else self.width or length)
+        columns = spec.columns or (1 if self.packed else self.width or spec.width or length)
         dims = spec.dims_of(Shape(batch, length, columns, spec.channels or 1))
         if math.prod(dims) > _MOST_VALUES:
             raise LimitError(

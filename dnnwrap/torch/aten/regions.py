@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dnnwrap.base.errors import InputError
-from dnnwrap.importers.building.builder import Builder, are_compatible
+from dnnwrap.importers.building.builder import WITH_TIME, Builder, are_compatible
 from dnnwrap.importers.building.tensors import Step, Tensor, at_example, is_fixed, same
 from dnnwrap.lowering.io_spec import IOSpec
 from dnnwrap.torch.aten.graph import AtenGraph
@@ -27,7 +27,6 @@ from dnnwrap.torch.aten.tracing import memory_order
 from dnnwrap.torch.aten.uniform import Uniform
 
 _MOST_BEFORE, _MOST_AFTER = 24, 128  # nodes before a region's first convolution, and after its last
-WITH_TIME = {2: ["NH"], 3: ["NCH", "NHC", "NHW", "NWH"], 4: ["NCHW", "NCWH"]}
 _IMAGES = {3: ["NHW"], 4: ["NCHW", "NHWC"]}
 
 Refusal = Callable[[Node], str | None]  # why a node must stay with PyTorch, if it must

@@ -38,7 +38,6 @@ RESHAPES = (
 )
 EXPANSIONS = ("expand", "expand_as", "broadcast_to")
 _PAD_MODES = {"constant": "zeros", "reflect": "reflect", "replicate": "replicate"}
-_SELU = 1.6732632423543772, 1.0507009873554805
 
 
 def _each(values: Sequence[int], rank: int) -> list[int]:
@@ -226,20 +225,6 @@ def _prelu(b: Builder, x: Tensor, weight: Constant) -> Tensor:
     return binary(b, "prelu", x, weight.mapped(lambda w: w.reshape(shape), *shape))
 
 
-def _elu(b: Builder, x: Tensor, alpha: float, scale: float = 1, input_scale: float = 1) -> Tensor:
-    if (alpha, scale, input_scale) == (1, 1, 1):
-        return activation(b, x, "elu")
-    if input_scale <= 0:
-        raise Unsupported("its scale is not positive")
-    negative = f"{alpha * scale!r} * elu({input_scale!r} * x)"
-    return unary(b, x, "elu", f"if_positive(x, {scale!r} * x, {negative})")
-
-
-def _softplus(b: Builder, x: Tensor, beta: float, threshold: float) -> Tensor:
-    curve = f"log1p(exp({beta!r} * x)) / {beta!r}"
-    return unary(b, x, "softplus", f"if_positive({beta!r} * x - {threshold!r}, x, {curve})")
-
-
 def _named(row: Row, name: str, *more: Any) -> Row:
     return lambda b, x: row(b, x, name, *more)
 
@@ -306,12 +291,12 @@ LAYERS: dict[str, Row] = {
     "gelu": lambda b, x, form: activation(b, x, "gelu" if form == "none" else "gelu_tanh"),
     "leaky_relu": arithmetic.leaky_relu,
     "prelu": _prelu,
-    "elu": _elu,
-    "celu": lambda b, x, alpha: _elu(b, x, alpha, 1, 1 / alpha),
-    "selu": lambda b, x: _elu(b, x, *_SELU),
+    "elu": arithmetic.elu,
+    "celu": lambda b, x, alpha: arithmetic.elu(b, x, alpha, 1, 1 / alpha),
+    "selu": lambda b, x: arithmetic.elu(b, x, *arithmetic.SELU),
     "relu6": lambda b, x: _clamp(b, x, 0, 6),
     "hardsigmoid": _named(unary, "hardsigmoid", "minimum(maximum(x + 3, 0), 6) / 6"),
-    "softplus": _softplus,
+    "softplus": arithmetic.softplus,
     **{name: _named(unary, name) for name in ("sin", "cos", "exp", "log", "log1p", "sqrt")},
     **{name: _named(unary, name) for name in ("abs", "erf")},
     "neg": _named(unary, "neg", "-x"),
