@@ -19,7 +19,12 @@ NARROW_CHANNELS = range(32, 193, 32)
 
 
 def simplified(graph: Graph) -> Graph:
-    for rewrite in (_without_repeats, _with_vectors_apart, _with_pointwise_before_reshapes):
+    for rewrite in (
+        _without_repeats,
+        _with_own_activations,
+        _with_vectors_apart,
+        _with_pointwise_before_reshapes,
+    ):
         graph = graph.with_nodes(rewrite(graph))
     # A pack leaves the table for all, and what a pass gathers is not among its outputs.
     kept = [n.y for n in graph.nodes if isinstance(n.op, Pack) or isinstance(n.y, Stored)]
@@ -47,6 +52,21 @@ def _without_repeats(graph: Graph) -> Iterator[Node]:
             if first is not node.y:
                 same[node.y] = first
                 continue
+        yield node
+
+
+def _with_own_activations(graph: Graph) -> Iterator[Node]:
+    """Narrow units do not share one, even where the model does, as after an export to ONNX."""
+    kept, activations, taken = _inputs_of_narrow_units(graph), dict[Value, Node](), set[Value]()
+    for node in graph.nodes:
+        if isinstance(node.op, Conv) and node.x in taken:
+            own = Value(node.x.type)
+            yield replace(activations[node.x], results={"y": own})
+            node = replace(node, operands={**node.operands, "x": own})
+        elif isinstance(node.op, Conv) and node.x in activations:
+            taken.add(node.x)
+        elif isinstance(node.op, Activation | Pointwise) and node.x in kept:
+            activations[node.y] = node
         yield node
 
 
