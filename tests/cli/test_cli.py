@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from dnnwrap.base import settings
-from tests import reference
+from tests import onnx_files, reference
 
 ROOT = Path(__file__).parents[2]
 
@@ -216,3 +216,17 @@ def test_parameters_and_a_cmvn_file(dnnwrap, tmp_path):
 def test_each_kind_of_features_runs_from_audio(dnnwrap, tmp_path, name, shape):
     dnnwrap(f"run {name} speech.wav -o y.npy --weights random --param width=8")
     assert np.load(tmp_path / "y.npy").shape == shape
+
+
+def test_every_command_takes_a_part_of_an_onnx_file_without_pytorch(dnnwrap, tmp_path):
+    text = "a = CumSum(x, 2); b = Conv(a, k); y = Relu(b)"
+    path, x = onnx_files.written(tmp_path, text), onnx_files.normal(6, 9)
+    np.save(tmp_path / "x.npy", x.cumsum(1))
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    flags = dnnwrap("bench g.onnx", status=2).stderr.splitlines()[-1].partition("#")[0]
+    dnnwrap(f"run g.onnx x.npy -o y.npy {flags}")
+    reference.assert_close(np.load(tmp_path / "y.npy"), onnx_files.alone(path, [x])[0])
+    for command in ("audit", "explain", "bench", "tune"):
+        assert json.loads(
+            dnnwrap(f"{command} g.onnx {flags} --time-axis 2 --length 9 --json").stdout
+        )

@@ -118,10 +118,6 @@ class Builder:
             "as one axis"
         )
 
-    def layers(self, results: Sequence[tuple[Step, IOSpec]]) -> list[Layer]:
-        """Those of that model, without their weights."""
-        return [step.layer for step in _in_order([step for step, _ in results]) if step.layer]
-
     def model(
         self,
         name: str,
@@ -133,7 +129,7 @@ class Builder:
         """`weights` is what the constants read."""
         if not are_compatible([step for step, _ in results]):
             raise Unsupported("it adds a table of positions, so it can have only one output")
-        steps = _in_order([step for step, _ in results])
+        steps = in_order([step for step, _ in results])
         names = dict(zip(steps, _layer_names(steps), strict=True))
         layers = {names[step]: copy.deepcopy(step.layer) for step in steps if step.layer}
         order = _topology(steps, names, results, self.input.step)
@@ -163,7 +159,7 @@ def check_computed(step: Step) -> None:
         )
 
 
-def _in_order(last: Sequence[Step]) -> list[Step]:
+def in_order(last: Sequence[Step]) -> list[Step]:
     """Depth first, so that a branch is finished before the next begins."""
     done: dict[Step, None] = {}
     stack = [*reversed(last)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dnnwrap.base import checks, dtypes
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
-from dnnwrap.importers.building.builder import Builder, are_compatible
+from dnnwrap.importers.building.builder import Builder, are_compatible, in_order
 from dnnwrap.importers.building.tensors import Step, Tensor
 from dnnwrap.importers.onnx.file import Node
 from dnnwrap.importers.onnx.importer import Evaluator, Importer
@@ -14,6 +14,9 @@ from dnnwrap.importers.onnx.layouts import Layout, layouts
 from dnnwrap.importers.onnx.values import Missing
 from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering.io_spec import IOSpec
+
+# An exporter widens these, and we do that within them. So they count as what they read does.
+_SUMMED_IN_FLOAT32 = ("mean", "std", "mean_std", "variance", "layernorm", "rmsnorm", "groupnorm")
 
 
 class Imported(NamedTuple):
@@ -83,7 +86,14 @@ def _followed(
 
 def _own_dtype(importer: Importer, outputs: Sequence[str]) -> DType:
     """One that is as exact as each in which the file computes."""
-    used = importer.computed_in or {importer.dtypes[name] for name in outputs}
+
+    def of(step: Step) -> DType:
+        while step.op in _SUMMED_IN_FLOAT32 or step not in importer.step_dtypes:
+            step = step.inputs[0]
+        return importer.step_dtypes[step]
+
+    steps = in_order([importer.value(name).step for name in outputs])
+    used = {*map(of, steps)} or {importer.dtypes[name] for name in outputs}
     if dtypes.FLOAT64 in used:
         raise InputError("it computes in float64. Pass dtype='float32' to accept less")
     return used.pop() if len(used) == 1 else dtypes.FLOAT32

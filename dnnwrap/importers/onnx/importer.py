@@ -103,9 +103,9 @@ class Importer(Evaluator):
         super().__init__(constants.file, constants)
         self.root, self.builder = root, builder
         self.values[root] = builder.input
-        # Those of the file, by the steps that it makes and for each tensor.
-        self.computed_in = set[DType]()
+        # The file's own, of each tensor and of the first that holds each step.
         self.dtypes = {root: self.file.described(root).dtype or dtypes.FLOAT32}
+        self.step_dtypes = {builder.input.step: self.dtypes[root]}
         self._symbols: dict[str, Size] = {}
         self._learn_symbols(root, builder.input)
 
@@ -116,6 +116,7 @@ class Importer(Evaluator):
             if read and isinstance(self.values[name], (*DATA, list)):
                 self.dtypes.setdefault(name, read[0])
             if isinstance(y := self.values[name], Tensor):
+                self.step_dtypes.setdefault(y.step, self.dtypes[name])
                 self._learn_symbols(name, y)
 
     def _learn_symbols(self, name: str, y: Tensor) -> None:
@@ -145,8 +146,6 @@ class Importer(Evaluator):
         results = result if isinstance(result, list) else [result]
         if node.op == "Cast":
             self.dtypes[node.outputs[0]] = dtype_of(node.attributes["to"]) or dtypes.FLOAT32
-        elif _steps(results) - _steps(operands):
-            self.computed_in.update(self.dtypes[n] for n in node.inputs if n in self.dtypes)
         return results
 
     def _attributes(self, node: Node, x: Value) -> dict[str, Any]:
@@ -174,8 +173,3 @@ def _check_operands(op: str, operands: Sequence[Value]) -> None:
             raise Unsupported("dnnwrap has a comparison only as the condition of a Where")
         if isinstance(each, Tensor) and place and op not in table.ARITHMETIC:
             raise Unsupported("its weights or its settings depend on the input")
-
-
-def _steps(given: Sequence[Value]) -> set[object]:
-    data = (each for each in given if isinstance(each, DATA))
-    return {each.step if isinstance(each, Tensor) else each.x.step for each in data}

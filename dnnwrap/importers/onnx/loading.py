@@ -7,6 +7,7 @@ from pathlib import Path
 from dnnwrap.base import checks
 from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError
+from dnnwrap.importers.building.builder import in_order
 from dnnwrap.importers.onnx import cutting, parts
 from dnnwrap.importers.onnx.file import File
 from dnnwrap.importers.onnx.importer import Evaluator
@@ -45,7 +46,9 @@ def load(
         except InputError as error:
             reason = str(error).removesuffix(".")
             raise InputError(f"{reason}.{parts.advice(constants, nodes)}") from None
-        limits.check_layers(builder.layers(results))
+        limits.check_layers(
+            [step.layer for step in in_order([y for y, _ in results]) if step.layer]
+        )
         model = builder.model(path.stem, results, None, runtime, str(path))
     shape = file.described(roots[0]).shape
     if shape and axis is not None and isinstance(length := shape[axis], int):
