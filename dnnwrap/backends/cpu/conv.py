@@ -11,6 +11,9 @@ from dnnwrap.ops.windows import padded
 
 _TILE_BYTES = 1 << 20  # stays in the cache between the product and the epilogue
 _GEMM_PIXELS = 1024  # with fewer, BLAS spends its time repacking the weights
+# Sums run over all taps of so many channels at a time. On a smooth signal the taps cancel, and a
+# whole tap of a wide layer would first grow large and lose those digits.
+_CHANNEL_BLOCK = 64
 
 
 def gemm_tile(task: Task[Conv], workspace_limit: int) -> int | None:
@@ -33,10 +36,10 @@ def gemm(task: Task[Conv], rows_a_tile: int, tensors: Tensors) -> None:
     """Copy each tile's windows into the workspace, and multiply them by the weights."""
     conv, y, sums = task.op, tensors["y"], epilogue.sum_type(task.dtype)
     workspace = tensors["workspace"].ravel().view(sums)
-    weight = tensors["weight"].astype(sums, copy=False)
+    weight = _in_blocks(tensors["weight"]).astype(sums, order="C", copy=False)
     weight = weight.reshape(conv.groups, -1, conv.fan_in).transpose(0, 2, 1)
     for tile in epilogue.tiles(len(y), y.shape[1], rows_a_tile):
-        windows, target = _windows(conv, tensors["x"], tile), y[tile]
+        windows, target = _in_blocks(_windows(conv, tensors["x"], tile)), y[tile]
         patches = workspace[: windows.size].reshape(windows.shape)
         patches[...] = windows
         values = workspace[windows.size :][: target.size].reshape(target.shape)
@@ -48,6 +51,12 @@ def gemm(task: Task[Conv], rows_a_tile: int, tensors: Tensors) -> None:
         epilogue.apply(task.epilogue, values, tensors, tile)
         if values is not target:
             target[...] = values
+
+
+def _in_blocks(x: Array) -> Array:
+    """A view of (..., kernel row, kernel column, channel) with blocks of channels before those."""
+    blocks = 1 if x.shape[-1] % _CHANNEL_BLOCK else x.shape[-1] // _CHANNEL_BLOCK
+    return np.moveaxis(x.reshape(*x.shape[:-1], blocks, -1), -2, -4)
 
 
 def _windows(conv: Conv, x: Array, tile: Tile) -> Array:
