@@ -1,6 +1,8 @@
 """The decoder of a real Piper voice, against onnxruntime."""
 
+import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +14,7 @@ from tests.onnx_files import session
 from tests.reference import assert_close
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PHONEMES = ("ðə kwˈɪk bɹˈaʊn fˈɑːks", "həlˈoʊ")  # noqa: RUF001
 
 
 def largest_part(path):
@@ -25,13 +28,14 @@ def largest_part(path):
 
 
 def spoken(path, latent, wave):
-    """The voice's own latents and waves, for two runs of phonemes and with no noise."""
+    """The voice's own latents and waves, for two phrases and with no noise."""
     model = onnx.load(path)
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info(latent))
     voice, results = session(model.SerializeToString()), []
-    for count in (21, 9):
-        ids = np.random.default_rng(count).integers(14, 40, (1, count))
-        feeds = {"input": ids, "input_lengths": np.array([count]), "scales": np.float32([0, 1, 0])}
+    table = json.loads(Path(f"{path}.json").read_bytes())["phoneme_id_map"]
+    for text in PHONEMES:
+        ids = np.array([table[each] for each in "_".join(f"^{text}$")]).T
+        feeds = {"input": ids, "input_lengths": [ids.size], "scales": np.float32([0, 1, 0])}
         results.append([y[0] for y in voice.run([latent, wave], feeds)])
     return zip(*results, strict=True)
 
@@ -53,7 +57,7 @@ def check(decoder, latents, waves):
 
 
 def test_the_part_that_the_error_suggests_is_the_decoder(runtime):
-    path = hf_hub_download("rhasspy/piper-voices", VOICE)
+    path, _ = (hf_hub_download("rhasspy/piper-voices", n) for n in (VOICE, f"{VOICE}.json"))
     latent, wave = largest_part(path)
     check(
         dw.load(path, runtime=runtime, inputs=[latent], outputs=[wave]), *spoken(path, latent, wave)
