@@ -50,6 +50,8 @@ def test_the_error_names_what_we_lack_and_the_parts_that_run(tmp_path):
     assert_close(dw.load(path, inputs=["d"], outputs="i", device="cpu")(d), i)
     with pytest.raises(dw.InputError, match="also needs the tensor 'gain'"):
         dw.load(path, inputs="d")
+    with pytest.raises(dw.InputError, match="also needs the tensor 'e'"):
+        dw.load(path, inputs="f", outputs="i")
 
 
 def renamed(model, names):
@@ -189,6 +191,9 @@ BAD = {
     "constant of 6000000000000 values": of_text("w = Tile(v, [1000000000000]); y = Add(x, w)"),
     "the Range .* constant of": of_text("w = Range(0.0, 1.0e12, 1.0); y = Add(x, w)"),
     "the Concat .* constant of": of_text(f"t0 = Neg(v); {DOUBLING}; y = Add(x, t60)"),
+    "the Tile .* constant of": of_text("w = Tile(c, [1000000000, 0]); y = Add(x, w)"),
+    "a frame has": of_text(f"t0 = Neg(x); {DOUBLING.replace('=0', '=1')}; y = Neg(t60)"),
+    "more sizes": of_text(f"s = Shape(x); t0 = Tile(s, [21]); {CHAIN}; y = Reshape(x, t4200)"),
     "4202 layers, over the limit": of_text(f"t0 = Neg(x); {CHAIN}; y = Neg(t4200)"),
 }
 

@@ -92,6 +92,12 @@ def test_each_item_gets_onnxruntimes_values_for_it_alone(name, runtime, tmp_path
     assert_all_close(dw.load(tmp_path / "model.yaml", runtime=runtime)(items), expected)
 
 
+def test_constants_fold_by_the_files_own_opset(tmp_path):
+    text = "a = Unsqueeze<axes=[0]>(c); b = Squeeze<axes=[0]>(a); y = Mul(x, b)"
+    path, x = written(tmp_path, text, opset=11), normal(6, 6)
+    assert_all_close(dw.load(path, device="cpu")([x]), alone(path, [x]))
+
+
 SPELLED = {
     "gelu": "a = Div(h, 1.4142135); b = Erf(a); d = Add(b, 1.0); e = Mul(h, d); y = Mul(e, 0.5)",
     "gelu_tanh": "a = Pow(h, 3.0); b = Mul(0.044715, a); d = Add(h, b); e = Mul(0.7978846, d); "
@@ -143,6 +149,7 @@ def test_time_axis_settles_what_the_file_does_not(tmp_path):
 
 
 IMAGES = [
+    "a = MaxPool<kernel_shape=[11, 10]>(x); y = Flatten(a)",
     "y = ConvTranspose<strides=[2, 3], output_shape=[22, 29]>(x, up)",
     'a = Conv<auto_pad="SAME_UPPER", strides=[2, 2]>(x, image); '
     "b = AveragePool<kernel_shape=[6, 5]>(a); d = Reshape(b, [2, 4]); y = Gemm<transB=1>(d, head)",
@@ -209,6 +216,15 @@ REFUSED = {
     "branches on the input": LENGTH + "z = Less(t, 480000); " + BRANCHES,
     "padding depends on the input's size": LENGTH + "a = Sub([4], t); b = Max(a, [0]); "
     "p = Concat<axis=0>([0, 0], b, [0, 0, 0]); y = Pad(x, p)",
+    "looks for one size": LENGTH + "z = Equal(t, 3000); " + BRANCHES,
+    "it branches": "s = Shape<end=1>(x); z = Equal(s, [1]); " + BRANCHES,
+    "takes for channels": "y = Slice(x, [0], [64], [0])",
+    "finite numbers": "z = Greater(x, 0.0); a = Div(-1.0, 0.0); y = Where(z, x, a)",
+    "padding is negative": 'y = MaxPool<auto_pad="SAME_UPPER", kernel_shape=[1], strides=[4]>(x)',
+    "is negative": 'y = ConvTranspose<auto_pad="SAME_LOWER", strides=[4]>(x, k)',
+    "both dilations": 'y = MaxPool<auto_pad="SAME_UPPER", kernel_shape=[3], dilations=[2]>(x)',
+    "an earlier op has taken": "a = ReduceMean(x, [2]); b = Sub(x, a); d = Unsqueeze(b, [1]); "
+    "y = Conv(d, k2d)",
     "a number that depends|only within a pooling": LENGTH + "y = Div(x, n)",
 }
 

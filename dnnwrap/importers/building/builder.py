@@ -71,6 +71,7 @@ class Builder:
         y = layer.join(graph, op, values) if is_join else layer.add_to(graph, op, *values)  # type: ignore[attr-defined]
         for node in graph.nodes:
             limits.check_node(node)
+            limits.check_frame(node.y.type.channels or 1, None)
             needs_time = node.op.reads_lengths or node.op.windows() != (Window(), Window())
             if node.x.type.is_per_item and needs_time:
                 raise Unsupported("it needs frames, but receives one vector for each item")

@@ -142,6 +142,8 @@ def _spatial(
     """The tensor, its result's axes, and which windows move along our rows and our columns."""
     if len(x.axes) != 2 + len(windows) or len(windows) > 2:
         raise Unsupported("it is not on a batch in one or two dimensions")
+    if x.step.is_flat and not x.axes[1] and "C" in x.axes[2:]:
+        raise Unsupported("it moves along an axis that an earlier op has taken for channels")
     x = b.along_channels(x, 1)
     if len(windows) == 1 and "W" not in x.axes:
         x = b.flattened(x)

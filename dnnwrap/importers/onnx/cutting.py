@@ -38,8 +38,7 @@ def imported(
     dtype: DType | None,
 ) -> Imported:
     """Raises InputError, with a reason that has no full stop."""
-    file = constants.file
-    nodes = [n for n in file.ancestors(outputs, {root}) if not file.constants.issuperset(n.outputs)]
+    nodes = constants.file.between([root], outputs)
     # The first import finds the layout, the dtype and the shortest input.
     found, stops = dict[int | None, tuple[Layout, Importer]](), list[_Stopped]()
     for layout in layouts(constants, root, time_axis):
@@ -51,7 +50,11 @@ def imported(
             except _Stopped as stop:
                 stops.append(stop)
     if not found:
-        raise max(stops, key=lambda stop: stop.progress)
+        reason = str(max(stops, key=lambda stop: stop.progress))
+        shape = constants.file.declared(root).shape or []
+        if len(shape) == 3 and all(isinstance(size, str) for size in shape[1:]):
+            reason += ". If an axis of its input is frequencies, the file must fix their number"
+        raise InputError(reason)
     if len(found) > 1:
         raise InputError(
             f"time could be axis {' or '.join(map(str, found))} of its input "

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -79,12 +79,13 @@ class File:
         for node in self.nodes:
             for name in node.reads:
                 self.consumers[name].append(node)
-            if self.constants.issuperset(node.reads) and node.op != "If":
+            if self.constants.issuperset(node.reads):
                 self.constants.update(node.outputs)
 
     def known(self, tensor: Any, name: str) -> Known:
         def read() -> NDArray[Any]:
             try:
+                _bound_length(tensor, math.prod(known.shape) * known.dtype.itemsize)
                 array = onnx.numpy_helper.to_array(tensor, self._folder)
             except (ValueError, TypeError, OSError, onnx.checker.ValidationError) as error:
                 raise FileFault(_unreadable(tensor, name, error)) from None
@@ -94,7 +95,8 @@ class File:
         dtype = dtype_of(tensor.data_type)
         if dtype is None or min(tensor.dims, default=0) < 0:
             raise FileFault(f"is damaged: its tensor {checks.shown(name)} has no type or shape.")
-        return Known(tuple(tensor.dims), dtype, name, read)
+        known = Known(tuple(tensor.dims), dtype, name, read)
+        return known
 
     def ancestors(self, names: Iterable[str], ends: Container[str]) -> list[Node]:
         """The nodes that make these tensors from those in `ends`, in order."""
@@ -105,6 +107,20 @@ class File:
                 found.add(node)
                 waiting += node.reads
         return sorted(found, key=self.places.__getitem__)
+
+    def descendants(self, names: Iterable[str]) -> set[str]:
+        """These tensors, and those that depend on them."""
+        found = set(names)
+        for node in self.nodes:
+            if not found.isdisjoint(node.reads):
+                found.update(node.outputs)
+        return found
+
+    def between(self, inputs: Collection[str], outputs: Iterable[str]) -> list[Node]:
+        later = self.descendants(inputs)
+        return [
+            node for node in self.ancestors(outputs, inputs) if not later.isdisjoint(node.reads)
+        ]
 
     def declared(self, name: str) -> Declared:
         return self._declared.get(name, Declared())
@@ -173,6 +189,16 @@ def _opset(model: Any) -> int:
     if found > (newest := onnx.defs.onnx_opset_version()):
         raise FileFault(f"has opset {found}, and the onnx package knows {newest}. Upgrade that.")
     return found
+
+
+def _bound_length(tensor: Any, size: int) -> None:
+    """So that no more of an external file is read than the tensor can hold."""
+    if onnx.external_data_helper.uses_external_data(tensor):
+        length = onnx.external_data_helper.ExternalDataInfo(tensor).length
+        if length is None:
+            tensor.external_data.add(key="length", value=str(size))
+        elif length > size:
+            raise ValueError(f"it has {length} bytes, and not {size}")
 
 
 def _unreadable(tensor: Any, name: str, error: Exception) -> str:

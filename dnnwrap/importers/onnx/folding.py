@@ -17,8 +17,8 @@ from dnnwrap.importers.onnx.values import Known, Sampled, Value
 
 ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Neg", "Abs", "Sign", "Clip"),
-    *("Ceil", "Floor", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Erf", "Tanh"),
-    *("Sigmoid", "Softplus", "Relu", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+    *("Ceil", "Floor", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Sin", "Cos", "Tanh"),
+    *("Sigmoid", "Relu", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
     *("Not", "And", "Or", "Xor", "Where", "Cast"),
 )
 _MOVING = (
@@ -47,6 +47,10 @@ class Folder:
         given = {name: x for name, x in zip(node.inputs, operands, strict=True) if name}
         if not all(isinstance(x, Known | Sampled) for x in given.values()):
             raise Unsupported("dnnwrap cannot follow it at every length")
+        if node.attributes.get("to") == onnx.TensorProto.STRING:
+            raise Unsupported("it makes text")
+        if node.attributes.get("num_outputs", len(node.outputs)) != len(node.outputs):
+            raise Unsupported("its parts do not make up its axis")
         if any(isinstance(x, Sampled) for x in given.values()):
             return self._of_samples(node, given)
         largest = max(given.values(), key=lambda x: math.prod(x.shape), default=None)
@@ -63,7 +67,10 @@ class Folder:
             return [values.sampled(first.samples.astype(wide), dtype)]
         if node.op in ELEMENTWISE:
             _check_few(np.broadcast_shapes(*(x.shape for x in given.values())))
-            [y] = self._run(node, {name: values.samples(x) for name, x in given.items()})
+            feeds = {name: values.samples(x) for name, x in given.items()}
+            [y] = self._run(node, feeds)
+            if node.op == "Equal" and _cross(*(feeds[name] for name in node.inputs)):
+                raise Unsupported("it looks for one size of the input")
             like = given[node.inputs[node.op == "Where"]]
             return [values.sampled(y, like.dtype if y.dtype == dtypes.FLOAT64 else y.dtype)]
         if node.op in _TOTALS and len(first.shape) == 1 and isinstance(first, Sampled):
@@ -101,7 +108,7 @@ class Folder:
         return self._run(node, feeds)
 
     def _count(self, node: Node, feeds: dict[str, NDArray[Any]]) -> int:
-        """Of the values in its results, before any is made."""
+        """Of the values in its results, before any is made. An empty one may take as long."""
         make = onnx.helper
         types = {
             name: make.make_tensor_type_proto(make.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -119,11 +126,19 @@ class Folder:
         is_settled = all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims)
         if not (is_settled and all(each.HasField("shape") for each in results)):
             raise Unsupported("the size of its result cannot be told beforehand")
-        return sum(math.prod(dim.dim_value for dim in each.shape.dim) for each in results)
+        return sum(math.prod(max(dim.dim_value, 1) for dim in each.shape.dim) for each in results)
 
     def _run(self, node: Node, feeds: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        evaluator = ReferenceEvaluator(node.proto, opsets={"": self._file.opset})
+        # Given a bare node, it would ignore the opset.
+        ends = ([*map(onnx.helper.make_empty_tensor_value_info, n)] for n in (feeds, node.outputs))
+        graph = onnx.helper.make_graph([node.proto], "", *ends)
+        evaluator = ReferenceEvaluator(graph, opsets={"": self._file.opset})
         return [np.asarray(y) for y in evaluator.run(None, feeds)]
+
+
+def _cross(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    """Whether any two numbers may be equal between two samples."""
+    return bool(((one < other).any(-1) & (one > other).any(-1) & (one != other).all(-1)).any())
 
 
 def _check_few(shape: Sequence[int]) -> None:

@@ -22,6 +22,7 @@ from dnnwrap.io.faults import FileFault
 OF_SHAPES = ("Shape", "Size")
 # These need no layer.
 PASSING = (*OF_SHAPES, "Identity", "CastLike", "If", "SequenceConstruct", "SequenceAt")
+_MOST_SAMPLES = 1 << 26  # which is 30,000 sizes
 
 
 class Evaluator:
@@ -29,7 +30,7 @@ class Evaluator:
 
     def __init__(self, file: File, constants: "Evaluator | None" = None) -> None:
         self.file, self._constants = file, constants or self
-        self._folder: Folder = constants._folder if constants else Folder(file)
+        self._folder, self._samples = Folder(file), 0
         self.values: dict[str, Value] = {} if constants else dict(file.stored)
 
     def value(self, name: str) -> Value:
@@ -46,7 +47,7 @@ class Evaluator:
         results = [each for each in operands if isinstance(each, Missing)][:1] * len(node.outputs)
         try:
             with np.errstate(all="ignore"):
-                results = results or self._results(node, operands)
+                results = results or self._counted(self._results(node, operands))
         except (FileFault, MemoryError):
             raise
         except Exception as error:  # a damaged node can make a row, or ONNX, raise almost anything
@@ -55,6 +56,14 @@ class Evaluator:
             results = [Missing(f"at {node}, {why}")] * len(node.outputs)
         others = repeat(Missing(f"at {node}, dnnwrap has only the first result"))
         self.values |= dict(zip(node.outputs, chain(results, others), strict=False))
+
+    def _counted(self, results: list[Value]) -> list[Value]:
+        for each in results:
+            held = [*getattr(each, "shape", ()), getattr(each, "samples", None)]
+            self._samples += sum(size.size for size in held if isinstance(size, np.ndarray))
+        if self._samples > _MOST_SAMPLES:
+            raise Unsupported("it has more sizes that depend on the input's than dnnwrap follows")
+        return results
 
     def _operands(self, node: Node) -> list[Value]:
         return [self.value(name) if name else None for name in node.inputs]

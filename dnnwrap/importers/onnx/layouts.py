@@ -18,6 +18,7 @@ from dnnwrap.importers.yaml import limits
 _LONGER_THAN_ANY_WINDOW = 2 * limits.MAX_SPAN
 # Beyond the shortest: each length up to a point, and then a few up to 17 minutes of audio.
 _LENGTHS = np.concatenate([np.arange(2048), np.geomspace(2048, 1 << 24, 128).astype(np.int64)])
+_BATCHES = (*range(1, 61), 1 << 16)
 _MOST_SEARCHED = 64  # nodes, for the weights that tell a number of channels
 
 
@@ -35,7 +36,11 @@ class Layout:
         """Without the shortest rows and columns, its samples are long enough for any model."""
         least = shortest or dict.fromkeys("HW", _LONGER_THAN_ANY_WINDOW)
         shuffled = np.random.default_rng(0).permutation(_LENGTHS)
-        free = {"N": 2 + shuffled % 61, "H": least["H"] + _LENGTHS, "W": least["W"] + shuffled}
+        free = {
+            "N": np.resize(_BATCHES, len(_LENGTHS)),
+            "H": least["H"] + _LENGTHS,
+            "W": least["W"] + shuffled,
+        }
         given = dict(zip(self.axes, self.sizes, strict=True))
         shape: list[Size] = [size or free[axis] for axis, size in given.items()]
         limits.check_frame(given.get("C") or 1, given.get("W"))
@@ -56,7 +61,9 @@ def layouts(constants: Evaluator, root: str, time_axis: int | None) -> list[Layo
     found: list[Layout] = []
     for rank in (3, 4, 2) if shape is None else [len(shape)]:
         sizes = [size if isinstance(size, int) else None for size in shape or [""] * rank]
-        found += _layouts(constants, root, sizes, time_axis)
+        found += (in_time := [*_in_time(constants, root, sizes, time_axis)])
+        if rank == 4 and time_axis is None and not in_time:
+            found += _of_images(constants, root, sizes)
     if found:
         return sorted(found, key=lambda each: not each.has_time)
     shown = "an unknown shape" if shape is None else f"shape {checks.shown(tuple(shape))}"
@@ -66,27 +73,30 @@ def layouts(constants: Evaluator, root: str, time_axis: int | None) -> list[Layo
             "(--time-axis)"
         )
     raise InputError(
-        f"time_axis is {time_axis}, and {what} has {shown}. The batch comes first, the file must "
-        "fix the size of the other axes, and a spectrogram has one channel"
+        f"time_axis is {time_axis}, and {what} has {shown}. The batch comes first, and the file "
+        "must fix the frequencies. Of four axes, the second is a single channel"
     )
 
 
-def _layouts(
+def _in_time(
     constants: Evaluator, root: str, sizes: list[int | None], time_axis: int | None
 ) -> Iterator[Layout]:
-    rank = len(sizes)
-    images = ["NCHW", "NHWC"] if rank == 4 and time_axis is None else []
-    for axes, has_time in [*((a, True) for a in WITH_TIME[rank]), *((a, False) for a in images)]:
+    for axes in WITH_TIME[len(sizes)]:
         given, at = dict(zip(axes, sizes, strict=True)), axes.index("H")
-        if has_time:
-            is_time = given["H"] is None if time_axis is None else time_axis in (at, at - rank)
-            if not is_time or given.get("W", 1) is None:
-                continue
-            given["H"] = None
-        for channels in [own] if (own := given.get("C", 1)) else _channels(constants, root):
-            if not (has_time and "W" in axes and channels > 1):
-                chosen = given | {"C": channels}
-                yield Layout(axes, tuple(chosen[axis] for axis in axes), has_time)
+        is_time = given["H"] is None if time_axis is None else time_axis in (at, at - len(axes))
+        if is_time and given.get("W", 1):
+            for channels in [own] if (own := given.get("C", 1)) else _channels(constants, root):
+                chosen = given | {"H": None, "C": channels}
+                if "W" not in axes or channels == 1:
+                    yield Layout(axes, tuple(chosen[axis] for axis in axes), True)
+
+
+def _of_images(constants: Evaluator, root: str, sizes: list[int | None]) -> Iterator[Layout]:
+    batch, second, *others = sizes
+    for channels in [second] if second else _channels(constants, root):
+        yield Layout("NCHW", (batch, channels, *others), False)
+    if sizes[-1]:
+        yield Layout("NHWC", tuple(sizes), False)
 
 
 def _channels(constants: Evaluator, root: str) -> list[int]:

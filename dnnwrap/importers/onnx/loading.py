@@ -35,7 +35,7 @@ def load(
         if len(cuts) > 1:
             raise InputError(f"inputs names {len(cuts)} tensors, but a model has one input.")
         ends = _outputs(file, cuts, wanted)
-        nodes = file.ancestors(ends, cuts)
+        nodes = file.between(cuts or file.inputs, ends)
         read = {*ends, *(name for node in nodes for name in node.reads)}
         roots = cuts or [name for name in file.inputs if name in read]
         try:
@@ -79,10 +79,7 @@ def _names(file: File, what: str, given: object) -> list[str]:
 
 def _outputs(file: File, cuts: Sequence[str], wanted: Sequence[str]) -> list[str]:
     """By default, each of the file's that depends on the input."""
-    later = set(cuts or file.inputs)
-    for node in file.nodes:
-        if not later.isdisjoint(node.reads):
-            later.update(node.outputs)
+    later = file.descendants(cuts or file.inputs)
     found = [name for name in dict.fromkeys(wanted or file.outputs) if name in later]
     if len(found) < max(len(wanted), 1):
         [name, *_] = [name for name in wanted or file.outputs if name not in later]

@@ -68,10 +68,12 @@ def where(b: Builder, condition: Value, yes: Value, no: Value) -> Tensor:
         if isinstance(each, Tensor) and (each.axes, each.step.type) == (x.axes, x.step.type):
             steps += [each.step] * (each.step not in steps)
             terms.append(INPUTS[steps.index(each.step)])
-        elif isinstance(each, float):
+        elif isinstance(each, float) and math.isfinite(each):
             terms.append(repr(each))
         else:
-            raise Unsupported("it chooses other than numbers and tensors of its condition's shape")
+            raise Unsupported(
+                "it chooses other than finite numbers and tensors of its condition's shape"
+            )
     layer = Formula(f"if_positive({', '.join(terms)})", x.channels, b.dtype)
     return movement.expand(b, x.holding(b.add("where", (), layer, *steps)), shape)
 

@@ -13,6 +13,7 @@ from dnnwrap.importers.onnx.values import Value, constant, optional
 from dnnwrap.ir.window import Window
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
+_DISPUTED = "on which ONNX's text and its runtimes disagree"
 Ints = Sequence[int]
 
 
@@ -42,6 +43,8 @@ def conv_transpose(
             whole = window.stride * (length - 1) + extras[n] + window.extent
             total = fixed(whole - wanted, "padding")
             before = _before(total, auto_pad)
+            if before < 0 or (total < 0 and not output_shape):
+                raise Unsupported(f"its padding is negative, {_DISPUTED}")
             windows[n] = replace(window, before=before, after=max(total - before, 0))
             extras[n] += max(before - total, 0)
     return convolution.conv(b, x, constant(weight), optional(bias), windows, group, extras)
@@ -52,6 +55,8 @@ def max_pool(
 ) -> Tensor:
     """`storage_order` is only that of the indices, which we do not give."""
     windows = _padded(x, ceil_mode, **geometry)
+    if geometry.get("auto_pad") in _SAME and any(each.dilation != 1 for each in windows):
+        raise Unsupported(f"it has both dilations and auto_pad, {_DISPUTED}")
     return convolution.pool(b, x, "max", windows, ceil_mode=bool(ceil_mode))
 
 
@@ -103,19 +108,19 @@ def _padded(
     x: Tensor, ceil_mode: int = 0, auto_pad: str = "NOTSET", **geometry: Any
 ) -> list[Window]:
     windows = _windows(x, auto_pad, **geometry)
-    if ceil_mode and auto_pad == "VALID":  # on which ONNX's text and its runtimes disagree
-        raise Unsupported("it has both ceil_mode and auto_pad")
+    if ceil_mode and auto_pad in (*_SAME, "VALID") and any(each.stride > 1 for each in windows):
+        raise Unsupported(f"it has both ceil_mode and auto_pad, {_DISPUTED}")
     if auto_pad not in _SAME:
         return windows
-    found = [_same(*each, auto_pad) for each in zip(windows, x.shape[2:], strict=True)]
-    if ceil_mode and any(each.stride > 1 for each in found):
-        raise Unsupported("it has both ceil_mode and auto_pad")
-    return found
+    return [_same(*each, auto_pad) for each in zip(windows, x.shape[2:], strict=True)]
 
 
 def _same(window: Window, length: Size, auto_pad: str) -> Window:
     count = -(-length // window.stride)
-    total = np.maximum((count - 1) * window.stride + window.extent - length, 0)
+    total = (count - 1) * window.stride + window.extent - length
+    if np.min(total) < -1:
+        raise Unsupported(f"its padding is negative, {_DISPUTED}")
+    total = np.maximum(total, 0)
     before = _before(total, auto_pad)
     if not is_fixed(before):
         raise Unsupported(

@@ -8,6 +8,7 @@ from dnnwrap.base.strict_yaml import Section
 from dnnwrap.importers.yaml import limits
 from dnnwrap.importers.yaml.blocks import as_key
 from dnnwrap.importers.yaml.layer_types import Frame
+from dnnwrap.ir.window import LengthRule
 from dnnwrap.lowering.io_spec import IOSpec
 
 # An item's axes, and the graph's name for each.
@@ -89,7 +90,7 @@ def result(name: str, options: Section, frame: Frame, source: IOSpec) -> IOSpec:
             raise options.error(message, "sample_rate")
     along, across = axis_names(source)
     if "axes" in options:
-        axes = _result_axes(options, frame, along, across)
+        axes = _result_axes(options, frame, source)
         return IOSpec(name, axes, ("batch", *_names(options["axes"])), sample_rate=rate)
     if frame.type.is_per_item:
         return IOSpec(name, "NC", ("batch", "features"))
@@ -105,7 +106,8 @@ def axis_names(source: IOSpec) -> tuple[str, str]:
     return ("time", "freq") if "time" in source.axis_names else ("height", "width")
 
 
-def _result_axes(options: Section, frame: Frame, along: str, across: str) -> str:
+def _result_axes(options: Section, frame: Frame, source: IOSpec) -> str:
+    along, across = axis_names(source)
     letters, given = {along: "H", across: "W", "channels": "C", "features": "C"}, options["axes"]
     axes = "".join(letters.get(name, "?") for name in _names(given))
     if not isinstance(given, list) or "?" in axes or len(set(axes)) < len(axes):
@@ -114,7 +116,10 @@ def _result_axes(options: Section, frame: Frame, along: str, across: str) -> str
             f"once and without the batch, not {checks.shown(given)}.",
             "axes",
         )
+    fixed = {along: source.height, across: source.width}
     for name, size in zip(letters, frame.type[2:], strict=False):
+        if isinstance(size, LengthRule) and (own := fixed.get(name)):
+            size = size(own)
         if size != 1 and letters[name] not in axes:
             found = size if isinstance(size, int) else "the input's to decide"
             message = f"axes leaves out {name}, whose size is {found} and not 1. Add it."
