@@ -58,7 +58,9 @@ def assert_matches(model, path, items, dtype="float32"):
 @pytest.mark.parametrize(
     "name", ["wespeaker-resnet34-embedding", "hifigan", "dac-decoder", "mimi-encoder"]
 )
-def test_a_network_becomes_the_shipped_model(name, export, runtime, tmp_path):
+def test_a_network_becomes_the_shipped_model(name, exporter, export, runtime, tmp_path):
+    if (name, exporter) == ("mimi-encoder", "dynamo") and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch cannot export Mimi's padding")
     network, (module, axis, given, _) = USUAL[name], upstream(name)
     items = [given(network.item(n, n)[None].astype(np.float32))[0] for n in network.lengths]
     path = export(module, np.stack([items[0]] * 2), [0, axis])
