@@ -12,10 +12,10 @@ from typing import Any, Self
 from dnnwrap.backends import devices, libraries
 from dnnwrap.base import arrays, settings
 from dnnwrap.base.arrays import HOST, ArrayView
-from dnnwrap.base.errors import DeviceError, InputError
+from dnnwrap.base.errors import DeviceError, InputError, closed_error
 from dnnwrap.base.settings import Settings
 from dnnwrap.execution.calls.invocation import Invocation
-from dnnwrap.execution.executor import Executor, closed_error
+from dnnwrap.execution.executor import Executor
 from dnnwrap.execution.invoke import invoke, out_view
 from dnnwrap.lowering.protocols import OutOfMemory
 from dnnwrap.tuning.reports import Stats

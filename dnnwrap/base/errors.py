@@ -28,3 +28,7 @@ class MemoryLimitError(LimitError, MemoryError):
 
 class DeviceError(Error, RuntimeError):
     """A GPU, its driver or one of its libraries is missing or has failed."""
+
+
+def closed_error() -> Error:
+    return Error("the runtime is closed. Make a new one.")

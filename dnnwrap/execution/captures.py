@@ -35,7 +35,7 @@ class Capture(PlanSource[BoundPlan]):
         self._owner = owner.enter_context(ExitStack())
         self._variables: dict[Stored, int] = {}
         self._reserve_arena()
-        self.states = StatePool(backend, self._owner)
+        self.states = StatePool(backend, self._owner, self.aside)
 
     def get(self, program: Program, signature: Signature) -> BoundPlan | None:
         return self.at(program, signature, self._arena_for)
@@ -53,7 +53,7 @@ class Capture(PlanSource[BoundPlan]):
         )
 
     def capacity(self, program: Program) -> int:
-        return self._cache.capacity(program)
+        return self._cache.known_capacity(program) or self._find_capacity(program)
 
     def spill(self, nbytes: int) -> int:
         return self.backend.allocate_on_host(self._owner, nbytes)

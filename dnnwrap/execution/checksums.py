@@ -20,7 +20,7 @@ class Checksums:
         if executor is None or not self._spans:
             self._recorded = self._on_host()
             return
-        with executor.entered(stream):
+        with executor.entered(stream), executor.plans.aside():
             owner = executor.plans.weights.until_dead(self)
             self._on_gpu = cast(GpuBackend, executor.backend).checksum(owner, self._spans, stream)
 

@@ -1,16 +1,16 @@
-"""Running programs on one device, one call at a time."""
+"""Running programs on one device. One call launches at a time, while another may plan."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
 from dnnwrap.base.arrays import HOST, ArrayView
-from dnnwrap.base.errors import Error, MemoryLimitError
+from dnnwrap.base.errors import Error, MemoryLimitError, closed_error
 from dnnwrap.base.refcount import RefCounted
 from dnnwrap.base.settings import Settings
 from dnnwrap.execution.calls.invocation import Invocation
 from dnnwrap.execution.captures import Captures
+from dnnwrap.execution.locks import DeviceLocks
 from dnnwrap.execution.plan import Failed
 from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.staging import Staging
@@ -26,27 +26,35 @@ class Executor:
     def __init__(self, backend: Backend, settings: Settings, store: Store, log: SearchLog) -> None:
         self.backend = backend
         self.device = backend.device
-        # Re-entrant, since the collector may close a dead runtime in a thread that holds it.
-        self._lock = threading.RLock()
-        self.is_closed = False
+        self._locks = locks = DeviceLocks(backend)
         self.roofline = Roofline(backend, settings, store)
         with ExitStack() as owner:
             owner.callback(backend.close)
-            with self.entered(backend.stream):
-                self.staging = Staging(backend)
-                self.plans = PlanCache(backend, settings, store, log)
+            with backend.apart_from_streams():
+                # For a call on host arrays. The backend's own is for planning.
+                self.stream = backend.create_stream()
+            with self.entered(self.stream):
+                self.plans = PlanCache(backend, settings, store, log, locks)
             self._held = RefCounted(owner.pop_all())
-        self._captures = Captures(settings, self.plans, self._held, self._lock)
+        self._captures = Captures(settings, self.plans, self._held, locks.running)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._locks.is_closed
+
+    @property
+    def staging(self) -> Staging:
+        return self._locks.staging
 
     def run(self, invocation: Invocation, checked: Any, addresses: list[int], stream: int) -> None:
         """Launch a call that has been checked, on the addresses of its inputs and its results."""
-        backend = self.backend
+        backend, locks = self.backend, self._locks
         # What `entered` does, without the microseconds that a generator costs.
-        with self._lock:
-            if self.is_closed:
+        with locks.running:
+            if locks.is_closed:
                 raise closed_error()
             try:
-                entered = backend.enter(stream)
+                locks.call = stream, (entered := backend.enter(stream))
             except Capturing:
                 with self._captures.on(cast(GpuBackend, backend), stream) as capture:
                     for plan, call, own in invocation.dispatches(capture, checked, addresses):
@@ -59,18 +67,19 @@ class Executor:
                 self.plans.drop(failure)
                 raise
             finally:
-                backend.leave(stream, entered)
+                if not locks.is_closed:  # as it may have become while the call was planning
+                    backend.leave(stream, entered)
 
     def rerun(
         self, program: Program, signature: Signature, addresses: list[int], stream: int
     ) -> bool:
         """`run` for one micro-batch, within the capacity. False where only `run` can serve it."""
-        backend = self.backend
-        with self._lock:
-            if self.is_closed:
+        backend, locks = self.backend, self._locks
+        with locks.running:
+            if locks.is_closed:
                 return False
             try:
-                entered = backend.enter(stream)
+                locks.call = stream, (entered := backend.enter(stream))
             except Capturing:
                 return False
             try:
@@ -83,30 +92,36 @@ class Executor:
             except MemoryError as error:
                 raise MemoryLimitError.of(f"{program.name}: the call", error) from None
             finally:
-                backend.leave(stream, entered)
+                if not locks.is_closed:  # as it may have become while the call was planning
+                    backend.leave(stream, entered)
         return True
-
-    def capacity(self, program: Program) -> int:
-        with self._lock:
-            return 0 if self.is_closed else self.plans.capacity(program)
 
     @contextmanager
     def entered(self, stream: int) -> Iterator[None]:
-        with self._lock:
-            if self.is_closed:
+        locks = self._locks
+        with locks.running:
+            if locks.is_closed:
                 raise closed_error()
-            entered = self.backend.enter(stream)
+            locks.call = stream, (entered := self.backend.enter(stream))
             try:
                 yield
             except Failed as failure:
                 self.plans.drop(failure)
                 raise
             finally:
-                self.backend.leave(stream, entered)
+                if not locks.is_closed:
+                    self.backend.leave(stream, entered)
 
     @contextmanager
     def planning(self) -> Iterator[PlanCache]:
-        with self.entered(self.backend.stream):
+        with self.entered(self.stream):
+            yield self.plans
+
+    @contextmanager
+    def measuring(self) -> Iterator[PlanCache]:
+        """For work in the arena on the backend's own stream, which is the one that is timed."""
+        locks = self._locks
+        with locks.staging.aside(), locks.passes, locks.planning, self.entered(self.backend.stream):
             yield self.plans
 
     @contextmanager
@@ -125,7 +140,7 @@ class Executor:
         except BaseException:
             if adapters:  # which may free a result that is still being written
                 with suppress(Error), self.entered(stream):
-                    self.backend.synchronize()
+                    self._locks.drain()
             raise
         for other in others:
             self.backend.order(other, stream)
@@ -143,21 +158,17 @@ class Executor:
 
     def close(self) -> None:
         """What a caller's graph launches stays until that graph is gone."""
-        with self.staging.all_buffers() as buffers, self._lock:
-            with self.backend.apart_from_streams(), self.entered(self.backend.stream):
-                self.is_closed = True
+        locks = self._locks
+        locks.staging.close()
+        with locks.passes, locks.planning, locks.running:
+            with self.backend.apart_from_streams():
+                with self.entered(self.stream):
+                    locks.is_closed = True
+                    locks.drain()
                 self.plans.close()
-                for buffer in buffers:
-                    buffer.free()
             self._held.close()
 
     def enter_child_process(self) -> None:
-        """After a fork, which a GPU's context does not survive, nor a thread that held the lock."""
-        self._lock = threading.RLock()
-        self.is_closed |= self.device != HOST
-        if self.device == HOST:
-            self.staging = Staging(self.backend)
-
-
-def closed_error() -> Error:
-    return Error("the runtime is closed. Make a new one.")
+        """After a fork, which a GPU's context does not survive."""
+        self._locks.renew()
+        self._locks.is_closed |= self.device != HOST

@@ -61,7 +61,8 @@ class FastPaths:
             self._seen_once.remember(view.meta, True)
             return
         dense = self._call.check([view], ())
-        if len(dense.results) == 1 and self._call.is_whole(dense, executor.capacity(self._program)):
+        capacity = executor.plans.known_capacity(self._program)
+        if len(dense.results) == 1 and self._call.is_whole(dense, capacity):
             prepare = view.adapter.preparer(view, *dense.results[0])
             known = _FastPath(prepare, executor, dense.signature, dense.tables[0])
             self._last = self._known.remember(_key(x), known)

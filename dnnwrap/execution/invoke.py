@@ -10,7 +10,7 @@ from dnnwrap.base.dtypes import DType
 from dnnwrap.base.errors import InputError, LimitError, MemoryLimitError
 from dnnwrap.execution import staging
 from dnnwrap.execution.calls.invocation import Invocation, Outs
-from dnnwrap.execution.executor import Executor, closed_error
+from dnnwrap.execution.executor import Executor
 from dnnwrap.lowering.program import Result
 
 
@@ -30,7 +30,7 @@ def invoke(
     lead, device = like or inputs[0], executor.device
     if stream is None:
         is_on_host = lead.device == HOST
-        stream = executor.backend.stream if is_on_host else lead.adapter.stream(lead.device)
+        stream = executor.stream if is_on_host else lead.adapter.stream(lead.device)
     try:
         adapter, addresses = lead.adapter, []
         for view in inputs:
@@ -97,9 +97,6 @@ def _run_staged(
     backend, tensors, count = executor.backend, inputs + targets, len(inputs)
     copied = [index for index, view in enumerate(tensors) if view.device != executor.device]
     with executor.staging.buffer() as buffer, ExitStack() as owner:
-        if executor.is_closed:  # which it cannot become while a buffer is out
-            raise closed_error()
-        owner.enter_context(backend.apart_from_streams())
         with executor.entered(stream):
             blocks = buffer.blocks(owner, [staging.nbytes(tensors[i]) for i in copied])
         if len(copied) == len(tensors):

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Generic, TypeVar
 
@@ -16,6 +17,8 @@ from dnnwrap.lowering.schedule import schedule
 from dnnwrap.passes.extents import receptive_fields
 
 P = TypeVar("P")
+T = TypeVar("T")
+Aside = Callable[[], AbstractContextManager[None]]
 
 _WORKSPACE_SHARE = 16  # of arena_limit, a sixteenth is kept for workspaces when work is split
 
@@ -58,6 +61,14 @@ class PlanSource(ABC, Generic[P]):
     @abstractmethod
     def spill(self, nbytes: int) -> int:
         """Host memory that the device can use, for what a pass over an item leaves the next."""
+
+    def in_passes(self, nbytes: int, dispatches: Callable[[int], Iterator[T]]) -> Iterator[T]:
+        """The dispatches of one long item, given where it may spill so many bytes."""
+        return dispatches(self.spill(nbytes) if nbytes else 0)
+
+    def aside(self) -> AbstractContextManager[None]:
+        """For a call's slow work, such as compiling. Other calls may run meanwhile."""
+        return nullcontext()
 
     def fits(self, program: Program, signature: Signature) -> bool:
         return MemoryRequirement(program, signature).are_within(self.arena_limit)

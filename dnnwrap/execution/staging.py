@@ -1,7 +1,7 @@
 """Device memory through which host arrays pass on their way to and from a GPU."""
 
 import math
-import queue
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
@@ -10,6 +10,7 @@ import numpy as np
 
 from dnnwrap.base import arrays
 from dnnwrap.base.arrays import ArrayView
+from dnnwrap.base.errors import closed_error
 from dnnwrap.lowering.memory_plan import aligned
 from dnnwrap.lowering.protocols import Backend
 
@@ -46,28 +47,58 @@ class StagingBuffer:
 class Staging:
     """Double buffering: one thread's arrays are copied while another's call runs.
 
-    A buffer is taken before the device's lock, and never while that is held.
+    A buffer is taken before the device's locks, and never while one is held.
     """
 
     def __init__(self, backend: Backend) -> None:
+        self._backend, self._changed = backend, threading.Condition()
         # The last to be used is the next, so a single thread never fills a second.
-        self._idle: queue.LifoQueue[StagingBuffer] = queue.LifoQueue()
-        for _ in range(_BUFFERS):
-            self._idle.put(StagingBuffer(backend))
+        self._idle: list[StagingBuffer] = []
+        self._holders, self._planning = set[int](), set[int]()  # threads
+        self._is_closed = False
 
     @contextmanager
     def buffer(self) -> Iterator[StagingBuffer]:
-        taken = self._idle.get()
+        """The device is current within it, and the runtime cannot close."""
+        thread = threading.get_ident()
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._holders - self._planning) < _BUFFERS)
+            if self._is_closed:
+                raise closed_error()
+            self._holders.add(thread)
+            taken = self._idle.pop() if self._idle else None
         try:
-            yield taken
+            with self._backend.apart_from_streams():
+                yield (taken := taken or StagingBuffer(self._backend))
+                if len(self._holders) + len(self._idle) > _BUFFERS:
+                    taken.free()
         finally:
-            self._idle.put(taken)
+            with self._changed:
+                self._idle += [taken] if taken else []
+                self._holders.remove(thread)
+                self._changed.notify_all()
 
     @contextmanager
-    def all_buffers(self) -> Iterator[list[StagingBuffer]]:
-        """For one thread at a time."""
-        with ExitStack() as owner:
-            yield [owner.enter_context(self.buffer()) for _ in range(_BUFFERS)]
+    def aside(self) -> Iterator[None]:
+        """Any buffer that this thread holds keeps no other waiting."""
+        with self._changed:
+            is_new = (thread := threading.get_ident()) not in self._planning
+            self._planning.add(thread)
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._planning -= {thread} if is_new else set()
+
+    def close(self) -> None:
+        """It waits for each buffer that is out."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.wait_for(lambda: not self._holders)
+        with self._backend.apart_from_streams():
+            for each in self._idle:
+                each.free()
 
 
 def nbytes(view: ArrayView) -> int:

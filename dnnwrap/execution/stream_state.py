@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from dnnwrap.base import dtypes
 from dnnwrap.execution.plan import BoundPlan, Plan
+from dnnwrap.execution.plan_source import Aside
 from dnnwrap.ir.graph import Graph
 from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec, TensorType
 from dnnwrap.lowering.io_spec import IOSpec
@@ -29,9 +30,9 @@ class StreamState:
 class StatePool:
     """A dead stream's memory goes to the next stream: freeing it would wait for the device."""
 
-    def __init__(self, backend: Backend, owner: ExitStack) -> None:
+    def __init__(self, backend: Backend, owner: ExitStack, aside: Aside) -> None:
         self._backend = backend
-        self._owner = owner
+        self._owner, self._aside = owner, aside
         self._plans: dict[Shape, BoundPlan] = {}
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
@@ -50,5 +51,6 @@ class StatePool:
             graph.outputs = [graph.add("stream", Pack(), x)]
             program = Program("stream", graph, [IOSpec("state", "NHWC", ())] * 2)
             signature = Signature(None, (rows._replace(format=MemoryFormat.SEGMENTED), rows))
-            self._plans[shape] = Plan.untuned(self._backend, program, signature)
+            with self._aside():
+                self._plans[shape] = Plan.untuned(self._backend, program, signature)
         return self._plans[shape]

@@ -37,7 +37,7 @@ class WeightPool:
         return self._held.setdefault(weakref.ref(value, self.dead.append), RefCounted()).stack
 
     def free_the_dead(self) -> None:
-        self._backend.synchronize()
+        """Once no launch can read it."""
         while self.dead:
             self._held.pop(self.dead.popleft()).close()
 

@@ -137,7 +137,10 @@ class Arena(Protocol):
 
 
 class Backend(Protocol):
-    """A device. Everything but `enter` is called between `enter` and `leave`."""
+    """A device. It is used between `enter` and `leave`, or within `apart_from_streams`.
+
+    One thread may plan, on the backend's own stream, while another is in a call.
+    """
 
     device: int
     name: str  # "cpu" or "cuda:N"
@@ -148,7 +151,7 @@ class Backend(Protocol):
     early_rounding_handicap: float
     launch_seconds: float  # that each launch of a plan costs beyond its time in a trial
     trial_limit: int  # bytes of activations past which a trial learns nothing more
-    stream: int  # its own, for work that is not a caller's
+    stream: int  # its own, for planning and trials
 
     def enter(self, stream: int) -> Any:
         """Make the device current, and order `stream` after the runtime's earlier work.
@@ -162,7 +165,7 @@ class Backend(Protocol):
         """Make one stream wait for the work that another has now. It needs no `enter`."""
 
     def apart_from_streams(self) -> AbstractContextManager[None]:
-        """In place of `enter`, or around it: memory may then be managed during a capture."""
+        """In place of `enter`, or around it. Memory may then be managed during a capture."""
 
     def adopt_thread(self) -> None:
         """Let a worker thread build candidates."""
@@ -201,7 +204,7 @@ class Backend(Protocol):
         """Seconds from starting a launch on an idle device until its work is done."""
 
     def synchronize(self) -> None:
-        """Wait for all the work that this backend has started."""
+        """Wait for the work on its own stream, and for that of each call that has left."""
 
     def close(self) -> None: ...
 

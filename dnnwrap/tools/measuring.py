@@ -89,7 +89,7 @@ def _explain(
     """Time a call on a host array `repeats` times, and maybe each step of its fullest plan."""
     backend, dtype = executor.backend, invocation.program.dtype
     sizes = [math.prod(dims) * dtype.itemsize for dims, _, _ in invocation.check([x], ()).results]
-    with executor.staging.buffer() as buffer, executor.planning() as plans, ExitStack() as owner:
+    with executor.staging.buffer() as buffer, executor.measuring() as plans, ExitStack() as owner:
         addresses = buffer.blocks(owner, [staging.nbytes(x), *sizes])
         owner.callback(backend.synchronize)
         staging.copy_in(backend, x, addresses[0], backend.stream)

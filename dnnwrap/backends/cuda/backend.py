@@ -39,6 +39,7 @@ class CudaBackend:
             self._context = driver.primary_context(retained, device)
             with driver.using_context(self._context), ExitStack() as owner:
                 self.stream = driver.create_stream(owner)
+                self._uploads = driver.create_stream(owner)  # which is never being captured
                 self._last_stream = self.stream
                 self._done = driver.create_event(owner, timed=False)
                 self._start = driver.create_event(owner, timed=True)
@@ -48,7 +49,9 @@ class CudaBackend:
                 providers: list[Provider] = [KernelProvider(loader, facts)]
                 cudnn = None
                 if "cudnn" in settings.providers:
-                    providers.append(CudnnProvider(Handle(owner), settings, self._probe))
+                    providers.append(
+                        CudnnProvider(Handle(owner, self.stream), settings, self._probe)
+                    )
                     cudnn = library.load().version
                 self.identity = Versions(cudnn, nvrtc_version()).identity(facts.name)
                 self.providers: Sequence[Provider] = providers
@@ -124,7 +127,7 @@ class CudaBackend:
 
     def place(self, owner: ExitStack, data: NDArray[Any]) -> int:
         address = driver.allocate(owner, data.nbytes)
-        self.write(address, data)
+        self.write(address, data, self._uploads)
         return address
 
     def create_stream(self) -> int:
@@ -161,7 +164,9 @@ class CudaBackend:
 
     def synchronize(self) -> None:
         # Not the whole device: that would spoil a graph that another thread is capturing.
-        driver.wait_for_stream(self._last_stream)
+        if self._last_stream == _LEGACY_STREAM:
+            driver.wait_for_stream(_LEGACY_STREAM)
+        driver.wait_for_event(self._done)
         driver.wait_for_stream(self.stream)
 
     def close(self) -> None:

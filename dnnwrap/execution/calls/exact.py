@@ -88,5 +88,6 @@ class ElementwiseCall(Invocation):
         if checked.plan is None:
             if 0 in self.results[0][0]:
                 return ()
-            checked.plan = Plan.untuned(plans.backend, self.program, checked.call.signature)
+            with plans.aside():
+                checked.plan = Plan.untuned(plans.backend, self.program, checked.call.signature)
         return ((checked.plan, None, addresses),)

@@ -1,6 +1,7 @@
 """A long item of a model that reduces over time: several passes, each in windows."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from dnnwrap.execution.calls.invocation import Dispatch
 from dnnwrap.execution.calls.packed import PackedProgram
@@ -50,8 +51,18 @@ class Passes:
     def dispatches(
         self, plans: PlanSource[P], segments: Sequence[Segment], strides: Sequence[Strides]
     ) -> Iterator[Dispatch[P]]:
-        first, (offsets, total) = segments[0], self.spilled(segments[0].length)
-        start = plans.spill(total) if total else 0
+        offsets, total = self.spilled(segments[0].length)
+        return plans.in_passes(total, partial(self._dispatches, plans, segments, strides, offsets))
+
+    def _dispatches(
+        self,
+        plans: PlanSource[P],
+        segments: Sequence[Segment],
+        strides: Sequence[Strides],
+        offsets: dict[Value, int],
+        start: int,
+    ) -> Iterator[Dispatch[P]]:
+        first = segments[0]
         addresses = {value: start + offset for value, offset in offsets.items()}
         for packed, gathers in zip(self.programs, self._gathers, strict=True):
             whole = []

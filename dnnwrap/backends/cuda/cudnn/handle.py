@@ -10,10 +10,14 @@ from dnnwrap.backends.cuda.cudnn.library import load
 
 
 class Handle:
-    def __init__(self, owner: ExitStack) -> None:
+    """`pointer` plans, and runs trials on their stream. Another runs the calls meanwhile."""
+
+    def __init__(self, owner: ExitStack, trial_stream: int = 0) -> None:
         self._library = load()
         self._created = owner.enter_context(ExitStack())
-        self.pointer = self._create()
+        self.pointer, self._for_calls = self._create(), self._create()
+        self._trial_stream = trial_stream
+        self._set_stream(self.pointer, trial_stream)
         self.shared = Shared(owner)
         self._spares: list[ctypes.c_void_p] = []
         self._execute = self._library.c.cudnnBackendExecute
@@ -38,11 +42,15 @@ class Handle:
         self._created.callback(lambda: library.check(library.c.cudnnDestroy(pointer), "destroy it"))
         return pointer
 
+    def _set_stream(self, pointer: ctypes.c_void_p, stream: int) -> None:
+        self._library.check(self._library.c.cudnnSetStream(pointer, stream), "set a stream")
+
     def execute(self, plan: ctypes.c_void_p, variant_pack: ctypes.c_void_p, stream: int) -> None:
-        if stream != self._stream:
-            self._library.check(
-                self._library.c.cudnnSetStream(self.pointer, stream), "set a stream"
-            )
+        pointer = self._for_calls
+        if stream == self._trial_stream:
+            pointer = self.pointer
+        elif stream != self._stream:
+            self._set_stream(pointer, stream)
             self._stream = stream
-        if status := self._execute(self.pointer, plan, variant_pack):
+        if status := self._execute(pointer, plan, variant_pack):
             self._library.check(status, "execute a plan")
