@@ -25,6 +25,7 @@ from benchmarks import (
     providers,
     report,
     startup,
+    streams,
 )
 from benchmarks.contenders import AUTOTUNE, PEERS
 from benchmarks.lengths import Figure
@@ -58,6 +59,12 @@ SCENARIOS: dict[str, Callable[[], Iterator[Figure]]] = {  # these need a GPU
     "lengths.hour": lengths.hour,
     "lengths.stream": lengths.stream,
     "lengths.memory": lengths.host_memory,
+    "streams.wenet": partial(streams.wenet, from_audio=False),
+    "streams.audio": partial(streams.wenet, from_audio=True),
+    "streams.mimi": partial(streams.with_state, "mimi-decoder", 64, 2),
+    "streams.conformer": partial(streams.with_state, "conformer-conv-causal", 256, 4),
+    "streams.churn": streams.churn,
+    "streams.tuning": streams.while_tuning,
     "audio.wenet": audio.wenet,
     **{f"audio.features.{name}": partial(audio.features, name) for name in audio.FEATURES},
     "audio.resample": audio.resample,

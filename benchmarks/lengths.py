@@ -206,6 +206,11 @@ def stream() -> Iterator[Figure]:
         yield Figure("a push of 64 frames, us", *medians(calls, torch.cuda.synchronize).values())
 
 
+def resident_mib() -> float:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def host_memory() -> Iterator[Figure]:
     x, rng = random(_BATCH, _LONGEST, 80), np.random.default_rng(1)
 
@@ -214,8 +219,7 @@ def host_memory() -> Iterator[Figure]:
             lengths = rng.integers(_SHORTEST, _LONGEST + 1, rng.integers(1, _BATCH + 1)).tolist()
             call(x[: len(lengths), : max(lengths)], lengths)
         torch.cuda.synchronize()
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return resident_mib()
 
     with dw.Runtime("cuda") as runtime:
         model, state = load(WENET, runtime)

@@ -26,7 +26,7 @@ from dnnwrap.nn.layers.padding import (
 )
 from dnnwrap.nn.layers.pooling import GLU, AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
 from dnnwrap.nn.model import Model
-from dnnwrap.nn.stream import Stream
+from dnnwrap.nn.stream import Stream, StreamPool
 from dnnwrap.runtime import Runtime
 from dnnwrap.tools.audit.audit import audit
 from dnnwrap.tools.audit.profiles import save_profile
@@ -67,6 +67,7 @@ __all__ = [
     "Runtime",
     "Sequential",
     "Stream",
+    "StreamPool",
     "ZeroPad1d",
     "ZeroPad2d",
     "audit",

@@ -16,7 +16,7 @@ from dnnwrap.base.settings import Settings
 from dnnwrap.execution.plan import BoundPlan
 from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.plan_source import PlanSource
-from dnnwrap.execution.stream_state import StatePool, StreamState
+from dnnwrap.execution.streams.state import StatePool, StreamState
 from dnnwrap.ir.graph import Stored, Variable
 from dnnwrap.lowering.program import Program, Signature
 from dnnwrap.lowering.protocols import Backend, GpuBackend

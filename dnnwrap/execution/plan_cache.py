@@ -14,7 +14,7 @@ from dnnwrap.base.settings import Settings
 from dnnwrap.execution.locks import DeviceLocks
 from dnnwrap.execution.plan import BoundPlan, Failed, Plan
 from dnnwrap.execution.plan_source import MemoryRequirement, PlanSource, T
-from dnnwrap.execution.stream_state import StatePool, StreamState
+from dnnwrap.execution.streams.state import StatePool, StreamState
 from dnnwrap.execution.weights import WeightPool
 from dnnwrap.lowering.fusion_options import Selection
 from dnnwrap.lowering.program import Program, Signature

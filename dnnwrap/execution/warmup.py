@@ -6,41 +6,45 @@ from itertools import groupby
 from typing import Any
 
 from dnnwrap.execution.calls.packed import PackedProgram
-from dnnwrap.execution.calls.ragged import RaggedProgram
 from dnnwrap.execution.executor import Executor
 from dnnwrap.execution.plan_source import PlanSource
+from dnnwrap.execution.streams.keeping import Streams
 from dnnwrap.lowering.program import size_class
 
 Progress = Callable[[int, int], object]  # (plans made, plans in all)
 
 
 def buckets_up_to(
-    plans: PlanSource[Any], model: RaggedProgram, batch: int, length: int
+    plans: PlanSource[Any], streams: Streams, batch: int, length: int, pushed: int = 1
 ) -> list[tuple[PackedProgram, int]]:
-    """Every bucket that a batch up to this size can need, or a stream's push of this length."""
+    """Every bucket that a batch up to this size can need, or such chunks for `pushed` streams."""
+    model = streams.packed
     packer, (chunks, length) = model.packer, model.in_chunks(length)
-    pushed = 0 if model.chunking else min(length + model.least_window - 1, model.longest)
-    units: list[tuple[PackedProgram, int]] = [
-        (model, max(batch * chunks * packer.units(length), packer.units(pushed)))
-    ]
+    units: dict[PackedProgram, int] = {model: batch * chunks * packer.units(length)}
+    if not model.why_not_streamed:
+        keeping = streams.keeping(plans)
+        most = keeping.most_units(pushed, length)
+        units[keeping.runner] = max(units.get(keeping.runner, 0), most)
     if packer.units(length) > plans.capacity(model.program):
         model.check_window_fits(plans, length)
         passes = model.passes.programs if model.passes else []
-        units += [(each, each.packer.units(length)) for each in passes]
+        units |= {each: each.packer.units(length) for each in passes}
     return [
         (each, bucket)
-        for each, count in units
+        for each, count in units.items()
         for bucket in reversed(each.packer.buckets)
         if bucket <= min(each.packer.bucket(count), plans.capacity(each.program))
     ]
 
 
 def warm_up(
-    executor: Executor, model: RaggedProgram, batch: int, length: int, progress: Progress
+    executor: Executor, streams: Streams, batch: int, length: int, pushed: int, progress: Progress
 ) -> None:
+    model = streams.packed
     with executor.planning() as plans:
-        wanted = buckets_up_to(plans, model, batch, length)
-        plans.states.saving_plan(model.state_shape)
+        wanted = buckets_up_to(plans, streams, batch, length, pushed)
+        if not model.why_not_streamed:
+            plans.states.keeping_plan(model.frame)
         _, length = model.in_chunks(length)
         if length > model.longest_item(plans) and model.passes:
             plans.spill(model.passes.spilled(length)[1])

@@ -30,6 +30,11 @@ class ReceptiveField:
         """The outputs in a unit."""
         return self.first_output(self.unit)
 
+    @property
+    def least_streamed(self) -> int:
+        """The frames before which no output of a stream is final."""
+        return max(self.shortest, self.head)
+
     def first_output(self, start: int) -> int:
         """Of the part of the input that starts here, counted in the whole."""
         return start // self.rule.step

@@ -8,7 +8,10 @@ can then run on the packed tensor as it would on one input, and no item reaches 
 from bisect import bisect_left
 from collections import defaultdict
 
+import numpy as np
+
 from dnnwrap.ir.graph import Graph
+from dnnwrap.ir.op import Array
 from dnnwrap.ir.types import TensorType
 from dnnwrap.ir.window import LengthRule
 from dnnwrap.passes import extents
@@ -55,6 +58,9 @@ class Packer:
     def units_of_each(self, lengths: list[int]) -> list[int]:
         margin, stride = self._margin, self.stride
         return [(length + margin) // stride if length else 1 for length in lengths]
+
+    def units_of_array(self, lengths: Array) -> Array:
+        return np.where(lengths, (lengths + self._margin) // self.stride, 1)
 
     def longest_item(self, units: int) -> int:
         return (units + 1) * self.stride - 1 - self._margin

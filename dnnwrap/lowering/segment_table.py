@@ -9,7 +9,10 @@ import ctypes
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dnnwrap.base import dtypes
 from dnnwrap.ir.receptive_field import ReceptiveField, joint_span, longest_span
@@ -29,6 +32,7 @@ class Strides(NamedTuple):
     target_column: int
     target_channel: int
     is_dense: bool  # each target is channels-last and aligned
+    saved_item: int = 0
 
 
 class Segment(NamedTuple):
@@ -44,9 +48,12 @@ class Segment(NamedTuple):
     valid: int  # outputs that go there
     written: int  # rows of the target; those past the valid ones become zero
     position: int = 0  # of the first valid output in the whole item
-    saved: int = 0  # the address of its first rows as dense float32, which a stream has kept
-    saved_rows: int = 0  # with no such address, they read as zero
+    saved: int = 0  # the address of its stream's state
+    saved_rows: int = (
+        0  # its first, as dense float32 there. With no such address, they read as zero.
+    )
     silent_rows: int = 0  # its last, which the source lacks and which read as zero
+    received: int = 0  # the frames that its stream had before it, less any whole units
 
 
 class Header(NamedTuple):
@@ -66,6 +73,8 @@ class PlacedSegment(NamedTuple):
 
 HEADER_WORDS = len(Header._fields) - 1 + len(Strides._fields)
 SEGMENT_WORDS = len(PlacedSegment._fields) - 1 + len(Segment._fields)
+# Placed segments as a structured array, in which many are filled in at once.
+RECORD = np.dtype([(name, np.int64) for name in (*Segment._fields, *PlacedSegment._fields[1:])])
 ITEMS, UNITS = map(Header._fields.index, ("items", "units"))
 # Where the first segment's fields lie in a table.
 SOURCE, LENGTH, TARGET, VALID, POSITION, SAVED = (
@@ -124,6 +133,21 @@ def ragged(
     ):
         if step:
             table[at::SEGMENT_WORDS] = array("q", range(start, start + count * step, step))
+    return table
+
+
+def of_records(records: NDArray[Any], strides: Strides) -> NDArray[np.int64]:
+    """The table of these segments, end to end."""
+    count = len(records)
+    table = np.empty(table_words(count), np.int64)
+    own = table[HEADER_WORDS:].view(RECORD)
+    own[...] = records
+    units, written = records["padded_length"].cumsum(), records["written"].cumsum()
+    own["start"], own["written_before"] = (
+        units - records["padded_length"],
+        written - records["written"],
+    )
+    table[:HEADER_WORDS] = count, count, units[-1], written[-1], *strides
     return table
 
 
@@ -200,13 +224,14 @@ def windows(
 
 def cut(segment: Segment, start: int, stop: int, row_size: int) -> Segment:
     """The segment with only these rows of its source, each of `row_size` values."""
-    source, type, row_stride, inner_stride, length, *outputs, saved, saved_rows, silent = segment
+    source, type, row_stride, inner_stride, length, *outputs, saved, saved_rows, silent, _ = segment
     return Segment._make(
         (
             *(source + start * row_stride, type, row_stride, inner_stride, stop - start, *outputs),
             saved and saved + start * row_size * dtypes.FLOAT32.itemsize,
             max(0, min(saved_rows, stop) - start),
             max(0, stop - max(length - silent, start)),
+            segment.received,
         )
     )
 
@@ -225,9 +250,13 @@ def read(address: int) -> tuple[Header, list[PlacedSegment]]:
 
 def items(header: Header, segments: list[PlacedSegment]) -> list[tuple[Segment, int, int]]:
     """Each item's segment, its first unit, and its number among the repeats of its segment."""
-    repeats = range(header.items // header.segments)
+    repeats, step = range(header.items // header.segments), header.strides.saved_item
     return [
-        (segment, start + i * padded_length, i)
+        (
+            segment._replace(saved=segment.saved + i * step) if step else segment,
+            start + i * padded_length,
+            i,
+        )
         for segment, start, padded_length, _ in segments
         for i in repeats
     ]

@@ -14,8 +14,8 @@ from dnnwrap.base.tracers import untraced
 from dnnwrap.execution.calls.chunks import ChunkedProgram
 from dnnwrap.execution.calls.ragged import DenseCall, ListCall, PaddedCall, RaggedProgram
 from dnnwrap.execution.calls.static import StaticShapeCall
-from dnnwrap.execution.calls.streaming import StepCache
 from dnnwrap.execution.fast_paths import FastPaths
+from dnnwrap.execution.streams.keeping import Streams
 from dnnwrap.execution.warmup import Progress, warm_up
 from dnnwrap.ir.graph import Graph, Value
 from dnnwrap.lowering.program import Program
@@ -24,7 +24,7 @@ from dnnwrap.nn.audio import AudioInput
 from dnnwrap.nn.interface import Interface
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.lengths import Lengths
-from dnnwrap.nn.stream import Stream
+from dnnwrap.nn.stream import MOST_STREAMS, Stream, StreamPool
 from dnnwrap.ops.movement import Copy
 from dnnwrap.runtime import Runtime
 
@@ -37,7 +37,7 @@ class _Ways:
     """Of calling one program. They are replaced together, so none outlives its weights."""
 
     dense: StaticShapeCall | DenseCall
-    steps: StepCache | None = None  # with a time axis
+    streams: Streams | None = None  # with a time axis
     fast_paths: FastPaths | None = None  # likewise
 
 
@@ -75,6 +75,7 @@ class Model(Layer):
         self._audio = audio
         self._from_audio: Memo[tuple[int, bool], Model] = Memo(_RATES_REMEMBERED)
         self._ways: _Ways | None = None
+        self._warmed, self._largest_pool = set[tuple[int, int]](), 1
 
     @untraced
     def __call__(self, x: Any, lengths: Any = None, *, out: Any = None) -> Any:
@@ -117,32 +118,48 @@ class Model(Layer):
 
         `progress` is called with the number of plans made and the number in all.
         """
-        packed = self._in_time(
-            "be warmed up for a range of sizes; call it once on each shape"
-        ).packed
+        streams = self._in_time("be warmed up for a range of sizes; call it once on each shape")
+        packed = streams.packed
         with checks.blamed(self.name):
             batch = checks.integer("batch", batch)
             length = checks.integer("length", length, packed.shortest)
             if progress is not None and not callable(progress):
                 raise InputError(f"progress must be a function of two counts, not {progress!r}.")
         packed.check_length(length)
-        warm_up(self.runtime.executor(), packed, batch, length, progress or (lambda *_: None))
+        pushed = min(batch, self._largest_pool)
+        warm_up(self.runtime.executor(), streams, batch, length, pushed, progress or _quietly)
+        self._warmed.add((batch, length))
 
     @untraced
     def stream(self) -> Stream:
         """Open a stream, which takes one item in chunks."""
-        steps = self._in_time("stream")
-        if reason := steps.packed.reduction:
-            raise InputError(
-                f"{self.name} cannot stream: {reason}, so no output is final before the input "
-                "ends. Call the model on the whole input."
-            )
-        if chunking := steps.packed.chunking:
-            raise InputError(
-                f"{self.name} cannot stream: it takes audio in chunks of {chunking.size} "
-                "samples. Call the model on each."
-            )
-        return Stream(self.runtime, steps, self.interface.named)
+        return Stream(self._pool(1))
+
+    @untraced
+    def stream_pool(self, capacity: int) -> StreamPool:
+        """Room for so many streams, any of which one push steps. See docs/streaming.md."""
+        with checks.blamed(self.name):
+            if (capacity := checks.integer("capacity", capacity)) > MOST_STREAMS:
+                raise InputError(f"capacity is {capacity}, over the limit of {MOST_STREAMS}.")
+        pool, executor = self._pool(capacity), self.runtime.executor()
+        with executor.planning() as plans:
+            pool._slots.allocate(plans)
+        if capacity > self._largest_pool:
+            # An earlier warmup covers this pool too. It could not know that there would be one.
+            for batch, length in list(self._warmed):
+                warm_up(executor, self.streams(), batch, length, min(batch, capacity), _quietly)
+            self._largest_pool = capacity
+        return pool
+
+    def streams(self) -> Streams:
+        """Not public."""
+        return self._in_time("stream")
+
+    def _pool(self, capacity: int) -> StreamPool:
+        streams = self.streams()
+        if reason := streams.packed.why_not_streamed:
+            raise InputError(f"{self.name} cannot stream: {reason}")
+        return StreamPool(self.runtime, streams, self.interface.named, capacity)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write model.yaml, which `dnnwrap.load` takes, and model.safetensors into this folder."""
@@ -178,7 +195,7 @@ class Model(Layer):
                 chunking = self._audio and self._audio.chunking
                 packed = ChunkedProgram(program, chunking) if chunking else RaggedProgram(program)
                 dense = DenseCall(packed)
-                ways = _Ways(dense, StepCache(packed), FastPaths(dense))
+                ways = _Ways(dense, Streams(packed), FastPaths(dense))
             else:
                 ways = _Ways(StaticShapeCall(program))
             self._ways = ways
@@ -210,11 +227,11 @@ class Model(Layer):
             )
         return [out[name] for name in names]
 
-    def _in_time(self, purpose: str) -> StepCache:
-        steps = self._made().steps
-        if steps is None:
+    def _in_time(self, purpose: str) -> Streams:
+        streams = self._made().streams
+        if streams is None:
             raise InputError(f"{self.name} has no time axis, so it cannot {purpose}.")
-        return steps
+        return streams
 
     def _call_on_items(self, items: Sequence[Any], lengths: Any, out: Any) -> list[Any]:
         if lengths is not None or out is not None:
@@ -245,6 +262,11 @@ class Model(Layer):
 
     def _forget_programs(self) -> None:
         self._ways = None
+        self._warmed.clear()
+
+
+def _quietly(done: int, total: int) -> None:
+    pass
 
 
 def checked(model: object) -> Model:

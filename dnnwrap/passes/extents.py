@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dnnwrap.base.errors import InputError
 from dnnwrap.ir.graph import Graph, Node, Value, Variable
@@ -46,11 +47,30 @@ def unit(graph: Graph) -> int:
     return math.lcm(*(value.type.rule.period for value in values if value.type.is_ragged))
 
 
+class Spans(NamedTuple):
+    """Row j of a tensor depends on the input's rows from j * step - before to j * step + after."""
+
+    of: dict[Value, tuple[Rational, Rational]]  # each ragged one's before and after
+    gathered: dict[Value, tuple[LengthRule, Rational, Rational]]  # those of what each is from
+    head: int  # as in a ReceptiveField
+    edge: int
+
+
 def receptive_fields(graph: Graph) -> list[ReceptiveField]:
     """Of each output or, if that is gathered, of what it is gathered from.
 
     They do not count a reduction over time. A vector for each item has that of the input.
     """
+    of, gathered, head, edge = spans(graph)
+    own = (
+        (y.type.rule, *of[y]) if y in of else gathered.get(y, (LengthRule(), 0, 0))
+        for y in graph.outputs
+    )
+    common = shortest_input(graph), unit(graph), head, edge
+    return [ReceptiveField(*each, *common) for each in own]
+
+
+def spans(graph: Graph) -> Spans:
     spans: dict[Value, tuple[Rational, Rational]] = {
         value: (0, value.type.rule.lookahead) for value in graph.inputs if value.type.is_ragged
     }
@@ -74,12 +94,7 @@ def receptive_fields(graph: Graph) -> list[ReceptiveField]:
         after += (window.extent - 1 - window.before) * step
         # A crop's rows need more of the input to exist than they read.
         spans[node.y] = max(before, 0), max(after, y.lookahead)
-    own = (
-        (y.type.rule, *spans[y]) if y in spans else gathered.get(y, (LengthRule(), 0, 0))
-        for y in graph.outputs
-    )
-    common = shortest_input(graph), unit(graph), head, edge
-    return [ReceptiveField(*each, *common) for each in own]
+    return Spans(spans, gathered, head, edge)
 
 
 def _shortest_inputs(graph: Graph, axis: int) -> Iterator[tuple[Node, int, str]]:

@@ -8,6 +8,7 @@ from dnnwrap.backends.cpu.ops import items_of
 from dnnwrap.base import arrays, dtypes
 from dnnwrap.base.samples import as_floats
 from dnnwrap.lowering import segment_table
+from dnnwrap.lowering.segment_table import Header, Segment
 from dnnwrap.lowering.tasks import Task
 from dnnwrap.ops.movement import Copy, FillHalo, Pack, Unpack
 from dnnwrap.ops.padding import Pad
@@ -27,20 +28,24 @@ def pack(task: Task[Pack], tensors: Tensors) -> None:
         _publish(tensors["x"].ctypes.data, header, tensors["table"])
     inner, end = y[0].size, 0
     for segment, start, item in segment_table.items(header, segments):
-        length, kept = segment.length - segment.silent_rows, segment.saved_rows
         first = start * (task.alignment or len(y))
-        y[end:first], end = 0, first + length
-        rows = y[first:end]
-        dtype = segment_table.SOURCE_TYPES[segment.type]
-        source = segment.source + item * header.strides.source_item + kept * segment.row_stride
-        strides = (segment.row_stride // dtype.itemsize, segment.inner_stride // dtype.itemsize)
-        saved = np.zeros((kept, inner), np.float32)
-        if segment.saved:
-            saved = arrays.at_address(segment.saved, (kept, inner), (inner, 1), dtypes.FLOAT32)
-        given = arrays.at_address(source, (length - kept, inner), strides, dtype)
-        for target, values in ((rows[:kept], saved), (rows[kept:], as_floats(given))):
+        y[end:first], end = 0, first
+        for values in rows_of(segment, item, header, inner):
+            target, end = y[end : end + len(values)], end + len(values)
             target[...] = _normalized(values.reshape(target.shape), tensors, copies=False)
     y[end:] = 0  # what the arena held could be denormal, which is slow
+
+
+def rows_of(segment: Segment, item: int, header: Header, size: int) -> tuple[Array, Array]:
+    """Its saved rows and those of its source, each of `size` values."""
+    length, kept = segment.length - segment.silent_rows, segment.saved_rows
+    dtype = segment_table.SOURCE_TYPES[segment.type]
+    source = segment.source + item * header.strides.source_item + kept * segment.row_stride
+    strides = (segment.row_stride // dtype.itemsize, segment.inner_stride // dtype.itemsize)
+    saved = np.zeros((kept, size), np.float32)
+    if segment.saved:
+        saved = arrays.at_address(segment.saved, (kept, size), (size, 1), dtypes.FLOAT32)
+    return saved, as_floats(arrays.at_address(source, (length - kept, size), strides, dtype))
 
 
 def unpack(task: Task[Unpack], tensors: Tensors) -> None:
@@ -93,7 +98,7 @@ def pad(task: Task[Pad], tensors: Tensors) -> None:
             y[tile] = values
 
 
-def _publish(address: int, header: segment_table.Header, table: Array) -> None:
+def _publish(address: int, header: Header, table: Array) -> None:
     words = segment_table.table_words(header.segments)
     table.ravel()[:words] = arrays.at_address(address, (words,), (1,), dtypes.INT64)
 

@@ -9,7 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from dnnwrap.backends.cpu import audio, conv, elementwise, group_norm, item_stats, movement, ops
+from dnnwrap.backends.cpu import (
+    audio,
+    conv,
+    elementwise,
+    group_norm,
+    item_stats,
+    movement,
+    ops,
+    streams,
+)
 from dnnwrap.backends.cpu.compiler import Compiler, Loop
 from dnnwrap.backends.cpu.epilogue import Tensors
 from dnnwrap.base import arrays, dtypes
@@ -27,6 +36,7 @@ from dnnwrap.ops.norms import GroupNorm, PartialStats
 from dnnwrap.ops.padding import Pad
 from dnnwrap.ops.pointwise import Pointwise
 from dnnwrap.ops.reductions import ItemStats, Statistics
+from dnnwrap.ops.streams import GatherTaps, KeepRows
 from dnnwrap.tuning.store import Store
 
 # By the name of its engine. Any other op runs by its reference.
@@ -35,6 +45,8 @@ _FUNCTIONS: dict[type, tuple[str, Callable[..., None]]] = {
     Pack: ("pack", movement.pack),
     Unpack: ("unpack", movement.unpack),
     FillHalo: ("fill_halo", movement.fill_halo),
+    GatherTaps: ("gather_taps", streams.gather_taps),
+    KeepRows: ("keep_rows", streams.keep_rows),
     Pad: ("pad", movement.pad),
     Pointwise: ("pointwise", ops.pointwise),
     ItemStats: ("item_stats", item_stats.item_stats),

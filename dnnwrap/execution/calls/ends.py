@@ -147,5 +147,5 @@ class Output:
         given = self._spec.strides_from(strides)
         layout = MemoryFormat.of(self._spec.shape_from(dims), given, is_aligned)
         in_bytes = (stride * size for stride in given)
-        steps = Strides._make((source.item_stride, *in_bytes, layout is MemoryFormat.DENSE))
+        steps = Strides._make((source.item_stride, *in_bytes, layout is MemoryFormat.DENSE, 0))
         return (dims, strides, dtype), steps

@@ -47,13 +47,38 @@ class RaggedProgram(PackedProgram):
         self.most_items = program.most_items or (MOST_SEGMENTS if is_bounded else sys.maxsize)
         self.read_batch = Reader(program.name, program.io[0])
         self.read_item = Reader(program.name, program.io[0].without_batch("item"))
-        self.state_shape = self.frame._replace(rows=self.least_window)  # of a stream
         self.item_strides = [output.item_strides for output in self.outputs]
+
+    @property
+    def why_not_streamed(self) -> str | None:
+        if self.reduction:
+            return (
+                f"{self.reduction}, so no output is final before the input ends. Call the model on "
+                "the whole input."
+            )
+        if self.chunking:
+            return (
+                f"it takes audio in chunks of {self.chunking.size} samples. Call the model on each."
+            )
+        return None
 
     def check_length(self, length: int) -> None:
         if not self.shortest <= length <= self.longest:
             unit = "samples" if self.program.io[0].axes == "NH" else "frames"
             self.program.check_size(self.frame._replace(rows=length), (unit, "frequencies"))
+
+    def check_lengths(self, lengths: list[int], count: int, padded_length: int) -> int:
+        """Those of a padded batch. Returns the longest."""
+        name, longest = self.program.name, max(lengths, default=0)
+        if len(lengths) != count:
+            raise InputError(f"{name}: there are {len(lengths)} lengths for a batch of {count}.")
+        if longest > padded_length or min(lengths, default=0) < 0:
+            index = next(i for i, length in enumerate(lengths) if not 0 <= length <= padded_length)
+            raise InputError(
+                f"{name}: lengths[{index}] is {lengths[index]}, but must be from 0 to "
+                f"{padded_length}, the input's length."
+            )
+        return longest
 
     def in_chunks(self, length: int) -> tuple[int, int]:
         """How many items of what length one item runs as."""
@@ -241,18 +266,9 @@ class PaddedCall(Invocation):
     def check(self, inputs: list[ArrayView], outs: Outs) -> _Batch:
         packed, x, lengths = self._packed, inputs[0], self._lengths
         source, count = packed.read_batch(x.meta), x.meta[0][0]
-        if len(lengths) != count:
-            raise InputError(
-                f"{self.program.name}: there are {len(lengths)} lengths for a batch of {count}."
-            )
-        longest = max(lengths, default=0)
-        if longest > source.length or min(lengths, default=0) < 0:
-            index = next(i for i, length in enumerate(lengths) if not 0 <= length <= source.length)
-            raise InputError(
-                f"{self.program.name}: lengths[{index}] is {lengths[index]}, but must be from 0 to "
-                f"{source.length}, the input's length."
-            )
-        packed.check_length(max(packed.shortest, longest))
+        packed.check_length(
+            max(packed.shortest, packed.check_lengths(lengths, count, source.length))
+        )
         return packed.batch(x, source, outs)
 
     def dispatches(

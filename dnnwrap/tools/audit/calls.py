@@ -111,9 +111,7 @@ class Caller:
 
     def plans_up_to(self, batch: int, length: int) -> list[AbstractPlan]:
         """All that calls and warmups up to this size can plan, for a model with a time axis."""
-        packed = self.packed
-        assert packed is not None
-        wanted = buckets_up_to(self.plans, packed, batch, length)
+        wanted = buckets_up_to(self.plans, self.model.streams(), batch, length)
         abstract_plans = (
             self.plans.get(each.program, each.signature(bucket)) for each, bucket in wanted
         )

@@ -9,7 +9,17 @@ from pathlib import Path
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Loader
 from dnnwrap.backends.cuda.driver import DeviceFacts
-from dnnwrap.backends.cuda.kernels import audio, conv, gemm, narrow, pointwise, ragged, reduce, stem
+from dnnwrap.backends.cuda.kernels import (
+    audio,
+    conv,
+    gemm,
+    narrow,
+    pointwise,
+    ragged,
+    reduce,
+    stem,
+    streams,
+)
 from dnnwrap.backends.cuda.kernels.args import Loaded
 from dnnwrap.backends.cuda.kernels.family import Family, Offer
 from dnnwrap.ir.types import Shape
@@ -25,7 +35,7 @@ from dnnwrap.lowering.protocols import (
 )
 from dnnwrap.lowering.tasks import Problem
 
-_FOLDERS = (ragged, audio, pointwise, reduce, stem, gemm, narrow, conv)
+_FOLDERS = (ragged, streams, audio, pointwise, reduce, stem, gemm, narrow, conv)
 # Where nothing is timed, the first offer of the best priority wins. Tunable families come last.
 FAMILIES: Sequence[Family] = sorted(
     (family for folder in _FOLDERS for family in folder.FAMILIES), key=lambda each: each.is_tunable

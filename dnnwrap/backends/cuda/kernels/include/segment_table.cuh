@@ -20,7 +20,7 @@ struct Segment {
   char* target;
   i64 skip, valid, written, position;
   const float* saved_state;
-  i64 saved_rows, silent_rows;
+  i64 saved_rows, silent_rows, received;
   i64 start, padded_length, written_before;
 
   DEVICE i64 sounding() const { return length - silent_rows; }
@@ -50,7 +50,7 @@ struct Segment {
     for (int i = 0; i < N; ++i) {
       const Cell at = cell(i);
       const char* address = source + at.row * row_stride + at.inner * inner_stride;
-      if (at.is_there && at.row >= saved_rows) {
+      if (at.is_there && at.row >= saved_rows && at.row < sounding()) {
         loaded[i] = *reinterpret_cast<const Element*>(address);
       }
     }
@@ -65,7 +65,7 @@ struct SegmentTable {
   i64 segment_count, items, units, written;
   i64 source_item_stride;
   i64 target_item_stride, target_row_stride, target_column_stride, target_channel_stride;
-  i64 is_dense;
+  i64 is_dense, saved_item_stride;
   Segment first;
 
   // Of a table in the arena, where the others follow the first.
@@ -81,6 +81,7 @@ struct SegmentTable {
     Segment segment = first;
     segment.source += item * source_item_stride;
     segment.target += item * target_item_stride;
+    segment.saved_state += item * (saved_item_stride / sizeof(float));
     segment.start += item * first.padded_length;
     segment.written_before += item * first.written;
     return segment;

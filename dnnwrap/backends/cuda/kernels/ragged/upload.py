@@ -27,7 +27,7 @@ class _Args(NamedTuple):
 _KERNEL = args.kernel(Path(__file__).with_suffix(".cu"), "upload", _Args, {"CAPACITY": _WORDS})
 
 
-def _bind(role: str, loaded: args.Loaded, tensors: TensorArgs) -> Launch:
+def _bind(role: str, target: str, loaded: args.Loaded, tensors: TensorArgs) -> Launch:
     by_role, words = tensors[0], (ctypes.c_uint64 * (2 + _WORDS))()
     arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
     upload = driver.launcher(loaded.function, 1, _THREADS, arguments)
@@ -40,7 +40,7 @@ def _bind(role: str, loaded: args.Loaded, tensors: TensorArgs) -> Launch:
         total = segment_table.table_words(segments)
         for done in range(0, total, _WORDS):
             count, offset = min(_WORDS, total - done), done * _WORD_BYTES
-            words[0], words[1] = addresses[by_role["table"].slot] + offset, count
+            words[0], words[1] = addresses[by_role[target].slot] + offset, count
             start = ctypes.addressof(words) + 2 * _WORD_BYTES
             ctypes.memmove(start, addresses[source] + offset, count * _WORD_BYTES)
             upload(stream)
@@ -48,6 +48,6 @@ def _bind(role: str, loaded: args.Loaded, tensors: TensorArgs) -> Launch:
     return launch
 
 
-def of(role: str) -> Pass:
+def of(role: str, target: str = "table") -> Pass:
     """For the table whose address stands for this operand of the first task."""
-    return Pass(_KERNEL, partial(_bind, role))
+    return Pass(_KERNEL, partial(_bind, role, target))

@@ -1,0 +1,108 @@
+"""Gathering a window's taps from each stream's state and its new rows."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from dnnwrap.backends.cuda.driver import DeviceFacts
+from dnnwrap.backends.cuda.kernels import args
+from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
+from dnnwrap.ir import frontier
+from dnnwrap.lowering.protocols import Launch, TensorArgs
+from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.ops.streams import GatherTaps
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_THREADS, _TILE = 256, 1024
+_MOST_LANES, _MOST_STATE_BLOCKS = 32, 1024
+
+
+class _Frontier(NamedTuple):
+    scale: int
+    offset: int
+    stride: args.Divisor
+    times: int
+    least_frames: int
+
+    @classmethod
+    def of(cls, final: frontier.Frontier) -> "_Frontier":
+        rule = final.rule
+        return cls(
+            rule.scale, rule.offset, args.divisor(rule.stride), final.times, final.least_frames
+        )
+
+
+class _Args(NamedTuple):
+    x: args.Pointer
+    y: args.Pointer
+    x_rows: int
+    y_rows: int
+    vectors: args.Divisor
+    lanes: args.Divisor
+    slabs: args.Divisor
+    tiles: args.Divisor
+    outputs: int
+    taps: args.Divisor
+    stride: args.Divisor
+    spacing: args.Divisor
+    dilation: int
+    before: int
+    x_final: _Frontier
+    y_final: _Frontier
+    history: int
+    offset: int
+    state_blocks: int
+    packing: args.Packing
+    value: float
+
+
+def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
+    if not (task := only(problem, GatherTaps)):
+        return None
+    task = replace(task, rule=task.op.whole)
+    vector = args.widest_vector(task.shape.columns * task.shape.channels, task.dtype)
+    macros: args.Macros = {**args.packing_macros(task), "T": task.dtype.name, "VECTOR": vector}
+    kernel = args.kernel(_SOURCE, "gather_taps", _Args, macros | {"MODE": task.op.mode.upper()})
+    return [Pass(kernel, partial(_bind, task, vector))], 0
+
+
+def _bind(
+    task: Task[GatherTaps], vector: int, function: args.Loaded, tensors: TensorArgs
+) -> Launch:
+    [by_role], op, window = tensors, task.op, task.op.window
+    row_size = task.shape.columns * task.shape.channels
+    vectors, units = row_size // vector, args.ceil_div(task.shape.rows, task.alignment)
+    lanes, outputs = min(vectors, _MOST_LANES), task.alignment * op.spacing // window.stride
+    slabs, tiles = (
+        args.ceil_div(vectors, lanes),
+        args.ceil_div(outputs * window.size * vectors, _TILE),
+    )
+    state_blocks = min(units * slabs, _MOST_STATE_BLOCKS) if op.history else 0
+    fields = _Args(
+        x=args.pointer(by_role, "x"),
+        y=args.pointer(by_role, "y"),
+        x_rows=task.shape.rows,
+        y_rows=task.y.size // row_size,
+        vectors=args.divisor(vectors),
+        lanes=args.divisor(lanes),
+        slabs=args.divisor(slabs),
+        tiles=args.divisor(tiles),
+        outputs=outputs,
+        taps=args.divisor(window.size),
+        stride=args.divisor(window.stride),
+        spacing=args.divisor(op.spacing),
+        dilation=window.dilation,
+        before=window.before,
+        x_final=_Frontier.of(op.x_final),
+        y_final=_Frontier.of(op.y_final),
+        history=op.history,
+        offset=op.offset,
+        state_blocks=state_blocks,
+        packing=args.packing(by_role, task),
+        value=float(op.value),
+    )
+    return args.launcher(function, state_blocks + units * tiles, _THREADS, fields)
+
+
+FAMILY = Family("gather_taps", _build)

@@ -1,0 +1,1 @@
+"""Live streams: what each keeps between its pushes, and the call that steps many at once."""
