@@ -48,6 +48,7 @@ def mimi_decoder(state: State) -> Forward:
 
 def conformer_conv(state: State) -> Forward:
     caches, depthwise = _Caches(), state["depthwise_conv.weight"]
+    scale, shift = (state[f"norm.{key}"].to(depthwise.dtype) for key in ("weight", "bias"))
     width, _, taps = depthwise.shape
     start = F.glu(state["pointwise_conv1.bias"], 0)[:, None]  # WeNet pads before that layer
 
@@ -57,7 +58,7 @@ def conformer_conv(state: State) -> Forward:
     def forward(x: Tensor) -> Tensor:
         x = caches.before("depthwise", F.glu(dense("pointwise_conv1", x)).mT, taps - 1, start)
         x = F.conv1d(x, depthwise, state["depthwise_conv.bias"], groups=width).mT
-        x = F.layer_norm(x, (width,), state["norm.weight"], state["norm.bias"])
+        x = F.layer_norm(x, (width,), scale, shift)
         return dense("pointwise_conv2", F.silu(x))
 
     return forward

@@ -1,5 +1,6 @@
 """dnnwrap audit"""
 
+from dataclasses import astuple
 from itertools import groupby
 from operator import attrgetter
 from typing import Annotated, Any
@@ -29,6 +30,9 @@ def audit(
     ] = None,
     width: options.Width = None,
     sample_rate: options.SampleRate = None,
+    streams: Annotated[
+        int | None, typer.Option(help="Also size a pool of so many, whose chunks have that length.")
+    ] = None,
     profile: Annotated[
         str | None, typer.Option(help="h100, cpu or a file. By default the GPU here, or else h100.")
     ] = None,
@@ -52,7 +56,7 @@ def audit(
     elif any(load.keywords[key] is not None for key in ("weights", "prefix", "cmvn")):
         weights = load.keywords["weights"]
         named = {"model": load(weights="random" if weights is None else weights)}
-    named |= {"width": width, "profile": profile, "budget": budget, "fit": fit}
+    named |= {"width": width, "streams": streams, "profile": profile, "budget": budget, "fit": fit}
     report = dnnwrap.audit(batch=batch, length=length, sample_rate=sample_rate, **named, **settings)
     if json:
         output.as_json(report)
@@ -62,6 +66,12 @@ def audit(
             _show_sizes(report)
         if fit is not None:
             _show_fits(report)
+        if pool := report.streams:
+            state, arena, total = map(format_size, astuple(pool)[2:])
+            print(
+                f"\nA pool of {pool.capacity} streams keeps {state} of state. With chunks of up to "
+                f"{pool.length}, its arena is at most {arena}, and all takes at most {total}."
+            )
     for note in report.notes:
         output.note(note)
     if plot is not None:

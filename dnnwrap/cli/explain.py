@@ -46,6 +46,9 @@ def explain(
         f"\nA call takes {output.duration(report.seconds)} on {report.device}, "
         f"in an arena of {format_size(report.arena_bytes)}."
     )
+    if report.lookahead is not None:
+        unit = "samples" if loaded.interface.source.axes == "NH" else "frames"
+        print(f"In a stream, its look-ahead is {report.lookahead} {unit}.")
     if report.ceilings:
         print(f"The floors assume {_rates(report.ceilings)}, as measured there.")
 

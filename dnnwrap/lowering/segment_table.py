@@ -75,6 +75,7 @@ HEADER_WORDS = len(Header._fields) - 1 + len(Strides._fields)
 SEGMENT_WORDS = len(PlacedSegment._fields) - 1 + len(Segment._fields)
 # Placed segments as a structured array, in which many are filled in at once.
 RECORD = np.dtype([(name, np.int64) for name in (*Segment._fields, *PlacedSegment._fields[1:])])
+_WHOLE = np.dtype((np.void, RECORD.itemsize))  # NumPy would copy a record field by field
 ITEMS, UNITS = map(Header._fields.index, ("items", "units"))
 # Where the first segment's fields lie in a table.
 SOURCE, LENGTH, TARGET, VALID, POSITION, SAVED = (
@@ -136,12 +137,16 @@ def ragged(
     return table
 
 
+def copied(records: NDArray[Any]) -> NDArray[Any]:
+    return records.view(_WHOLE).copy().view(RECORD)
+
+
 def of_records(records: NDArray[Any], strides: Strides) -> NDArray[np.int64]:
     """The table of these segments, end to end."""
     count = len(records)
     table = np.empty(table_words(count), np.int64)
     own = table[HEADER_WORDS:].view(RECORD)
-    own[...] = records
+    own.view(_WHOLE)[...] = records.view(_WHOLE)
     units, written = records["padded_length"].cumsum(), records["written"].cumsum()
     own["start"], own["written_before"] = (
         units - records["padded_length"],

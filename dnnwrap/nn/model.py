@@ -157,8 +157,7 @@ class Model(Layer):
 
     def _pool(self, capacity: int) -> StreamPool:
         streams = self.streams()
-        if reason := streams.packed.why_not_streamed:
-            raise InputError(f"{self.name} cannot stream: {reason}")
+        streams.check_can_stream()
         return StreamPool(self.runtime, streams, self.interface.named, capacity)
 
     def save(self, folder: str | os.PathLike[str]) -> None:

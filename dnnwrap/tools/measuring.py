@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, repeat
 
 import numpy as np
@@ -45,7 +45,9 @@ def explain(
 
     For an image model, `length` is the height, and the width too unless that is given.
     """
-    return _measure(model, batch, length, width, _EXPLAIN_REPEATS, by_step=True)
+    found = _measure(model, batch, length, width, _EXPLAIN_REPEATS, by_step=True)
+    can_stream = model.interface.has_time and not model.streams().packed.why_not_streamed
+    return replace(found, lookahead=model.streams().lookahead) if can_stream else found
 
 
 def bench(

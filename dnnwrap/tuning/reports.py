@@ -49,3 +49,4 @@ class Explanation:
     seconds: float  # of the whole call, with its input already on the device
     planning_seconds: float  # compiling and tuning, unless the plan was already made
     ceilings: Ceilings | None  # that the steps' floors rest on, where there are steps
+    lookahead: int | None = None  # frames after its own that an output waits for, if it can stream

@@ -1,13 +1,18 @@
 """Pools of streams, under random schedules. Each stream must equal its whole input."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 
 import dnnwrap as dw
+from dnnwrap.lowering.segment_table import table_words
 from tests.conformance.test_lengths import least_arena
 from tests.networks import NARROW, Network, RandomNetwork
 from tests.pools import check_pool, check_random_network
@@ -225,3 +230,38 @@ def test_each_stream_has_its_own_positions(runtime, tmp_path):
     pool.push([own := pool.open()], frames(model, 1, 45))
     with pytest.raises(dw.InputError, match="at most 50"):
         pool.push([own], frames(model, 1, 6))
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [
+        ("wenet-conv2d4", 5 * 3328 + 8 * table_words(5)),  # 10 frames of 80 floats, and a table
+        ("conformer-conv", 5 * 1024),  # 14 rows of 16 floats. A slot is whole blocks of 256 bytes.
+    ],
+)
+def test_an_audit_bounds_a_pool(name, state):
+    with dw.Runtime("cpu", tune="heuristic") as runtime:
+        model = shipped(name, runtime)
+        short, pool = (dw.audit(model, 1, n, streams=5, profile="cpu").streams for n in (4, 9))
+        model.stream_pool(5)
+        model.warmup(5, 9)
+        assert short.state_bytes == pool.state_bytes == state
+        assert runtime.stats().arena_bytes <= pool.arena_bytes < pool.total_bytes
+    with pytest.raises(dw.InputError, match="cannot stream"):
+        dw.audit("ecapa-tdnn", streams=5, profile="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "frames"), [("conformer-conv", 7), ("conformer-conv-causal", 0), ("wenet-conv2d4", 3)]
+)
+def test_explain_gives_the_lookahead(name, frames):
+    """WeNet's output j stands for the frames 4j to 4j + 3, and reads up to 4j + 6."""
+    with dw.Runtime("cpu", tune="heuristic") as runtime:
+        assert dw.explain(shipped(name, runtime), length=16).lookahead == frames
+
+
+def test_the_example_server():
+    script = Path(__file__).parents[2] / "examples" / "server.py"
+    environment = os.environ | {"PYTHONPATH": str(script.parents[1])}
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment)
+    assert done.stdout.startswith("24 clients got"), done.stderr

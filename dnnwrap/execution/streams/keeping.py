@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from dnnwrap.base import dtypes
 from dnnwrap.base.caches import Memo
+from dnnwrap.base.errors import InputError
 from dnnwrap.execution.calls.packed import PackedProgram
 from dnnwrap.execution.calls.ragged import RaggedProgram
 from dnnwrap.execution.plan_source import PlanSource
 from dnnwrap.ir.frontier import Frontier
 from dnnwrap.lowering.memory_plan import aligned
 from dnnwrap.lowering.program import Program
-from dnnwrap.lowering.segment_table import MOST_SEGMENTS, table_words
+from dnnwrap.lowering.segment_table import MOST_SEGMENTS, copied, table_words
 from dnnwrap.passes import streaming
 
 Counts = NDArray[np.int64]
@@ -42,6 +43,10 @@ class Streams:
         self._final = [Frontier.of(f.rule.step, f.after, f.least_streamed) for f in packed.fields]
         self.known: Memo[object, Any] = Memo()  # the pushes that they soon repeat
 
+    def check_can_stream(self) -> None:
+        if reason := self.packed.why_not_streamed:
+            raise InputError(f"{self.packed.program.name} cannot stream: {reason}")
+
     def outputs(self, received: Any, has_ended: bool = False) -> Counts:
         """The final rows of each output, for each stream."""
         if has_ended:
@@ -49,6 +54,12 @@ class Streams:
                 [f.rule(received) * (received >= f.shortest) for f in self.packed.fields]
             )
         return np.array([final(received) for final in self._final])
+
+    @property
+    def lookahead(self) -> int:
+        """The most frames after its own that an output waits for."""
+        fields = self.packed.fields
+        return max(0, *(math.floor(each.after) + 1 - math.ceil(each.rule.step) for each in fields))
 
     def keeping(self, plans: PlanSource[Any]) -> "Keeping":
         """The cheaper way, of those that fit the arena."""
@@ -150,7 +161,7 @@ class _InputFrames(Keeping):
         segments["source"] -= kept * segments["row_stride"]
         segments["saved_rows"] = kept
         segments["skip"] = emitted - start * self._scale // self._steps
-        keeping = None if has_ended else segments[0].copy()
+        keeping = None if has_ended else copied(segments[0])
         has_output = segments["valid"].any(0)  # or else it only clears its targets
         segments["length"] = length = (kept + added) * has_output
         segments["saved_rows"] *= has_output

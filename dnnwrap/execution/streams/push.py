@@ -144,8 +144,10 @@ class PushCall(Invocation):
         if repeat := push.repeats[key]:
             yield from self._repeated(plans, keeping, state, repeat, addresses)
         elif len(added):
-            segments = push.segments.copy()
+            segments = segment_table.copied(push.segments)
             self._locate(segments, addresses)
+            if push.is_alike:  # it may be from whole units earlier
+                segments["position"] = slots.streams.outputs(self._received)
             segments["saved"] = np.arange(len(slots.received))[self._chosen] * keeping.slot_bytes
             segments["saved"] += state.address
             yield from self._in_rounds(plans, keeping, state, segments, push.strides)
@@ -218,7 +220,6 @@ class PushCall(Invocation):
     ) -> Iterator[Dispatch[Any]]:
         """In each, the streams whose chunks are still too long take a part of them."""
         streams, received = self._slots.streams, self._received
-        left["position"] = streams.outputs(received)
         longest = keeping.longest_chunk(plans)
         while (is_cut := left["length"][0] > longest).any():
             part = left.copy()

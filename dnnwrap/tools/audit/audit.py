@@ -44,6 +44,7 @@ def audit(
     *,
     width: int | None = None,
     sample_rate: int | None = None,
+    streams: int | None = None,
     params: Mapping[str, Any] | None = None,
     trust_source: bool = False,
     budget: Size | None = None,
@@ -66,6 +67,13 @@ def audit(
     if sample_rate is not None:
         models = [each.from_audio(sample_rate) for each in models]
     _check_sizes(models[0], batches, lengths, width)
+    chunk = lengths[-1][-1]
+    if streams is not None:
+        streams = checks.integer("streams", streams)
+        models[0].streams().check_can_stream()
+        # A chunk may be shorter than any whole input, of which the rows are.
+        least = models[0].streams().packed.shortest
+        lengths = [range(max(each.start, least), max(each.stop, least + 1)) for each in lengths]
     if runtime is not None and config is not None:
         raise InputError("give runtime or config, not both: a runtime has its own settings.")
     base = models[0].runtime if runtime is None else runtimes.choose(runtime)
@@ -112,6 +120,7 @@ def audit(
             notes + _notes(device, target, chosen, rows, worst),
             steps.steps_of(expected),
             steps.blocks_of(expected),
+            None if streams is None else survey.pool(streams, chunk),
         )
 
 

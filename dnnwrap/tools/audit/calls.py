@@ -109,13 +109,28 @@ class Caller:
         same = packed.packer.bucket(batch * padded_length) // padded_length
         return max(batch, min(same, self._most_items(packed, length)))
 
-    def plans_up_to(self, batch: int, length: int) -> list[AbstractPlan]:
+    def plans_up_to(self, batch: int, length: int, pushed: int = 1) -> list[AbstractPlan]:
         """All that calls and warmups up to this size can plan, for a model with a time axis."""
-        wanted = buckets_up_to(self.plans, self.model.streams(), batch, length)
+        wanted = buckets_up_to(self.plans, self.model.streams(), batch, length, pushed)
         abstract_plans = (
             self.plans.get(each.program, each.signature(bucket)) for each, bucket in wanted
         )
         return list(filter(None, abstract_plans))
+
+    def pool_bytes(self, capacity: int, length: int) -> tuple[int, int]:
+        """Of the state, and at most of a push's input and outputs."""
+        streams = self.model.streams()
+        packed, state = streams.packed, streams.keeping(self.plans).state_bytes(capacity)
+        results = [
+            output.item_result(output.rows(length + packed.least_window + packed.shortest))
+            for output in packed.outputs
+        ]
+        given = (
+            length
+            * packed.row_size
+            * self.model.dense_call().program.source.inputs[0].type.dtype.itemsize
+        )
+        return state, capacity * (given + sum(math.prod(d) * t.itemsize for d, _, t in results))
 
     def _most_items(self, packed: RaggedProgram, length: int) -> int:
         capacity = self.plans.capacity(packed.program)

@@ -72,6 +72,17 @@ class Fit:
 
 
 @dataclass(frozen=True)
+class Pool:
+    """A pool of streams, in a process that has warmed up for its pushes. These are upper bounds."""
+
+    capacity: int
+    length: int  # of a chunk
+    state_bytes: int
+    arena_bytes: int
+    total_bytes: int  # with the weights, a push's arrays and tuning
+
+
+@dataclass(frozen=True)
 class Audit:
     model: str
     dtype: str
@@ -90,6 +101,7 @@ class Audit:
     notes: list[str]
     expected_steps: list[Step]  # of the worst row's plan with the likely winners
     expected_blocks: list[Block]  # likewise
+    streams: Pool | None = None
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory against length, and the arena's map. The suffix gives the file's format."""

@@ -10,7 +10,7 @@ from dnnwrap.tools.audit import steps
 from dnnwrap.tools.audit.abstract_plan import AbstractPlan, Estimate
 from dnnwrap.tools.audit.calls import Caller, Planned
 from dnnwrap.tools.audit.estimator import MemoryEstimator
-from dnnwrap.tools.audit.report import Excess, Fit, Row
+from dnnwrap.tools.audit.report import Excess, Fit, Pool, Row
 
 # At the longest length, and the plans of all the lengths.
 _Call = tuple[Planned, list[AbstractPlan]]
@@ -79,6 +79,16 @@ class Survey:
         likely = max(self._arena_size, expected.arena_bytes)
         row = Row(*span, *sizes, split, rounds, is_exact, likely, spill)
         return Surveyed(row, estimates, expected)
+
+    def pool(self, capacity: int, length: int) -> Pool:
+        found = []
+        for caller in self._callers:
+            abstract_plans = caller.plans_up_to(capacity, length, capacity)
+            arena, tuning = self._plans.most(abstract_plans, self._arena_size, 0)
+            state, arrays = caller.pool_bytes(capacity, length)
+            total = _weight_bytes(abstract_plans) + arrays + state + arena + tuning
+            found.append((state, arena, total))
+        return Pool(capacity, length, *map(max, zip(*found, strict=True)))
 
     def of_a_process(self, rows: Sequence[Row]) -> tuple[int, int]:
         """The arena and the total at most, where all sizes up to these share one runtime."""
