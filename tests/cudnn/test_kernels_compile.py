@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from dnnwrap.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from dnnwrap.base.promotion import ELEMENTS
 from dnnwrap.io.features import PRESETS
 from dnnwrap.ir.expression import Expr, sin
+from dnnwrap.ir.frontier import Frontier
 from dnnwrap.ir.graph import Epilogue, Graph
 from dnnwrap.ir.types import MemoryFormat, Shape, TensorType
 from dnnwrap.ir.window import LengthRule, Window
@@ -39,6 +41,7 @@ from dnnwrap.ops.padding import MODES, Pad, Padding
 from dnnwrap.ops.pointwise import Extent, Glu, Pointwise
 from dnnwrap.ops.pooling import AvgPool, MaxPool
 from dnnwrap.ops.reductions import ItemStats, Statistics
+from dnnwrap.ops.streams import GatherTaps, KeepRows
 from tests import sources
 from tests.formulas import FORMULAS
 
@@ -132,6 +135,15 @@ def audio_problems():
         yield from (chained([op], 80), chained([op.application, Copy(BFLOAT16)], 80))
 
 
+def stream_problems():
+    yield (Task(KeepRows(), FRAMES, FLOAT32),)
+    final, modes = Frontier(LengthRule()), ("zeros", "reflect", "replicate", "symmetric")
+    layouts = (WIDE, FLOAT16), (WIDE, FLOAT32), (WIDE._replace(channels=3), BFLOAT16)
+    for mode, (shape, dtype) in zip(modes, cycle(layouts)):
+        op = GatherTaps(Window(3), 1, mode, 0.0, LengthRule(), final, final, history=2)
+        yield (Task(op, shape, dtype, alignment=2, rule=LengthRule()),)
+
+
 def strided_loop(function, metas):
     return Task(StridedLoop.over(function, metas), Shape(1, 1, 1, 1), metas[0][2])
 
@@ -186,7 +198,7 @@ def all_problems():
     problems += [
         (Task(Statistics(), Shape(8, 100, 80, 24), dtype),) for dtype in (FLOAT32, BFLOAT16)
     ]
-    problems += [*network_problems(), *audio_problems(), *user_problems()]
+    problems += [*network_problems(), *audio_problems(), *stream_problems(), *user_problems()]
     return problems
 
 

@@ -38,7 +38,7 @@ class _Args(NamedTuple):
     y: args.Pointer
     x_rows: int
     y_rows: int
-    vectors: args.Divisor
+    words: args.Divisor
     lanes: args.Divisor
     slabs: args.Divisor
     tiles: args.Divisor
@@ -72,11 +72,11 @@ def _bind(
 ) -> Launch:
     [by_role], op, window = tensors, task.op, task.op.window
     row_size = task.shape.columns * task.shape.channels
-    vectors, units = row_size // vector, args.ceil_div(task.shape.rows, task.alignment)
-    lanes, outputs = min(vectors, _MOST_LANES), task.alignment * op.spacing // window.stride
+    words, units = row_size // vector, args.ceil_div(task.shape.rows, task.alignment)
+    lanes, outputs = min(words, _MOST_LANES), task.alignment * op.spacing // window.stride
     slabs, tiles = (
-        args.ceil_div(vectors, lanes),
-        args.ceil_div(outputs * window.size * vectors, _TILE),
+        args.ceil_div(words, lanes),
+        args.ceil_div(outputs * window.size * words, _TILE),
     )
     state_blocks = min(units * slabs, _MOST_STATE_BLOCKS) if op.history else 0
     fields = _Args(
@@ -84,7 +84,7 @@ def _bind(
         y=args.pointer(by_role, "y"),
         x_rows=task.shape.rows,
         y_rows=task.y.size // row_size,
-        vectors=args.divisor(vectors),
+        words=args.divisor(words),
         lanes=args.divisor(lanes),
         slabs=args.divisor(slabs),
         tiles=args.divisor(tiles),
