@@ -149,7 +149,9 @@ class PlanCache(PlanSource[BoundPlan]):
     def in_passes(self, nbytes: int, dispatches: Callable[[int], Iterator[T]]) -> Iterator[T]:
         deque(dispatches(0), 0)  # which makes its plans before another long item must wait
         with self._locks.holding(self._locks.passes):
-            yield from super().in_passes(nbytes, dispatches)
+            for dispatch in super().in_passes(nbytes, dispatches):
+                self.hits = max(self.hits - 1, 0)  # its lookup was counted above
+                yield dispatch
 
     def aside(self) -> AbstractContextManager[None]:
         return self._locks.aside()
