@@ -12,10 +12,11 @@ import torch
 
 import dnnwrap as dw
 from benchmarks import audio, contenders, cpu_features, lengths, measuring, report, startup, weights
-from benchmarks.peers import architectures, eager, fused, graph, inductor, tensors, xla
+from benchmarks.peers import architectures, cached, eager, fused, graph, inductor, tensors, xla
 from benchmarks.workloads import FLOAT16, FLOAT32, NETWORKS, WHOLE_NETWORKS, WORKLOADS
 from dnnwrap.io.features import PRESETS
-from tests.reference import assert_close
+from tests.networks import NARROW
+from tests.reference import assert_close, f64
 from tests.upstream.networks import USUAL
 
 SHAPES = {workload.model: workload.shape for workload in WORKLOADS}
@@ -121,6 +122,17 @@ def test_each_form_of_a_network_equals_upstream(name, only_traced, fused_calls_o
     with torch.no_grad():
         for make in peers.values():
             assert_close(make()(x), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", cached.FORWARDS)
+def test_a_peer_with_caches_gives_the_whole_inputs_result(name, dtype):
+    model = dw.load(name, "random", dtype, device="cpu", params=NARROW.get(name))
+    state = {key: torch.from_numpy(each) for key, each in model.state_dict().items()}
+    shape, seeded = (2, 24, model.interface.bins), torch.Generator().manual_seed(0)
+    x = torch.randn(shape, generator=seeded).to(getattr(torch, dtype))
+    found = torch.cat([*map(cached.FORWARDS[name](state), x.split(4, 1))], 1)
+    assert_close(found.numpy(), f64(model(x.numpy())), dtype)
 
 
 def test_the_weights_of_networks_are_as_pytorch_starts_them():
