@@ -11,10 +11,10 @@ from dnnwrap.base.settings import Settings
 from dnnwrap.execution.calls.invocation import Invocation
 from dnnwrap.execution.captures import Captures
 from dnnwrap.execution.locks import DeviceLocks
-from dnnwrap.execution.plan import Failed
+from dnnwrap.execution.plan import BoundPlan, Failed
 from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.staging import Staging
-from dnnwrap.lowering.program import Program, Signature
+from dnnwrap.lowering.program import Signature
 from dnnwrap.lowering.protocols import Backend, Capturing, GpuBackend
 from dnnwrap.tuning.reports import Stats
 from dnnwrap.tuning.roofline import Roofline
@@ -71,9 +71,13 @@ class Executor:
                     backend.leave(stream, entered)
 
     def rerun(
-        self, program: Program, signature: Signature, addresses: list[int], stream: int
+        self,
+        signature: Signature,
+        addresses: list[int],
+        stream: int,
+        then: tuple[BoundPlan, list[int]] | None = None,
     ) -> bool:
-        """`run` for one micro-batch, within the capacity. False where only `run` can serve it."""
+        """`run` for one micro-batch that has its plan. False where only `run` can serve it."""
         backend, locks = self.backend, self._locks
         with locks.running:
             if locks.is_closed:
@@ -83,14 +87,16 @@ class Executor:
             except Capturing:
                 return False
             try:
-                plan = self.plans.get(program, signature)
-                assert plan is not None
+                if not (plan := self.plans.warm(signature)):
+                    return False
                 plan.run(None, addresses, stream)
+                if then:
+                    then[0].run(None, then[1], stream)
             except Failed as failure:
                 self.plans.drop(failure)
                 raise
             except MemoryError as error:
-                raise MemoryLimitError.of(f"{program.name}: the call", error) from None
+                raise MemoryLimitError.of("the call", error) from None
             finally:
                 if not locks.is_closed:  # as it may have become while the call was planning
                     backend.leave(stream, entered)

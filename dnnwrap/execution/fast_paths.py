@@ -7,6 +7,7 @@ from typing import Any
 
 from dnnwrap.base.arrays import HOST, ArrayView, Preparer
 from dnnwrap.base.caches import Memo
+from dnnwrap.execution.calls.invocation import Invocation
 from dnnwrap.execution.calls.ragged import DenseCall
 from dnnwrap.execution.executor import Executor
 from dnnwrap.lowering.program import Signature
@@ -24,11 +25,17 @@ class _FastPath:
     table: "array[int]"  # but for its addresses
 
 
+def is_ready(call: Invocation, x: Any, view: ArrayView, executor: Executor) -> bool:
+    """Whether a launch takes `x` as it is. Samples on the host are checked in every call."""
+    is_checked = call.takes_audio and view.device == HOST
+    return view.array is x and view.is_plain and view.device == executor.device and not is_checked
+
+
 class FastPaths:
     """Only a batch that is one micro-batch and has one result gets one. None holds a plan."""
 
     def __init__(self, call: DenseCall) -> None:
-        self._call, self._program = call, call.program
+        self._call = call
         self._known: Memo[object, _FastPath] = Memo(_REMEMBERED)
         self._seen_once: Memo[object, bool] = Memo(_REMEMBERED)
         self._last: _FastPath | None = None  # asking an array for its key takes longer than a check
@@ -47,21 +54,19 @@ class FastPaths:
         y, source, table[TARGET], stream = prepared
         table[SOURCE] += source
         address = table.buffer_info()[0]
-        has_run = known.executor.rerun(self._program, known.signature, [address, address], stream)
+        has_run = known.executor.rerun(known.signature, [address, address], stream)
         return y if has_run else None
 
     def remember(self, x: Any, view: ArrayView, executor: Executor) -> None:
         """After a call on `x` that went the long way."""
-        if view.array is not x or not view.is_plain or view.device != executor.device:
+        if not is_ready(self._call, x, view, executor):
             return
-        if self._call.takes_audio and view.device == HOST:
-            return  # its values are checked in every call
         # Making one takes microseconds, which a length that never comes again would not repay.
         if not self._seen_once.pop(view.meta, False):
             self._seen_once.remember(view.meta, True)
             return
         dense = self._call.check([view], ())
-        capacity = executor.plans.known_capacity(self._program)
+        capacity = executor.plans.known_capacity(self._call.program)
         if len(dense.results) == 1 and self._call.is_whole(dense, capacity):
             prepare = view.adapter.preparer(view, *dense.results[0])
             known = _FastPath(prepare, executor, dense.signature, dense.tables[0])

@@ -54,7 +54,8 @@ class PlanCache(PlanSource[BoundPlan]):
     def __len__(self) -> int:
         return len(self._plans) + len(self._pinned)
 
-    def get(self, program: Program, signature: Signature) -> BoundPlan | None:
+    def warm(self, signature: Signature) -> BoundPlan | None:
+        """As `get`, where that has nothing to make."""
         last = self._last
         if last and last[0] is signature and not self._dead:
             self.hits += 1
@@ -64,10 +65,14 @@ class PlanCache(PlanSource[BoundPlan]):
             self.hits += 1
             self._last = signature, plan.in_arena
             return plan.in_arena
+        return None
+
+    def get(self, program: Program, signature: Signature) -> BoundPlan | None:
+        if bound := self.warm(signature):
+            return bound
         if not (needs := self._needs(program, signature)):
             return None
         with self._locks.holding(self._locks.planning):
-            bound = None
             while not bound:
                 plan = self._made(needs)
                 bound = plan.in_arena or self._bind(program, plan)

@@ -3,6 +3,9 @@
 The table is a `Header` and then its `PlacedSegment`s, as 64-bit integers; segment_table.cuh has the
 same fields. The launches that pack and unpack are given its address in place of the caller's
 tensors. Strides are in bytes.
+
+Where a lone segment repeats for streams whose states do not follow each other, the number of each
+one's slot follows that segment.
 """
 
 import ctypes
@@ -33,6 +36,7 @@ class Strides(NamedTuple):
     target_channel: int
     is_dense: bool  # each target is channels-last and aligned
     saved_item: int = 0
+    has_slots: bool = False
 
 
 class Segment(NamedTuple):
@@ -62,6 +66,7 @@ class Header(NamedTuple):
     units: int
     written: int
     strides: Strides
+    slots: Sequence[int] = ()  # which lie after the segment
 
 
 class PlacedSegment(NamedTuple):
@@ -71,12 +76,15 @@ class PlacedSegment(NamedTuple):
     written_before: int
 
 
-HEADER_WORDS = len(Header._fields) - 1 + len(Strides._fields)
+_COUNTS = Header._fields.index("strides")
+HEADER_WORDS = _COUNTS + len(Strides._fields)
 SEGMENT_WORDS = len(PlacedSegment._fields) - 1 + len(Segment._fields)
 # Placed segments as a structured array, in which many are filled in at once.
 RECORD = np.dtype([(name, np.int64) for name in (*Segment._fields, *PlacedSegment._fields[1:])])
 _WHOLE = np.dtype((np.void, RECORD.itemsize))  # NumPy would copy a record field by field
 ITEMS, UNITS = map(Header._fields.index, ("items", "units"))
+_SAVED_ITEM, _HAS_SLOTS = (_COUNTS + Strides._fields.index(n) for n in ("saved_item", "has_slots"))
+_HeaderWords = ctypes.c_int64 * HEADER_WORDS
 # Where the first segment's fields lie in a table.
 SOURCE, LENGTH, TARGET, VALID, POSITION, SAVED = (
     HEADER_WORDS + Segment._fields.index(name)
@@ -89,6 +97,13 @@ START, PADDED_LENGTH, WRITTEN_BEFORE = range(
 
 def table_words(segments: int) -> int:
     return HEADER_WORDS + min(segments, MOST_SEGMENTS) * SEGMENT_WORDS
+
+
+def words_past_first(address: int) -> int:
+    """Of a table in host memory, those that a launch's own argument does not hold."""
+    header = _HeaderWords.from_address(address)
+    words: int = header[ITEMS] if header[_HAS_SLOTS] else (header[0] - 1) * SEGMENT_WORDS
+    return words
 
 
 def repeated(segment: Segment, padded_length: int, count: int, strides: Strides) -> "array[int]":
@@ -107,6 +122,17 @@ def repeated(segment: Segment, padded_length: int, count: int, strides: Strides)
             0,
         ),
     )
+
+
+def in_slots(table: "array[int]", state: int, slots: slice | NDArray[np.int64]) -> "array[int]":
+    """A copy of a repeated segment's table, for streams in these slots of a pool's state."""
+    table = table[:]
+    if isinstance(slots, slice):
+        table[SAVED] = state + slots.start * table[_SAVED_ITEM]
+    else:
+        table[SAVED], table[_HAS_SLOTS] = state, True
+        table.frombytes(slots.tobytes())
+    return table
 
 
 def ragged(
@@ -244,8 +270,9 @@ def cut(segment: Segment, start: int, stop: int, row_size: int) -> Segment:
 def read(address: int) -> tuple[Header, list[PlacedSegment]]:
     """A table in host memory."""
     words = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
-    counts = len(Header._fields) - 1
-    header = Header._make((*words[:counts], Strides._make(words[counts:HEADER_WORDS])))
+    strides, end = Strides._make(words[_COUNTS:HEADER_WORDS]), table_words(1)
+    slots = words[end : end + words[ITEMS] * strides.has_slots]
+    header = Header._make((*words[:_COUNTS], strides, slots))
     segments = []
     for at in range(HEADER_WORDS, table_words(header.segments), SEGMENT_WORDS):
         *fields, start, padded_length, written_before = words[at : at + SEGMENT_WORDS]
@@ -256,9 +283,10 @@ def read(address: int) -> tuple[Header, list[PlacedSegment]]:
 def items(header: Header, segments: list[PlacedSegment]) -> list[tuple[Segment, int, int]]:
     """Each item's segment, its first unit, and its number among the repeats of its segment."""
     repeats, step = range(header.items // header.segments), header.strides.saved_item
+    slots = header.slots or repeats
     return [
         (
-            segment._replace(saved=segment.saved + i * step) if step else segment,
+            segment._replace(saved=segment.saved + slots[i] * step) if step else segment,
             start + i * padded_length,
             i,
         )

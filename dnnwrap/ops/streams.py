@@ -67,7 +67,7 @@ class GatherTaps(Op):
 
 @dataclass(frozen=True)
 class KeepRows(Op):
-    """Each segment's rows to its target, as float32. They may lie there already, further on.
+    """Each segment's rows, but for the first `skip`, become its saved rows.
 
     y is only room for the table.
     """

@@ -12,10 +12,11 @@ import pytest
 import yaml
 
 import dnnwrap as dw
+from dnnwrap.base.arrays import HOST
 from dnnwrap.lowering.segment_table import table_words
 from tests.conformance.test_lengths import least_arena
 from tests.networks import NARROW, Network, RandomNetwork
-from tests.pools import check_pool, check_random_network
+from tests.pools import check_pool, check_random_network, check_steady_ticks
 from tests.reference import assert_close, f64, normal
 
 
@@ -144,6 +145,45 @@ def test_a_refused_push_changes_no_stream(model):
     for end in (pool.flush, pool.close):
         with pytest.raises(dw.InputError, match="flushed or closed"):
             end(a)
+
+
+def test_steady_ticks_in_any_order(model):
+    library = np if model.runtime.executor().device == HOST else pytest.importorskip("cupy")
+    check_steady_ticks(model, model, frames(model, 3, 24 * 8), 8, library.asarray)
+
+
+def test_steady_ticks_notice_whatever_comes_between_them(model):
+    pool, x = model.stream_pool(2), frames(model, 2, 400)
+    ids, parts, done = [pool.open(), pool.open()], [[], []], [0, 0]
+
+    def push(numbers, count, lengths=None):
+        chunks = np.stack([x[n, done[n] :][:count] for n in numbers])
+        y, counts = pool.push([ids[n] for n in numbers], chunks, lengths)
+        for n, own, rows, added in zip(numbers, y, counts, lengths or [count] * 2, strict=False):
+            parts[n].append(own[:rows])
+            done[n] += added
+        counts.clear()  # it is the caller's
+
+    def refused():
+        for wrong in ((ids, x[:, :8, 1:]), (ids, x[0, :8]), ([np.array(ids)] * 2, x[:, :8])):
+            with pytest.raises(dw.InputError):
+                pool.push(*wrong)
+
+    for between in (
+        refused,
+        lambda: push([1, 0], 8),
+        lambda: push([0, 1], 8, [3, 7]),
+        lambda: push([0], 1),
+        lambda: pool.push(ids, [x[0, :0], x[1, :0]]),
+    ):
+        for _ in range(8):
+            push([0, 1], 8)
+        between()
+    for n, own in enumerate(ids):
+        found = np.concatenate([*parts[n], pool.flush(own)])
+        assert_close(found, f64(model([x[n, : done[n]]])[0]))
+    with pytest.raises(dw.InputError, match="flushed or closed"):
+        push([0, 1], 8)
 
 
 def test_a_full_pool_refuses_and_no_id_comes_twice(model):

@@ -5,7 +5,7 @@ import pytest
 
 import dnnwrap as dw
 from tests.networks import NARROW, Network, RandomNetwork
-from tests.pools import check_pool, check_random_network
+from tests.pools import check_pool, check_random_network, check_steady_ticks
 from tests.reference import assert_close, f64, normal
 
 
@@ -48,3 +48,17 @@ def test_audio(forced, name, keeps_layers):
         with np.errstate(invalid="ignore"):  # its padding of NaN is none in int16
             check_pool(model, items, (0, 640, 1280, 1999), rng, check)
         assert ("gather_taps" in steps_of(runtime)) == keeps_layers
+
+
+@pytest.mark.parametrize(
+    ("name", "chunk"),
+    [("wenet-conv2d4", (8, 80)), ("wenet-conv2d4", (640,)), ("conformer-conv", (4, 8))],
+)
+def test_steady_ticks_in_any_order(forced, on_gpu, name, chunk):
+    def load(**where):
+        model = dw.load(name, "random", params={"width": 8}, **where)
+        return model if len(chunk) > 1 else model.from_audio()
+
+    x = normal(np.random.default_rng(0), (3, 24 * chunk[0], *chunk[1:]), scale=0.2)
+    with forced.runtime("direct") as runtime:
+        check_steady_ticks(load(runtime=runtime), load(device="cpu"), x, chunk[0], on_gpu)

@@ -25,7 +25,7 @@ def copy(task: Task[Copy], tensors: Tensors) -> None:
 def pack(task: Task[Pack], tensors: Tensors) -> None:
     y, (header, segments) = tensors["y"][0], segment_table.read(tensors["x"].ctypes.data)
     if "table" in tensors:
-        _publish(tensors["x"].ctypes.data, header, tensors["table"])
+        _publish(tensors["x"].ctypes.data, tensors["table"])
     inner, end = y[0].size, 0
     for segment, start, item in segment_table.items(header, segments):
         first = start * (task.alignment or len(y))
@@ -54,7 +54,7 @@ def unpack(task: Task[Unpack], tensors: Tensors) -> None:
     header, segments = segment_table.read(tensors["y"].ctypes.data)
     if header.segments > 1:
         if task.op.has_own_table:
-            _publish(tensors["y"].ctypes.data, header, tensors["table"])
+            _publish(tensors["y"].ctypes.data, tensors["table"])
         _, segments = segment_table.read(tensors["table"].ctypes.data)
     strides = tuple(stride // task.dtype.itemsize for stride in header.strides[2:5])
     for number, (segment, start, item) in enumerate(segment_table.items(header, segments)):
@@ -98,8 +98,8 @@ def pad(task: Task[Pad], tensors: Tensors) -> None:
             y[tile] = values
 
 
-def _publish(address: int, header: Header, table: Array) -> None:
-    words = segment_table.table_words(header.segments)
+def _publish(address: int, table: Array) -> None:
+    words = segment_table.table_words(1) + segment_table.words_past_first(address)
     table.ravel()[:words] = arrays.at_address(address, (words,), (1,), dtypes.INT64)
 
 

@@ -41,6 +41,6 @@ def keep_rows(task: Task[KeepRows], tensors: Tensors) -> None:
     header, placed = segment_table.read(tensors["x"].ctypes.data)
     size = task.shape.columns * task.shape.channels
     for segment, _, item in segment_table.items(header, placed):
-        rows = np.concatenate(rows_of(segment, item, header, size), dtype=np.float32)
-        target = segment.target + item * header.strides.target_item
-        arrays.at_address(target, rows.shape, (size, 1), dtypes.FLOAT32)[...] = rows
+        rest = segment_table.cut(segment, segment.skip, segment.length, size)
+        rows = np.concatenate(rows_of(rest, item, header, size), dtype=np.float32)
+        arrays.at_address(segment.saved, rows.shape, (size, 1), dtypes.FLOAT32)[...] = rows

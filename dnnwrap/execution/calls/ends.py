@@ -146,6 +146,8 @@ class Output:
             strides, is_aligned = self._spec.result_strides(dims), True
         given = self._spec.strides_from(strides)
         layout = MemoryFormat.of(self._spec.shape_from(dims), given, is_aligned)
-        in_bytes = (stride * size for stride in given)
-        steps = Strides._make((source.item_stride, *in_bytes, layout is MemoryFormat.DENSE, 0))
+        item, row, column, channel = (stride * size for stride in given)
+        steps = Strides(
+            source.item_stride, item, row, column, channel, layout is MemoryFormat.DENSE
+        )
         return (dims, strides, dtype), steps

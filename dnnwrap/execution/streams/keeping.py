@@ -167,12 +167,8 @@ class _InputFrames(Keeping):
         segments["saved_rows"] *= has_output
         segments["padded_length"] = self._packed.packer.units_of_array(length)
         if keeping is not None:
-            dropped = self._start(received + added, emitted + segments["valid"]) - start
-            keeping["target"] = keeping["saved"]
-            keeping["source"] += dropped * keeping["row_stride"]
-            keeping["saved"] += dropped * (self._packed.row_size * _FLOAT)
-            keeping["saved_rows"] = np.maximum(kept - dropped, 0)
-            keeping["length"] = (kept + added - dropped) * (added > 0)
+            keeping["skip"] = self._start(received + added, emitted + segments["valid"]) - start
+            keeping["length"] = kept + added
         return keeping
 
     def _start(self, received: Counts, emitted: Counts) -> Counts:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +14,17 @@ from dnnwrap.base.errors import InputError
 from dnnwrap.execution.calls.ends import Source
 from dnnwrap.execution.calls.invocation import Dispatch, Invocation, Outs
 from dnnwrap.execution.captures import Capture
+from dnnwrap.execution.executor import Executor
+from dnnwrap.execution.fast_paths import is_ready
 from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.streams.keeping import Counts, Keeping, Segments, Streams
+from dnnwrap.execution.streams.lockstep import Chosen, FastPush, Lockstep
 from dnnwrap.execution.streams.state import StreamState
 from dnnwrap.lowering import segment_table
 from dnnwrap.lowering.program import Result, Signature
 from dnnwrap.lowering.segment_table import (
     MOST_SEGMENTS,
     POSITION,
-    SAVED,
     SOURCE,
     TARGET,
     UNITS,
@@ -31,7 +33,6 @@ from dnnwrap.lowering.segment_table import (
 )
 
 Plans = PlanCache | Capture
-Chosen = slice | Counts  # some slots, and a slice where they follow each other
 
 
 class Slots:
@@ -41,19 +42,13 @@ class Slots:
         self.streams, self.received = streams, np.zeros(capacity, np.int64)
         self.keeping: Keeping | None = None
         self.state: StreamState | None = None
+        self.table_room = 0  # the address that `Keeping.state_bytes` leaves after the slots
 
     def allocate(self, plans: Plans) -> None:
         keeping = self.streams.keeping(plans)
         self.state = plans.states.take(keeping.state_bytes(len(self.received)))
+        self.table_room = self.state.address + len(self.received) * keeping.slot_bytes
         self.keeping = keeping
-
-
-class _Repeat(NamedTuple):
-    """The tables of streams that are all alike, with addresses that count from zero."""
-
-    tables: Sequence["array[int]"]  # none where the plan need not run
-    signature: Signature
-    keeping: "array[int] | None"
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +58,7 @@ class _Push:
     strides: Sequence[Strides]
     counts: list[list[int]]
     is_alike: bool = False  # one segment repeats, so it serves again after each whole unit
-    repeats: dict[object, _Repeat | None] = field(default_factory=dict)  # by way and arena limit
+    tables: dict[object, Lockstep | None] = field(default_factory=dict)  # by way and arena limit
 
 
 class PushCall(Invocation):
@@ -76,6 +71,8 @@ class PushCall(Invocation):
         self._received: Counts = slots.received[chosen]
         self.counts: list[list[int]] = []  # of each output's rows, for each stream
         self.has_changed_state = False
+        self.lockstep: Lockstep | None = None  # if it has run so
+        self._results: Sequence[Result] = ()
 
     @abstractmethod
     def _work_out(self, inputs: list[ArrayView]) -> _Push: ...
@@ -99,13 +96,12 @@ class PushCall(Invocation):
         if self._packed.longest < sys.maxsize:
             lengths = self._received + push.segments["length"][0]
             self._packed.check_length(int(lengths.max(initial=self._packed.shortest)))
-        self.counts = push.counts
+        self.counts, self._results = push.counts, push.results
         return push
 
     def _common_phase(self) -> int | None:
         keeping, received = self._slots.keeping, self._received
-        is_run = isinstance(self._chosen, slice) and len(received) <= MOST_SEGMENTS
-        if not (is_run and self._may_repeat()):
+        if not (0 < len(received) <= MOST_SEGMENTS and self._may_repeat()):
             return None
         if keeping is None:  # none has had a push
             return 0
@@ -139,10 +135,11 @@ class PushCall(Invocation):
         added = push.segments["length"][0]
         if state.pool is not plans.states:
             self._borrow(plans, keeping, state, added)
-        if (key := (keeping, plans.arena_limit)) not in push.repeats:
-            push.repeats[key] = self._repeat(plans, keeping, push) if push.is_alike else None
-        if repeat := push.repeats[key]:
-            yield from self._repeated(plans, keeping, state, repeat, addresses)
+        if (key := (keeping, plans.arena_limit)) not in push.tables:
+            push.tables[key] = self._tables(plans, keeping, push) if push.is_alike else None
+        if lockstep := push.tables[key]:
+            yield from self._in_lockstep(plans, keeping, state, lockstep, addresses)
+            self.lockstep = lockstep
         elif len(added):
             segments = segment_table.copied(push.segments)
             self._locate(segments, addresses)
@@ -150,73 +147,77 @@ class PushCall(Invocation):
                 segments["position"] = slots.streams.outputs(self._received)
             segments["saved"] = np.arange(len(slots.received))[self._chosen] * keeping.slot_bytes
             segments["saved"] += state.address
-            yield from self._in_rounds(plans, keeping, state, segments, push.strides)
+            yield from self._in_rounds(plans, keeping, segments, push.strides)
         slots.received[self._chosen] += added
         self.has_changed_state = True
 
-    def _repeat(self, plans: Plans, keeping: Keeping, push: _Push) -> _Repeat | None:
+    def _tables(self, plans: Plans, keeping: Keeping, push: _Push) -> Lockstep | None:
         """None unless it is one micro-batch."""
-        first, received, count = (
-            push.segments[:, :1].copy(),
-            self._received[:1],
-            len(self._received),
-        )
-        added = first["length"][0].copy()
+        first, received = push.segments[:, :1].copy(), self._received[:1]
+        added, count = first["length"][0].copy(), len(self._received)
         if count > keeping.most_items or added.item() > keeping.longest_chunk(plans):
             return None
-        first["position"], first["saved"] = self._slots.streams.outputs(received), 1
+        first["position"] = self._slots.streams.outputs(received)
         is_run = first["written"].any() or (keeping.is_in_plan and added.any())
         kept = keeping.place(first, received, self._has_ended)
-        first["saved"] -= 1
         units = first["padded_length"].item(0)
         if units * count > plans.capacity(keeping.runner.program):
             return None
         strides = [each._replace(saved_item=keeping.slot_bytes) for each in push.strides]
-        tables = [_repeated(*each, count) for each in zip(first, strides, strict=True) if is_run]
-        table = None
-        if kept is not None and added.any():
-            kept["saved"] -= 1
-            kept["target"] -= 1
-            table = _repeated(kept, strides[0]._replace(target_item=keeping.slot_bytes), count)
-        return _Repeat(tables, keeping.runner.signature(units * count), table)
+        return Lockstep(
+            [_repeated(*each, count) for each in zip(first, strides, strict=True) if is_run],
+            keeping.runner.signature(units * count),
+            _repeated(kept, strides[0], count) if kept is not None and added.any() else None,
+            self._is_steady(keeping, added),
+        )
 
-    def _repeated(
+    def _is_steady(self, keeping: Keeping, added: Counts) -> bool:
+        """Whether it leaves each stream as it found it, but for the values that it keeps."""
+        moves = keeping.phase(self._received + added) != keeping.phase(self._received)
+        return not (moves.any() or self._has_ended or self._packed.longest < sys.maxsize)
+
+    def _in_lockstep(
         self,
         plans: Plans,
         keeping: Keeping,
         state: StreamState,
-        repeat: _Repeat,
+        lockstep: Lockstep,
         addresses: list[int],
     ) -> Iterator[Dispatch[Any]]:
-        assert isinstance(self._chosen, slice)
-        slot = state.address + self._chosen.start * keeping.slot_bytes
-        keep = repeat.keeping and plans.states.keeping_plan(self._packed.frame)
-        if repeat.tables:
-            tables = [blank[:] for blank in repeat.tables]
+        tables, signature, kept, _ = lockstep.in_slots(state.address, self._chosen)
+        keep = kept and plans.states.keeping_plan(self._packed.frame)
+        if tables:
             for table, target in zip(tables, addresses[1:], strict=True):
                 table[SOURCE] += addresses[0]
-                table[TARGET], table[SAVED] = target, slot
+                table[TARGET] = target
             if self._packed.longest < sys.maxsize:
                 tables[0][POSITION] = self._packed.fields[0].final_outputs(self._received.item(0))
-            dispatch = _dispatch(
-                plans, keeping, repeat.signature, [t.buffer_info()[0] for t in tables]
-            )
+            dispatch = _dispatch(plans, keeping, signature, [t.buffer_info()[0] for t in tables])
             self.has_changed_state = keeping.is_in_plan and not self._has_ended
             yield dispatch
-        if repeat.keeping:
-            table = repeat.keeping[:]
-            table[SOURCE] += addresses[0]
-            table[SAVED] += slot
-            table[TARGET], self.has_changed_state = slot, True
-            yield keep, None, [table.buffer_info()[0], 0]
+        if kept:
+            kept[SOURCE] += addresses[0]
+            self.has_changed_state = True
+            yield keep, None, [kept.buffer_info()[0], self._slots.table_room]
+
+    def fast_push(self, x: Any, view: ArrayView, executor: Executor) -> FastPush | None:
+        """After it has run, for the next push of an array like `x` to the same streams."""
+        lockstep, state, states = self.lockstep, self._slots.state, executor.plans.states
+        if not (lockstep and lockstep.is_steady and len(lockstep.tables) == 1):
+            return None
+        if not (state and state.pool is states and is_ready(self, x, view, executor)):
+            return None
+        [table], signature, kept, _ = lockstep.in_slots(state.address, self._chosen)
+        then = None
+        if kept:
+            addresses = [kept.buffer_info()[0], self._slots.table_room]
+            then = states.keeping_plan(self._packed.frame), addresses
+        prepare = view.adapter.preparer(view, *self._results[0])
+        counts = self.counts[0]
+        return FastPush(prepare, executor, signature, table, kept, then, table[SOURCE], counts)
 
     def _in_rounds(
-        self,
-        plans: Plans,
-        keeping: Keeping,
-        state: StreamState,
-        left: Segments,
-        strides: Sequence[Strides],
+        self, plans: Plans, keeping: Keeping, left: Segments, strides: Sequence[Strides]
     ) -> Iterator[Dispatch[Any]]:
         """In each, the streams whose chunks are still too long take a part of them."""
         streams, received = self._slots.streams, self._received
@@ -230,15 +231,14 @@ class PushCall(Invocation):
             for name in ("length", "valid", "written"):
                 left[name] -= part[name]
             left["position"] += part["valid"]
-            yield from self._round(plans, keeping, state, part, received, strides)
+            yield from self._round(plans, keeping, part, received, strides)
             received = received + added
-        yield from self._round(plans, keeping, state, left, received, strides)
+        yield from self._round(plans, keeping, left, received, strides)
 
     def _round(
         self,
         plans: Plans,
         keeping: Keeping,
-        state: StreamState,
         segments: Segments,
         received: Counts,
         strides: Sequence[Strides],
@@ -253,13 +253,12 @@ class PushCall(Invocation):
             yield dispatch
         if kept is not None:
             kept = kept if is_pushed.all() else kept[is_pushed]
-            room = state.address + len(self._slots.received) * keeping.slot_bytes
             for start in range(0, len(kept), keeping.most_items):
                 table = segment_table.of_records(
                     kept[start : start + keeping.most_items], strides[0]
                 )
                 self.has_changed_state = True
-                yield keep, None, [table.ctypes.data, room]
+                yield keep, None, [table.ctypes.data, self._slots.table_room]
 
     def _micro_batches(
         self, plans: Plans, keeping: Keeping, segments: Segments, strides: Sequence[Strides]
@@ -287,8 +286,7 @@ class PushCall(Invocation):
                 f"{self.name}: a stream's chunks must all be on one device, and one that began in "
                 "a captured graph must end in it."
             )
-        moves = keeping.phase(self._received + added) != keeping.phase(self._received)
-        if moves.any() or self._has_ended or self._packed.longest < sys.maxsize:
+        if not self._is_steady(keeping, added):
             raise InputError(
                 f"{self.name}: a captured push must leave the stream as it found it, but for the "
                 "values that it keeps. Push some chunks first, and capture one whose length is a "

@@ -76,7 +76,7 @@ feature_stats(const bool triggers, const GatherArgs args) {
   const SegmentTable& header = *args.tiles.table;
   const int bin = threadIdx.x % WIDTH, walker = threadIdx.x / WIDTH;
   for (i64 number = blockIdx.x; number < header.items; number += gridDim.x) {
-    const Segment segment = args.tiles.segment_of(header, number);
+    const Segment segment = header.item(args.tiles.table, number);
     const i64 rows = args.tiles.rows_of(segment);
     const double* moments = args.moments + args.tiles.first_tile(header, number) * 2 * WIDTH + bin;
     const i64 earlier = IS_PARTIAL ? segment.position : 0;

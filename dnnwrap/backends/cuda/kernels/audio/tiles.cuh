@@ -39,10 +39,6 @@ struct Tiles {
     return u64(segment.padded_length * y_alignment + TILE - 1) / TILE;
   }
 
-  DEVICE Segment segment_of(const SegmentTable& header, int item) const {
-    return header.segment_count == 1 ? header.repeat(item) : table->segments()[item];
-  }
-
   DEVICE unsigned rows_of(const Segment& segment) const {
     const i64 grown = max(x_rule(segment.length) * y_rule.scale + y_rule.offset, i64(0));
     return segment.length ? y_rule.stride.quotient(grown) : 0;
@@ -63,7 +59,7 @@ struct Tiles {
     for (int left = all.segment_count; left > 1; left -= left / 2) {
       if (first_tile(all, item + left / 2) <= blockIdx.x) item += left / 2;
     }
-    const Segment segment = segment_of(all, item);
+    const Segment segment = all.item(table, item);
     const unsigned own = blockIdx.x - first_tile(all, item);
     if (own < tiles_of(segment)) visit(Tile{item, own * TILE, rows_of(segment)}, segment);
   }
@@ -79,7 +75,7 @@ struct Tiles {
   template <typename Make>
   DEVICE void write(const SegmentTable& given, Tile tile, Make make) const {
     constexpr int VECTORS = WIDTH / VECTOR, STEPS = (TILE * VECTORS + THREADS - 1) / THREADS;
-    const Segment segment = segment_of(header(given), tile.item);
+    const Segment segment = header(given).item(table, tile.item);
     const i64 packed_row = segment.start * y_alignment + tile.first;
     const i64 begin = UNPACKS ? segment.skip - tile.first : 0;
     const i64 room_end = min((segment.start + segment.padded_length) * y_alignment, y_rows);
@@ -127,7 +123,7 @@ struct Tiles {
     const unsigned items = header.items, slices = gridDim.x > items ? gridDim.x / items : 1;
     const float zeros[VECTOR] = {};
     for (unsigned job = blockIdx.x; job < items * slices; job += gridDim.x) {
-      const Segment segment = segment_of(header, job / slices);
+      const Segment segment = header.item(table, job / slices);
       i64 index = segment.valid * VECTORS + job % slices * THREADS + threadIdx.x;
       for (; index < segment.written * VECTORS; index += slices * THREADS) {
         unpack(header, segment, index / VECTORS, index % VECTORS * VECTOR, zeros);

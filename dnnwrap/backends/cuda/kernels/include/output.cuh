@@ -170,7 +170,7 @@ struct Output {
     const Number zeros[VECTOR] = {};
     for (i64 part = blockIdx.x; part < i64(items) * slices; part += gridDim.x) {
       const int item = unsigned(part) / slices, slice = unsigned(part) % slices;
-      const Segment segment = header.segment_count == 1 ? header.repeat(item) : table->item(item);
+      const Segment segment = header.item(table, item);
       const i64 row_size = columns.value * vectors.value;
       i64 index = segment.valid * row_size + slice * threads + thread;
       for (; index < segment.written * row_size; index += slices * threads) {

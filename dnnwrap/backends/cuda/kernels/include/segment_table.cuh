@@ -19,7 +19,7 @@ struct Segment {
   i64 type, row_stride, inner_stride, length;
   char* target;
   i64 skip, valid, written, position;
-  const float* saved_state;
+  float* saved_state;
   i64 saved_rows, silent_rows, received;
   i64 start, padded_length, written_before;
 
@@ -59,17 +59,18 @@ struct Segment {
   }
 };
 
-// A launch gets the header and the first segment as an argument. Where there are more segments,
-// the whole table has been uploaded to the arena.
+// A launch gets the header and the first segment as an argument. Where there is more, the
+// whole table has been uploaded to the arena.
 struct SegmentTable {
   i64 segment_count, items, units, written;
   i64 source_item_stride;
   i64 target_item_stride, target_row_stride, target_column_stride, target_channel_stride;
-  i64 is_dense, saved_item_stride;
+  i64 is_dense, saved_item_stride, has_slots;
   Segment first;
 
   // Of a table in the arena, where the others follow the first.
   DEVICE const Segment* segments() const { return &first; }
+  DEVICE const i64* slots() const { return reinterpret_cast<const i64*>(&first + 1); }
 
   // Leaves a lone segment where the replayed launches look for it.
   DEVICE void publish(SegmentTable* table) const {
@@ -77,32 +78,34 @@ struct SegmentTable {
   }
 
   // A lone segment's repeat as a segment of its own.
-  DEVICE Segment repeat(i64 item) const {
+  DEVICE Segment repeat(const SegmentTable* table, i64 item) const {
+    const i64 slot = has_slots ? table->slots()[item] : item;
     Segment segment = first;
     segment.source += item * source_item_stride;
     segment.target += item * target_item_stride;
-    segment.saved_state += item * (saved_item_stride / sizeof(float));
+    segment.saved_state += slot * (saved_item_stride / sizeof(float));
     segment.start += item * first.padded_length;
     segment.written_before += item * first.written;
     return segment;
   }
 
-  // Of a table in the arena.
-  DEVICE Segment item(i64 number) const {
-    return segment_count == 1 ? repeat(number) : segments()[number];
+  DEVICE Segment item(const SegmentTable* table, i64 number) const {
+    return segment_count == 1 ? repeat(table, number) : table->segments()[number];
   }
 
   // The item that lies in a unit of the packed tensors.
   DEVICE Segment holding(const SegmentTable* table, i64 unit) const {
     if (segment_count == 1) {
-      return repeat(items > 1 ? unsigned(unit) / unsigned(first.padded_length) : 0);
+      return repeat(table, items > 1 ? unsigned(unit) / unsigned(first.padded_length) : 0);
     }
     return table->segments()[table->last_from<&Segment::start>(segment_count, unit)];
   }
 
   // The item that writes a row, where the rows of all targets are counted in order.
   DEVICE Segment writing(const SegmentTable* table, i64 row) const {
-    if (segment_count == 1) return repeat(items > 1 ? unsigned(row) / unsigned(first.written) : 0);
+    if (segment_count == 1) {
+      return repeat(table, items > 1 ? unsigned(row) / unsigned(first.written) : 0);
+    }
     return table->segments()[table->last_from<&Segment::written_before>(segment_count, row)];
   }
 

@@ -31,13 +31,12 @@ def _bind(role: str, target: str, loaded: args.Loaded, tensors: TensorArgs) -> L
     by_role, words = tensors[0], (ctypes.c_uint64 * (2 + _WORDS))()
     arguments = (ctypes.c_void_p * 1)(ctypes.addressof(words))
     upload = driver.launcher(loaded.function, 1, _THREADS, arguments)
-    source, read_word = by_role[role].slot, ctypes.c_int64.from_address
+    source = by_role[role].slot
 
     def launch(addresses: Sequence[int], stream: int) -> None:
-        segments = read_word(addresses[source]).value
-        if segments == 1:
+        if not (rest := segment_table.words_past_first(addresses[source])):
             return  # the next launch's own argument holds all of it
-        total = segment_table.table_words(segments)
+        total = segment_table.table_words(1) + rest
         for done in range(0, total, _WORDS):
             count, offset = min(_WORDS, total - done), done * _WORD_BYTES
             words[0], words[1] = addresses[by_role[target].slot] + offset, count

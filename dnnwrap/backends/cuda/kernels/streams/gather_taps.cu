@@ -65,7 +65,7 @@ struct Push {
 
   DEVICE Push(const Args& args, const Segment& segment) : args(args) {
     const i64 added = segment.sounding(), received = segment.received;
-    char* const slot = (char*)segment.saved_state;
+    char* const slot = reinterpret_cast<char*>(segment.saved_state);
     const bool has_ended = slot && added == 0;
     const i64 first = args.x_final(received), dropped = max(first - args.history - 1, i64(0));
     const i64 end = has_ended ? args.packing.rule(received) : args.x_final(received + added);
@@ -170,7 +170,7 @@ gather_taps(const bool triggers, const __grid_constant__ Args args) {
     for (int index = blockIdx.x; index < count; index += args.state_blocks) {
       int number = index;
       const int slab = divmod(args.slabs, number);
-      const Push push(args, table->item(number));
+      const Push push(args, table->item(table, number));
       if (push.is_kept) near_state(args, push, slab);
     }
     return;

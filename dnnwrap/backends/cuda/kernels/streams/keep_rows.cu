@@ -1,4 +1,4 @@
-// Write each segment's rows to its target as float32. Its saved rows may lie there, further on.
+// Each segment's rows, but for the first `skip`, become its saved rows.
 #include "../include/common.cuh"
 #include "../include/segment_table.cuh"
 
@@ -14,22 +14,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 keep_rows(const bool triggers, const Args keep, const SegmentTable header) {
   wait_for_prior_grid(triggers);
   for (i64 number = blockIdx.x; number < header.items; number += gridDim.x) {
-    const Segment segment =
-        header.segment_count == 1 ? header.repeat(number) : keep.table->segments()[number];
-    const i64 count = segment.length * keep.row_size.value;
+    const Segment segment = header.item(keep.table, number);
+    const i64 count = (segment.length - segment.skip) * keep.row_size.value;
     for (i64 done = 0; done < count; done += THREADS * EACH) {
       const auto index = [&](int i) { return done + i * THREADS + threadIdx.x; };
       float values[EACH];
       const auto cell = [&](int i) {
         i64 row = index(i);
         const int inner = keep.row_size.divmod(row);
-        return Cell{row, inner, index(i) < count};
+        return Cell{segment.skip + row, inner, index(i) < count};
       };
       segment.read(cell, keep.row_size.value, values);
       __syncthreads();
 #pragma unroll
       for (int i = 0; i < EACH; ++i) {
-        if (index(i) < count) reinterpret_cast<float*>(segment.target)[index(i)] = values[i];
+        if (index(i) < count) segment.saved_state[index(i)] = values[i];
       }
     }
   }
