@@ -72,6 +72,7 @@ class Executor:
 
     def rerun(
         self,
+        name: str,
         signature: Signature,
         addresses: list[int],
         stream: int,
@@ -96,7 +97,7 @@ class Executor:
                 self.plans.drop(failure)
                 raise
             except MemoryError as error:
-                raise MemoryLimitError.of("the call", error) from None
+                raise MemoryLimitError.of(f"{name}: the call", error) from None
             finally:
                 if not locks.is_closed:  # as it may have become while the call was planning
                     backend.leave(stream, entered)

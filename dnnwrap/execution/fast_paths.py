@@ -54,7 +54,7 @@ class FastPaths:
         y, source, table[TARGET], stream = prepared
         table[SOURCE] += source
         address = table.buffer_info()[0]
-        has_run = known.executor.rerun(known.signature, [address, address], stream)
+        has_run = known.executor.rerun(self._call.name, known.signature, [address, address], stream)
         return y if has_run else None
 
     def remember(self, x: Any, view: ArrayView, executor: Executor) -> None:

@@ -161,6 +161,9 @@ class PlanCache(PlanSource[BoundPlan]):
     def aside(self) -> AbstractContextManager[None]:
         return self._locks.aside()
 
+    def released(self) -> AbstractContextManager[None]:
+        return self._locks.released()
+
     def close(self) -> None:
         """Once every call's work is done."""
         self.weights.close()

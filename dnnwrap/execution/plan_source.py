@@ -70,6 +70,10 @@ class PlanSource(ABC, Generic[P]):
         """For a call's slow work, such as compiling. Other calls may run meanwhile."""
         return nullcontext()
 
+    def released(self) -> AbstractContextManager[None]:
+        """Likewise for work on graphs alone, which need not wait for another call's tuning."""
+        return nullcontext()
+
     def fits(self, program: Program, signature: Signature) -> bool:
         return MemoryRequirement(program, signature).are_within(self.arena_limit)
 

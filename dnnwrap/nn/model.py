@@ -122,7 +122,7 @@ class Model(Layer):
         packed = streams.packed
         with checks.blamed(self.name):
             batch = checks.integer("batch", batch)
-            length = checks.integer("length", length, packed.shortest)
+            length = max(checks.integer("length", length), packed.shortest)  # a chunk can be less
             if progress is not None and not callable(progress):
                 raise InputError(f"progress must be a function of two counts, not {progress!r}.")
         packed.check_length(length)

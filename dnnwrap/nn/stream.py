@@ -75,10 +75,12 @@ class StreamPool:
             return pushed
         given = Lengths(self._name, ids, "ids")
         if isinstance(x, list | tuple):
-            if lengths is not None or len(x) != len(given.values):
+            if lengths is not None:
+                raise InputError(f"{self._name}: a list of chunks takes no lengths.")
+            if len(x) != len(given.values):
                 raise InputError(
-                    f"{self._name}: a list takes no lengths, and has a chunk for each of the "
-                    f"{len(given.values)} ids. This has {len(x)}."
+                    f"{self._name}: a list needs a chunk for each of the {len(given.values)} ids, "
+                    f"but this has {len(x)}."
                 )
             return self._push_each(given.values, [*map(arrays.view, x)]) if x else []
         counted = None if lengths is None else Lengths(self._name, lengths)

@@ -234,6 +234,23 @@ def test_after_a_warmup_no_tick_plans_or_allocates(device, is_pool_first):
             )
 
 
+@pytest.mark.parametrize("length", [4, 7, 11, 15])
+def test_a_warmup_and_an_audit_cover_a_push_in_every_phase(length):
+    with dw.Runtime("cpu", tune="heuristic") as runtime:
+        model = shipped("wenet-conv2d4", runtime)
+        model.warmup(32, length)
+        pool, misses = model.stream_pool(32), runtime.stats().plan_misses
+        for first in range(7, 12):
+            ids = [pool.open() for _ in range(32)]
+            for count in (first, length, length):
+                pool.push(ids, frames(model, 32, count))
+            for each in ids:
+                pool.flush(each)
+        audited = dw.audit(model, 1, max(length, 7), streams=32, profile="cpu").streams
+        assert runtime.stats().plan_misses == misses
+        assert runtime.stats().arena_bytes <= audited.arena_bytes
+
+
 def test_threads_push_their_own_streams_of_one_pool(model):
     pool, items = model.stream_pool(6), frames(model, 12, 90)
 

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import dnnwrap as dw
+from dnnwrap.execution.calls.passes import Passes
+from dnnwrap.passes import streaming
 from dnnwrap.tuning.tuner import Tuner
 from tests.reference import assert_close, conv1d, normal
 
@@ -16,9 +18,9 @@ PATIENCE = 120  # seconds, after which a thread is taken to be stuck
 
 
 @contextmanager
-def held_in_tuning(*cold_calls):
+def held_in_tuning(*cold_calls, at=(Tuner, "tune")):
     """Gives their futures once the first is tuning. It stays there until the block ends."""
-    has_begun, may_end, tune = threading.Event(), threading.Event(), Tuner.tune
+    has_begun, may_end, tune = threading.Event(), threading.Event(), getattr(*at)
 
     def held(*arguments, **options):
         has_begun.set()
@@ -26,7 +28,7 @@ def held_in_tuning(*cold_calls):
         return tune(*arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(cold_calls)) as pool:
-        patch.setattr(Tuner, "tune", held)
+        patch.setattr(*at, held)
         futures = [*map(pool.submit, cold_calls)]
         try:
             assert has_begun.wait(PATIENCE)
@@ -84,6 +86,20 @@ def test_a_warm_long_item_runs_while_another_models_passes_are_tuned(fresh):
         with held_in_tuning(partial(cold, wave)) as [future]:
             np.testing.assert_array_equal(warm(wave), expected)
         np.testing.assert_array_equal(future.result(), cold(wave))
+
+
+def test_a_warm_call_runs_while_graphs_are_rewritten_for_streams_and_for_passes(fresh):
+    with fresh(arena_limit="256KiB") as runtime:
+        warm, right = convolution(runtime, 3)
+        warm()
+        deep = dw.load("conformer-conv", "random", runtime=runtime, params={"width": 8})
+        for cold, at in (
+            (partial(deep.stream_pool, 2), (streaming, "with_state")),
+            (partial(pooled(runtime), np.zeros((1, 90_000), np.float32)), (Passes, "__init__")),
+        ):
+            with held_in_tuning(cold, at=at) as [future]:
+                assert_close(warm(), right)
+            future.result()
 
 
 def test_threads_that_need_the_same_plan_make_it_once(fresh):

@@ -138,12 +138,11 @@ class RaggedProgram(PackedProgram):
         return self.passes.programs if self.passes else [self]
 
     def check_window_fits(self, plans: PlanSource[P], length: int) -> None:
-        plans.check_fits(
-            [
-                (each.program, each.signature(each.packer.units(min(length, each.least_window))))
-                for each in self.window_programs
-            ]
-        )
+        def smallest(each: PackedProgram) -> tuple[Program, Signature]:
+            return each.program, each.signature(each.packer.units(min(length, each.least_window)))
+
+        with plans.released():
+            plans.check_fits([*map(smallest, self.window_programs)])
 
     def _windows(self, item: Item, longest: int, strides: Sequence[Strides]) -> Iterable[Item]:
         if item[0].length <= longest:

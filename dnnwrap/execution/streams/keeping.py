@@ -7,7 +7,6 @@ that, for an array of streams at once.
 import math
 import sys
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,6 +41,7 @@ class Streams:
         self.packed, self.unit = packed, packed.packer.stride
         self._final = [Frontier.of(f.rule.step, f.after, f.least_streamed) for f in packed.fields]
         self.known: Memo[object, Any] = Memo()  # the pushes that they soon repeat
+        self._ways: tuple[_LayerRows | None, Keeping] | None = None
 
     def check_can_stream(self) -> None:
         if reason := self.packed.why_not_streamed:
@@ -63,16 +63,14 @@ class Streams:
 
     def keeping(self, plans: PlanSource[Any]) -> "Keeping":
         """The cheaper way, of those that fit the arena."""
-        layers = self._by_layer
+        if not self._ways:
+            with plans.released():
+                self._ways = self._by_layer(), _InputFrames(self)
+        layers, frames = self._ways
         if layers and plans.capacity(layers.runner.program) >= layers.least_units:
             return layers
-        return self._by_input
+        return frames
 
-    @cached_property
-    def _by_input(self) -> "Keeping":
-        return _InputFrames(self)
-
-    @cached_property
     def _by_layer(self) -> "_LayerRows | None":
         packed = self.packed
         overlap = max(each.before + each.after + 1 - each.rule.step for each in packed.fields)
@@ -152,7 +150,7 @@ class _InputFrames(Keeping):
 
     def most_units(self, count: int, length: int) -> int:
         packed = self._packed
-        return count * packed.packer.units(min(length + packed.least_window - 1, packed.longest))
+        return count * packed.packer.units(min(length + packed.least_window, packed.longest))
 
     def place(self, segments: Segments, received: Counts, has_ended: bool) -> Segments | None:
         emitted, added = segments["position"], segments["length"][0].copy()

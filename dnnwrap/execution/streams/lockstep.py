@@ -40,6 +40,7 @@ class FastPush:
     pushes off its streams, and so off its tables.
     """
 
+    name: str
     prepare: Preparer
     executor: Executor
     signature: Signature
@@ -61,6 +62,6 @@ class FastPush:
         table[SOURCE] = source = source + self.first_row
         if self.keeping:
             self.keeping[SOURCE] = source
-        address = table.buffer_info()[0]
-        has_run = self.executor.rerun(self.signature, [address, address], stream, self.then)
+        addresses = [table.buffer_info()[0]] * 2
+        has_run = self.executor.rerun(self.name, self.signature, addresses, stream, self.then)
         return y if has_run else None

@@ -213,8 +213,8 @@ class PushCall(Invocation):
             addresses = [kept.buffer_info()[0], self._slots.table_room]
             then = states.keeping_plan(self._packed.frame), addresses
         prepare = view.adapter.preparer(view, *self._results[0])
-        counts = self.counts[0]
-        return FastPush(prepare, executor, signature, table, kept, then, table[SOURCE], counts)
+        launches = signature, table, kept, then
+        return FastPush(self.name, prepare, executor, *launches, table[SOURCE], self.counts[0])
 
     def _in_rounds(
         self, plans: Plans, keeping: Keeping, left: Segments, strides: Sequence[Strides]
