@@ -25,12 +25,17 @@ _SECONDS_BETWEEN_CALLS = 0.001
 def _pushes(model: dw.Model, chunks: Sequence[Tensor]) -> dict[str, Call]:
     """Of the first chunk, once pushes of all of them have been checked."""
     calls: dict[str, Call] = {}
-    for name, step in (("in the order opened", 1), ("in another order", -1)):
+    whole = [chunks[0].shape[1]] * len(chunks[0])
+    for name, step, lengths in (
+        ("in the order opened", 1, None),
+        ("in another order", -1, None),
+        ("with lengths", 1, whole),
+    ):
         pool = model.stream_pool(len(chunks[0]))
         ids = [pool.open() for _ in range(pool.capacity)][::step]
-        found = torch.cat([pool.push(ids, each)[0] for each in chunks], 1)
+        found = torch.cat([pool.push(ids, each, lengths)[0] for each in chunks], 1)
         check(found, model(torch.cat(list(chunks), 1))[:, : found.shape[1]])
-        calls[f"a push, {name}"] = partial(pool.push, ids, chunks[0])
+        calls[f"a push, {name}"] = partial(pool.push, ids, chunks[0], lengths)
     return calls
 
 
