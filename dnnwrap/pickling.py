@@ -44,7 +44,7 @@ from dnnwrap.nn.layers import (
 )
 from dnnwrap.nn.model import Model, Origin
 from dnnwrap.nn.module import Module
-from dnnwrap.nn.stream import Stream
+from dnnwrap.nn.stream import Stream, StreamPool
 from dnnwrap.nn.topology import JoinNode, Keep, Part, Recall, ResidualNode, Topology
 from dnnwrap.runtime import Runtime
 
@@ -275,14 +275,15 @@ def _reduce(value: object) -> tuple[Any, ...]:
     return rebuild, (FORMAT, *_described(value))
 
 
-def _refuse(stream: Stream) -> NoReturn:
+def _refuse(stream: Stream | StreamPool) -> NoReturn:
     raise InputError(
-        "a stream cannot be pickled or copied, since its frames lie on a device. Pickle the model, "
-        "and open a stream from that."
+        "a stream cannot be pickled or copied, nor can a pool, since their frames lie on a device. "
+        "Pickle the model, and open a stream from that."
     )
 
 
 copyreg.pickle(Stream, _refuse)
+copyreg.pickle(StreamPool, _refuse)
 # From here and not by methods, since the classes lie below what it takes to rebuild them.
 for _class in (*_LAYERS.values(), *(each[0] for each in _OTHERS.values())):
     copyreg.pickle(_class, _reduce)

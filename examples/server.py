@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import dnnwrap as dw
 
 Array = NDArray[np.generic]
+Tick = dict[int, tuple[Array, asyncio.Future[Array]]]  # by stream: its chunk, and its result
 
 RATE, CLIENTS, TICK_SECONDS = 16_000, 24, 0.02
 
@@ -19,7 +20,7 @@ RATE, CLIENTS, TICK_SECONDS = 16_000, 24, 0.02
 class Server:
     def __init__(self, model: dw.Model, capacity: int) -> None:
         self._pool, self._places = model.stream_pool(capacity), asyncio.Semaphore(capacity)
-        self._waiting: dict[int, tuple[Array, asyncio.Future[Array]]] = {}
+        self._waiting: Tick = {}
 
     async def results(self, chunks: AsyncIterator[Array]) -> AsyncIterator[Array]:
         """Those of one client, as they become final."""
@@ -30,7 +31,7 @@ class Server:
                     result = asyncio.get_running_loop().create_future()
                     self._waiting[stream] = chunk, result
                     yield await result
-            except BaseException:  # the client has gone
+            except BaseException:  # the client has gone, or sent a bad chunk
                 self._waiting.pop(stream, None)
                 self._pool.close(stream)
                 raise
@@ -40,10 +41,20 @@ class Server:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             tick, self._waiting = self._waiting, {}
+            self._push({stream: own for stream, own in tick.items() if not own[1].cancelled()})
+
+    def _push(self, tick: Tick) -> None:
+        try:
             outputs = self._pool.push(list(tick), [chunk for chunk, _ in tick.values()])
+        except dw.InputError as error:  # no stream has changed, so only a bad chunk's client fails
+            for stream, (chunk, result) in tick.items():
+                if len(tick) > 1:
+                    self._push({stream: (chunk, result)})
+                else:
+                    result.set_exception(error)
+        else:
             for (_, result), output in zip(tick.values(), outputs, strict=True):
-                if not result.cancelled():
-                    result.set_result(output)
+                result.set_result(output)
 
 
 async def microphone(samples: Array, size: int) -> AsyncIterator[Array]:

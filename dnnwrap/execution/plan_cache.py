@@ -45,7 +45,7 @@ class PlanCache(PlanSource[BoundPlan]):
             self.arena = backend.reserve_arena(owner, settings.arena_limit)
             self.state_memory = RefCounted()
             owner.callback(self.state_memory.close)
-            self.states = StatePool(backend, self.state_memory.stack, locks.aside)
+            self.states = StatePool(backend, self.state_memory.stack, locks.aside, self.weights)
             self._spill_owner = owner.enter_context(ExitStack())
             self._spill = self._spill_bytes = 0
             self._grow(settings.arena_size)

@@ -24,7 +24,7 @@ from dnnwrap.nn.audio import AudioInput
 from dnnwrap.nn.interface import Interface
 from dnnwrap.nn.layer import Layer
 from dnnwrap.nn.lengths import Lengths
-from dnnwrap.nn.stream import MOST_STREAMS, Stream, StreamPool
+from dnnwrap.nn.stream import Stream, StreamPool, checked_capacity
 from dnnwrap.ops.movement import Copy
 from dnnwrap.runtime import Runtime
 
@@ -139,8 +139,7 @@ class Model(Layer):
     def stream_pool(self, capacity: int) -> StreamPool:
         """Room for so many streams, any of which one push steps. See docs/streaming.md."""
         with checks.blamed(self.name):
-            if (capacity := checks.integer("capacity", capacity)) > MOST_STREAMS:
-                raise InputError(f"capacity is {capacity}, over the limit of {MOST_STREAMS}.")
+            capacity = checked_capacity("capacity", capacity)
         pool, executor = self._pool(capacity), self.runtime.executor()
         with executor.planning() as plans:
             pool._slots.allocate(plans)

@@ -18,8 +18,14 @@ from dnnwrap.execution.streams.push import BatchPush, ListPush, PushCall, Slots
 from dnnwrap.nn.lengths import Lengths
 from dnnwrap.runtime import Runtime
 
-MOST_STREAMS = 1 << 20
+_MOST_STREAMS = 1 << 20
 _FREE = -1
+
+
+def checked_capacity(name: str, given: object) -> int:
+    if (capacity := checks.integer(name, given)) > _MOST_STREAMS:
+        raise InputError(f"{name} is {capacity}, over the limit of {_MOST_STREAMS}.")
+    return capacity
 
 
 @dataclass(eq=False, slots=True)

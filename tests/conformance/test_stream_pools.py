@@ -1,10 +1,16 @@
 """Pools of streams, under random schedules. Each stream must equal its whole input."""
 
+import asyncio
+import copy
+import gc
 import os
+import pickle
+import runpy
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +19,7 @@ import yaml
 
 import dnnwrap as dw
 from dnnwrap.base.arrays import HOST
+from dnnwrap.execution.plan import BoundPlan
 from dnnwrap.lowering.segment_table import table_words
 from tests.conformance.test_lengths import least_arena
 from tests.networks import NARROW, Network, RandomNetwork
@@ -186,6 +193,51 @@ def test_steady_ticks_notice_whatever_comes_between_them(model):
         push([0, 1], 8)
 
 
+def test_a_flush_that_is_interrupted_can_be_made_again(runtime, monkeypatch):
+    model = shipped("conformer-conv", runtime)
+    stream, x, run = model.stream(), frames(model, 43), BoundPlan.run
+    first = stream.push(x)
+
+    def interrupted(*arguments):
+        run(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(BoundPlan, "run", interrupted)
+        stream.flush()
+    assert_close(np.concatenate([first, stream.flush()]), f64(model([x])[0]))
+
+
+def test_a_pool_cannot_be_copied(model):
+    for way in (copy.copy, copy.deepcopy, pickle.dumps):
+        with pytest.raises(dw.InputError, match="cannot be pickled or copied"):
+            way(model.stream_pool(2))
+
+
+def test_the_next_call_frees_a_dead_pools_state_and_a_dead_models_plans(device):
+    with dw.Runtime(device, tune="heuristic") as runtime, ExitStack() as owner:
+        other, model = shipped("wenet-conv2d4", runtime), shipped("conformer-conv", runtime)
+        other(x := frames(other, 1, 20))
+        gc.disable()
+        owner.callback(gc.enable)
+        pool, states = model.stream_pool(2000), runtime.executor().plans.states
+        pool.push([pool.open()], frames(model, 1, 20))
+        assert (len(states._blocks), runtime.stats().plans) == (1, 2)
+        del pool, model
+        other(x)
+        assert (len(states._blocks), runtime.stats().plans) == (0, 1)
+
+
+def test_a_bad_sample_is_blamed_on_its_item(runtime):
+    pool = shipped("wenet-conv2d4", runtime).from_audio().stream_pool(3)
+    ids, x = [pool.open() for _ in range(3)], np.zeros((3, 100), np.float32)
+    x[1, 60] = np.nan
+    for lengths in (None, [0, 61, 100]):
+        with pytest.raises(dw.InputError, match=r"item at index 1: .* NaN"):
+            pool.push(ids, x, lengths)
+    assert pool.push(ids, x, [100, 60, 100])[1] == [0, 0, 0]
+
+
 def test_a_full_pool_refuses_and_no_id_comes_twice(model):
     pool, seen = model.stream_pool(2), []
     for _ in range(5):
@@ -306,6 +358,8 @@ def test_an_audit_bounds_a_pool(name, state):
         assert runtime.stats().arena_bytes <= pool.arena_bytes < pool.total_bytes
     with pytest.raises(dw.InputError, match="cannot stream"):
         dw.audit("ecapa-tdnn", streams=5, profile="cpu")
+    with pytest.raises(dw.InputError, match="streams is 2097152, over the limit"):
+        dw.audit(name, streams=2**21, profile="cpu")
 
 
 @pytest.mark.parametrize(
@@ -317,8 +371,28 @@ def test_explain_gives_the_lookahead(name, frames):
         assert dw.explain(shipped(name, runtime), length=16).lookahead == frames
 
 
+SERVER = Path(__file__).parents[2] / "examples" / "server.py"
+
+
+def test_the_example_server_outlives_a_client_with_a_bad_chunk(runtime):
+    example, model = runpy.run_path(str(SERVER)), shipped("wenet-conv2d4", runtime).from_audio()
+    server, wave = example["Server"](model, 2), normal(np.random.default_rng(0), (4000,), scale=0.1)
+
+    async def client(samples):
+        return [y async for y in server.results(example["microphone"](samples, 1000))]
+
+    async def both():
+        ticking = asyncio.create_task(server.run())
+        found = await asyncio.gather(client(wave * np.nan), client(wave), return_exceptions=True)
+        ticking.cancel()
+        return found
+
+    bad, good = asyncio.run(asyncio.wait_for(both(), 120))
+    assert isinstance(bad, dw.InputError)
+    assert_close(np.concatenate(good), f64(model([wave])[0]))
+
+
 def test_the_example_server():
-    script = Path(__file__).parents[2] / "examples" / "server.py"
-    environment = os.environ | {"PYTHONPATH": str(script.parents[1])}
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment)
+    environment = os.environ | {"PYTHONPATH": str(SERVER.parents[1])}
+    done = subprocess.run([sys.executable, SERVER], capture_output=True, text=True, env=environment)
     assert done.stdout.startswith("24 clients got"), done.stderr

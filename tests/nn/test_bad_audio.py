@@ -23,8 +23,8 @@ def test_host_samples_are_looked_at_in_every_call(model, dtype, value, words):
         audio(x)
     x[1, 1500], stream = value, audio.stream()
     for call, culprit in (
-        (lambda: audio(x), "input"),
-        (lambda: audio(x, [5, 1501]), "input"),
+        (lambda: audio(x), "item at index 1"),
+        (lambda: audio(x, [5, 1501]), "item at index 1"),
         (lambda: audio(list(x)), "item at index 1"),
         (lambda: stream.push(x[1]), "chunk"),
     ):

@@ -34,7 +34,8 @@ def gather_taps(task: Task[GatherTaps], tensors: Tensors) -> None:
         at[(sources < 0) | (at < 0) | (at >= len(rows))] = -1
         target = y[start * outputs * op.window.size :][: len(at)]
         target[...] = rows[at[: len(target)]]
-        state[...] = rows[len(new) : -1]
+        if not has_ended:  # so a flush that fails can be made again
+            state[...] = rows[len(new) : -1]
 
 
 def keep_rows(task: Task[KeepRows], tensors: Tensors) -> None:

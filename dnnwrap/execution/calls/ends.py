@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import NamedTuple
 
 from dnnwrap.base import checks, dtypes, samples
@@ -64,11 +65,17 @@ class Reader:
         if x.device != HOST or dtype not in _FLOAT_TYPES or len(dims) != self._rank:
             return
         given = x.host_array()
-        with checks.blamed(f"{self._layer}: the {name or self._spec.name}"):
-            for part in (
-                (row[:n] for row, n in zip(given, lengths, strict=False)) if lengths else [given]
+        try:
+            samples.check_floats(given)
+        except InputError as error:
+            if self._spec.axes[0] != "N":
+                raise InputError(f"{self._layer}: the {name or self._spec.name}: {error}") from None
+            # Which item it is. It may also be in the padding, which is never read.
+            for index, (row, length) in enumerate(
+                zip(given, lengths or repeat(None), strict=False)
             ):
-                samples.check_floats(part)
+                with checks.blamed(f"{self._layer}: the item at index {index}"):
+                    samples.check_floats(row[:length])
 
 
 class Chunking(NamedTuple):

@@ -90,7 +90,7 @@ class Keeping(ABC):
     is_in_plan: bool
 
     def __init__(self, streams: Streams) -> None:
-        self.unit, self._streams, self._packed = streams.unit, streams, streams.packed
+        self.unit, self._packed = streams.unit, streams.packed
 
     def state_bytes(self, capacity: int) -> int:
         """The slots, and after them room for that launch's table."""

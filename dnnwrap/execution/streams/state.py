@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dnnwrap.base import dtypes
 from dnnwrap.execution.plan import BoundPlan, Plan
 from dnnwrap.execution.plan_source import Aside
+from dnnwrap.execution.weights import WeightPool
 from dnnwrap.ir.graph import Graph
 from dnnwrap.ir.types import MemoryFormat, Shape, TensorSpec, TensorType
 from dnnwrap.lowering.io_spec import IOSpec
@@ -33,10 +34,15 @@ class _Block(NamedTuple):
 
 
 class StatePool:
-    """Dead streams' memory goes to the next: freeing it would wait for the device."""
+    """Dead streams' memory goes to the next: freeing it would wait for the device.
 
-    def __init__(self, backend: Backend, owner: ExitStack, aside: Aside) -> None:
-        self._backend, self._aside = backend, aside
+    A large block is freed by a later call, as `weights` are. A capture has none, and keeps all.
+    """
+
+    def __init__(
+        self, backend: Backend, owner: ExitStack, aside: Aside, weights: WeightPool | None = None
+    ) -> None:
+        self._backend, self._aside, self._weights = backend, aside, weights
         self._plans: dict[Shape, BoundPlan] = {}
         self._free: defaultdict[int, list[_Block]] = defaultdict(list)  # by size
         self._blocks = set[_Block]()
@@ -47,6 +53,8 @@ class StatePool:
         block = free.pop() if free else self._allocate(nbytes)
         state = StreamState(self, block.address)
         weakref.finalize(state, free.append, block)
+        if self._weights and nbytes > _MOST_KEPT_IDLE:
+            self._weights.until_dead(state).callback(self._release, free)
         return state
 
     def keeping_plan(self, frame: Shape) -> BoundPlan:
@@ -62,13 +70,14 @@ class StatePool:
         return self._plans[frame]
 
     def _allocate(self, nbytes: int) -> _Block:
-        for size, free in list(self._free.items()):
-            while size > _MOST_KEPT_IDLE and free:  # a dead pool's, which no other has wanted
-                self._blocks.remove(block := free.pop())
-                block.owner.close()
         owner = ExitStack()
         self._blocks.add(block := _Block(self._backend.allocate(owner, nbytes), owner))
         return block
+
+    def _release(self, free: list[_Block]) -> None:
+        while free:
+            self._blocks.discard(block := free.pop())
+            block.owner.close()
 
     def _close(self) -> None:
         while self._blocks:

@@ -15,6 +15,7 @@ from dnnwrap.base.samples import default_length
 from dnnwrap.base.settings import Settings, format_size, parse_size
 from dnnwrap.importers import loading
 from dnnwrap.nn.model import Model
+from dnnwrap.nn.stream import checked_capacity
 from dnnwrap.runtime import Runtime, Size
 from dnnwrap.tools.audit import profiles, ranges, steps
 from dnnwrap.tools.audit.calls import Caller, callers_of
@@ -69,7 +70,7 @@ def audit(
     _check_sizes(models[0], batches, lengths, width)
     chunk = lengths[-1][-1]
     if streams is not None:
-        streams = checks.integer("streams", streams)
+        streams = checked_capacity("streams", streams)
         models[0].streams().check_can_stream()
         # A chunk may be shorter than any whole input, of which the rows are.
         least = models[0].streams().packed.shortest
