@@ -122,7 +122,8 @@ class Model(Layer):
         packed = streams.packed
         with checks.blamed(self.name):
             batch = checks.integer("batch", batch)
-            length = max(checks.integer("length", length), packed.shortest)  # a chunk can be less
+            least = packed.shortest if packed.why_not_streamed else 1  # of a chunk
+            length = max(checks.integer("length", length, least), packed.shortest)
             if progress is not None and not callable(progress):
                 raise InputError(f"progress must be a function of two counts, not {progress!r}.")
         packed.check_length(length)

@@ -78,7 +78,7 @@ def test_run_on_many_inputs_goes_on_past_a_bad_one(dnnwrap, tmp_path, dtype, sav
         ("tune wenet-conv2d4 --trials 2 --search-trials 3", "contradicts --search-trials 3"),
         ("tune wenet-conv2d4 --trials -1", "search_trials must be an integer of at least 0"),
         ("tune wenet-conv2d4 --log speech.wav", "is not a log of trials"),
-        ("tune wenet-conv2d4 --length 3", "length must be an integer of at least 7"),
+        ("tune wav2vec2-base --length 3", "length must be an integer of at least 400"),
         ("bench wenet-conv2d4 --batch 1,x", "--batch must be integers"),
     ],
 )

@@ -42,7 +42,7 @@ def test_a_layer_by_hand(tmp_path):
     # 16 rows fill a bucket. 4 x 64 weights and 64 biases; gemm holds its patches and its sums.
     assert (row.weight_bytes, row.input_bytes, row.output_bytes) == (1280, 256, 4096)
     assert row.workspace_bytes == 16 * (4 + 64) * 4
-    table = 8 * (11 + 16 * 17)  # its header, and a segment for each unit
+    table = 8 * (12 + 16 * 17)  # its header, and a segment for each unit
     sizes = {block.name + " workspace" * block.is_workspace: block.bytes for block in report.blocks}
     assert sizes == {"table": table, "input": 256, "a": 4096, "a workspace": 4352}
     assert row.arena_bytes == 2304 + 256 + 4096 + 4352
