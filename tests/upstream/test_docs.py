@@ -26,7 +26,7 @@ OUTCOMES = {  # what a page's text says of its examples, beyond their shapes
     "docs/layers.md": "y.item() == 40007",
     "docs/lengths.md": "out_lengths == [24, 11] and list(map(len, ys)) == [24, 11]",
     "docs/pytorch.md": "dw.torch.report(module).share == 1 and lengths == [98, 48]",
-    "docs/streaming.md": "list(map(len, ys)) == [16, 8, 0]",
+    "docs/streaming.md": "[*map(len, [*ys, later]), *counts] == [16, 8, 0, 20, 16, 4]",
 }
 
 
