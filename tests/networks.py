@@ -125,6 +125,8 @@ class Network:
                 x + np.sin(np.exp(vector["alpha"]) * x) ** 2 / (np.exp(vector["beta"]) + 1e-9)
             ),
             "rms_norm": lambda: x / np.sqrt((x**2).mean(1, keepdims=True) + 0.5) * vector["weight"],
+            "layer_norm": lambda: reference.layer_norm(x, **own),
+            "glu": lambda: reference.glu(x),
             "batch_norm": lambda: reference.batch_norm(x, **own),
             "group_norm": lambda: reference.group_norm(x, 1, eps=0.5, **own),
             f"max_pool{self.rank}d": lambda: reference.max_pool2d(x, kernel, stride, sides),

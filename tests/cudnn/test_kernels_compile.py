@@ -142,6 +142,21 @@ def stream_problems():
     for mode, (shape, dtype) in zip(modes, cycle(layouts)):
         op = GatherTaps(Window(3), 1, mode, 0.0, LengthRule(), final, final, history=2)
         yield (Task(op, shape, dtype, alignment=2, rule=LengthRule()),)
+    for dtype, width in ((FLOAT16, 256), (BFLOAT16, 512)):
+        x, packed = WIDE._replace(channels=width), {"alignment": 1, "rule": LengthRule()}
+        pad = GatherTaps(Window(before=3), 1, "zeros", 0.0, LengthRule(), final, final)
+        gated = Task(Conv(width, 2 * width), x, dtype, Epilogue(True), alignment=1)
+        first = (Task(each, x, dtype, **packed) for each in (Pack(), pad))
+        yield *first, gated, Task(Glu(), gated.y.shape, dtype)
+        taps = Task(replace(pad, window=Window(15), history=14), x, dtype, **packed)
+        depthwise = Conv(width, width, Window(15, 15), groups=width)
+        yield (
+            taps,
+            Task(depthwise, taps.y.shape, dtype, Epilogue(True), alignment=15),
+            Task(LayerNorm(width, 1e-5), x, dtype, Epilogue(activation="silu")),
+            replace(gated, op=Conv(width, width)),
+            Task(Unpack(), x, dtype, alignment=1),
+        )
 
 
 def strided_loop(function, metas):

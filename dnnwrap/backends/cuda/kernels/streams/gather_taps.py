@@ -1,6 +1,5 @@
 """Gathering a window's taps from each stream's state and its new rows."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -8,9 +7,9 @@ from typing import NamedTuple
 from dnnwrap.backends.cuda.driver import DeviceFacts
 from dnnwrap.backends.cuda.kernels import args
 from dnnwrap.backends.cuda.kernels.family import Built, Family, NoKnobs, Pass
-from dnnwrap.ir import frontier
+from dnnwrap.backends.cuda.kernels.streams import push
 from dnnwrap.lowering.protocols import Launch, TensorArgs
-from dnnwrap.lowering.tasks import Problem, Task, only
+from dnnwrap.lowering.tasks import Problem, Task
 from dnnwrap.ops.streams import GatherTaps
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -18,25 +17,9 @@ _THREADS, _TILE = 256, 1024
 _MOST_LANES, _MOST_STATE_BLOCKS = 32, 1024
 
 
-class _Frontier(NamedTuple):
-    scale: int
-    offset: int
-    stride: args.Divisor
-    times: int
-    least_frames: int
-
-    @classmethod
-    def of(cls, final: frontier.Frontier) -> "_Frontier":
-        rule = final.rule
-        return cls(
-            rule.scale, rule.offset, args.divisor(rule.stride), final.times, final.least_frames
-        )
-
-
 class _Args(NamedTuple):
-    x: args.Pointer
+    gather: push.Gather
     y: args.Pointer
-    x_rows: int
     y_rows: int
     words: args.Divisor
     lanes: args.Divisor
@@ -44,23 +27,12 @@ class _Args(NamedTuple):
     tiles: args.Divisor
     outputs: int
     taps: args.Divisor
-    stride: args.Divisor
-    spacing: args.Divisor
-    dilation: int
-    before: int
-    x_final: _Frontier
-    y_final: _Frontier
-    history: int
-    offset: int
     state_blocks: int
-    packing: args.Packing
-    value: float
 
 
 def _build(problem: Problem, gpu: DeviceFacts, knobs: NoKnobs) -> Built | None:
-    if not (task := only(problem, GatherTaps)):
+    if not (task := push.gathering(problem)):
         return None
-    task = replace(task, rule=task.op.whole)
     vector = args.widest_vector(task.shape.columns * task.shape.channels, task.dtype)
     macros: args.Macros = {**args.packing_macros(task), "T": task.dtype.name, "VECTOR": vector}
     kernel = args.kernel(_SOURCE, "gather_taps", _Args, macros | {"MODE": task.op.mode.upper()})
@@ -80,9 +52,8 @@ def _bind(
     )
     state_blocks = min(units * slabs, _MOST_STATE_BLOCKS) if op.history else 0
     fields = _Args(
-        x=args.pointer(by_role, "x"),
+        gather=push.Gather.of(task, by_role),
         y=args.pointer(by_role, "y"),
-        x_rows=task.shape.rows,
         y_rows=task.y.size // row_size,
         words=args.divisor(words),
         lanes=args.divisor(lanes),
@@ -90,17 +61,7 @@ def _bind(
         tiles=args.divisor(tiles),
         outputs=outputs,
         taps=args.divisor(window.size),
-        stride=args.divisor(window.stride),
-        spacing=args.divisor(op.spacing),
-        dilation=window.dilation,
-        before=window.before,
-        x_final=_Frontier.of(op.x_final),
-        y_final=_Frontier.of(op.y_final),
-        history=op.history,
-        offset=op.offset,
         state_blocks=state_blocks,
-        packing=args.packing(by_role, task),
-        value=float(op.value),
     )
     return args.launcher(function, state_blocks + units * tiles, _THREADS, fields)
 
