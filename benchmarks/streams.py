@@ -17,7 +17,7 @@ from benchmarks.peers import cached
 from benchmarks.peers.tensors import Tensor, in_cuda_graph
 
 _STREAMS, _FRAMES, _SAMPLES = 256, 64, 10_240
-_TICKS, _SETTLING_TICKS, _CHECKED_PUSHES = 100_000, 10_000, 8
+_TICKS, _CHECKED_PUSHES = 100_000, 8
 _LEAVING = 0.2  # the chance that one leaves in a tick, and that one joins
 _SECONDS_BETWEEN_CALLS = 0.001
 
@@ -72,7 +72,7 @@ def with_state(name: str, count: int, frames: int) -> Iterator[Figure]:
 
 
 def churn(ticks: int = _TICKS) -> Iterator[Figure]:
-    """Each tick pushes all the open streams, whose frames repeat with the tick's number."""
+    """Streams are checked before and after the ticks that count, since a check takes memory."""
     rng, count, frames, period = np.random.default_rng(0), 64, 4, 16
     with dw.Runtime("cuda") as runtime:
         model, _ = load("conformer-conv", runtime)
@@ -80,27 +80,34 @@ def churn(ticks: int = _TICKS) -> Iterator[Figure]:
         model.warmup(count, frames)
         whole = dw.load(model.name, model.state_dict(), device="cpu")  # so it adds no plan here
         ids, misses = [pool.open() for _ in range(count // 2)], runtime.stats().plan_misses
-        watched: list[Any] = []  # one stream's id, and its chunks with their results
-        checked, before = 0, (0.0, 0)
-        for tick in range(ticks):
-            if tick == min(_SETTLING_TICKS, ticks // 2):
-                before = resident_mib(), torch.cuda.mem_get_info()[0]
-            if len(ids) < count and rng.random() < _LEAVING:
-                ids.append(pool.open())
-                watched = watched or [ids[-1]]
-            y, counts = pool.push(ids, x[tick % period].expand(len(ids), -1, -1))
-            if watched:
-                at = ids.index(watched[0])
-                watched.append((x[tick % period, 0], y[at, : counts[at]].clone()))
-            if len(ids) > 1 and rng.random() < _LEAVING:
-                rest = pool.flush(leaving := ids.pop(rng.integers(len(ids))))
-                if watched and leaving == watched[0]:
-                    chunks, parts = zip(*watched[1:], strict=True)
-                    check(torch.cat([*parts, rest]).cpu(), whole([torch.cat(chunks).cpu()])[0])
-                    watched, checked = [], checked + 1
+
+        def run(ticks: int, checks: bool) -> int:
+            """Each tick pushes all the open streams. Returns how many were checked."""
+            watched: list[Any] = []  # one stream's id, and its chunks with their results
+            checked = 0
+            for tick in range(ticks):
+                if len(ids) < count and rng.random() < _LEAVING:
+                    ids.append(pool.open())
+                    watched = watched or [ids[-1]] * checks
+                y, counts = pool.push(ids, x[tick % period].expand(len(ids), -1, -1))
+                if watched:
+                    at = ids.index(watched[0])
+                    watched.append((x[tick % period, 0], y[at, : counts[at]].clone()))
+                if len(ids) > 1 and rng.random() < _LEAVING:
+                    rest = pool.flush(leaving := ids.pop(rng.integers(len(ids))))
+                    if watched and leaving == watched[0]:
+                        chunks, parts = zip(*watched[1:], strict=True)
+                        check(torch.cat([*parts, rest]).cpu(), whole([torch.cat(chunks).cpu()])[0])
+                        watched, checked = [], checked + 1
+            return checked
+
+        checked = run(ticks // 10, checks=True)
+        resident, free = resident_mib(), torch.cuda.mem_get_info()[0]
+        run(ticks, checks=False)
+        yield Figure("host memory's growth, MiB", resident_mib() - resident)
+        yield Figure("GPU memory's growth, MiB", (free - torch.cuda.mem_get_info()[0]) / 2**20)
+        checked += run(ticks // 10, checks=True)
         yield Figure("plan misses after the warmup", runtime.stats().plan_misses - misses)
-        yield Figure("host memory's growth, MiB", resident_mib() - before[0])
-        yield Figure("GPU memory's growth, MiB", (before[1] - torch.cuda.mem_get_info()[0]) / 2**20)
         yield Figure("streams checked against their whole input", checked)
 
 
