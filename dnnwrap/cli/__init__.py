@@ -13,7 +13,7 @@ from dnnwrap.cli import audit, bench, doctor, explain, models, output, run, stor
 from dnnwrap.io.faults import within_memory
 
 app = typer.Typer(
-    help="Fast convolutional front-ends for encoders.",
+    help="Fast inference of convolutional speech and audio networks on NVIDIA GPUs.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -30,7 +30,7 @@ for command in (
     models.models,
     doctor.doctor,
 ):
-    app.command()(command)
+    app.command(short_help=command.__doc__)(command)  # or else the list would cut it off
 
 
 def _show_version(wanted: bool) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dnnwrap import cli
 from dnnwrap.base import settings
 from tests import onnx_files, reference
 
@@ -131,6 +132,11 @@ def test_models(dnnwrap):
 def test_doctor_passes_on_a_machine_without_a_gpu(dnnwrap):
     status = {each["check"]: each["status"] for each in json.loads(dnnwrap("doctor --json").stdout)}
     assert (status["cpu"], status["audio"], status["driver"]) == ("ok", "ok", "absent")
+
+
+def test_help_lists_each_command_with_its_whole_description(dnnwrap):
+    text = " ".join(dnnwrap("--help").stdout.split())
+    assert all(each.callback.__doc__ in text for each in cli.app.registered_commands)
 
 
 def test_every_setting_has_a_flag(dnnwrap):
