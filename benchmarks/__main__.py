@@ -35,6 +35,7 @@ from benchmarks.workloads import (
     FLOAT16,
     LAYERS,
     NETWORKS,
+    ON_THE_CPU,
     PRECISIONS,
     WHOLE_NETWORKS,
     WORKLOADS,
@@ -130,7 +131,8 @@ def main() -> int:
     def is_chosen(name: str, precision: str) -> bool:
         return precision in options.precision and any(fnmatch(name, p) for p in options.workloads)
 
-    compared = [(w, p) for w in COMPARED for p in w.precisions if is_chosen(w.name, p.name)]
+    workloads = [*COMPARED, *(ON_THE_CPU if options.device == "cpu" else ())]
+    compared = [(w, p) for w in workloads for p in w.precisions if is_chosen(w.name, p.name)]
     peers = set(options.peers) - set(options.skip)
     settings = from_pytorch.Options(options.device, peers, options.only_compile)
     possible = dict(SCENARIOS if options.device == "cuda" else CPU_SCENARIOS)
@@ -139,7 +141,7 @@ def main() -> int:
     possible |= {name: partial(each, settings) for name, each in PYTORCH_SCENARIOS.items()}
     scenarios = [name for name in possible if is_chosen(name, FLOAT16.name)]
     if not compared and not scenarios:
-        names = [*(each.name for each in COMPARED), *possible]
+        names = [*(each.name for each in workloads), *possible]
         parser.error(f"nothing matches. The workloads: {', '.join(names)}")
     try:
         where = dw.Runtime(options.device).device_description
@@ -162,6 +164,7 @@ def main() -> int:
         # A long run may be cut before its table.
         for name, failure in (rows[-1].failures | rows[-1].unable).items():
             output.note(f"  {name}: {failure}")
+        save()
     torch.backends.cudnn.benchmark = False  # which is PyTorch's faster way on a new shape
     for name in scenarios:
         figures[name], failure = _figures(name, possible[name])

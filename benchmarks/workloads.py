@@ -1,6 +1,6 @@
 """What is measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -97,3 +97,15 @@ LAYERS = tuple(
         BareLayer(f"layer.linear.b{batch}", (batch, 4864, 249, 1), 256, 1, 1),
     )
 )
+
+
+def _on_the_cpu(workload: Workload) -> Workload:
+    """One item, which for a whole network is a fifth as long."""
+    _, first, *rest = workload.shape
+    shape = (1, first // 5 if workload.model in _SLOW_ON_THE_CPU else first, *rest)
+    return replace(workload, name=f"cpu.{workload.model}", shape=shape, precisions=(FLOAT32,))
+
+
+_SLOW_ON_THE_CPU = {"hifigan-v1", *(each.model for each in WHOLE_NETWORKS)}
+_LARGEST = {each.model: each for each in reversed((*WORKLOADS, *NETWORKS))}
+ON_THE_CPU = tuple(_on_the_cpu(_LARGEST[model]) for model in sorted(_LARGEST))

@@ -11,9 +11,19 @@ import pytest
 import torch
 
 import dnnwrap as dw
-from benchmarks import audio, contenders, cpu_features, lengths, measuring, report, startup, weights
+from benchmarks import (
+    audio,
+    chart,
+    contenders,
+    cpu_features,
+    lengths,
+    measuring,
+    report,
+    startup,
+    weights,
+)
 from benchmarks.peers import architectures, cached, eager, fused, graph, inductor, tensors, xla
-from benchmarks.workloads import FLOAT16, FLOAT32, NETWORKS, WHOLE_NETWORKS, WORKLOADS
+from benchmarks.workloads import FLOAT16, FLOAT32, NETWORKS, ON_THE_CPU, WHOLE_NETWORKS, WORKLOADS
 from dnnwrap.io.features import PRESETS
 from tests.networks import NARROW
 from tests.reference import assert_close, f64
@@ -59,7 +69,8 @@ def only_traced(monkeypatch):
 
 
 def test_every_shipped_model_has_a_row():
-    assert {*SHAPES, *NETWORK_ROWS} == {model.name for model in dw.list_models()}
+    shipped = {model.name for model in dw.list_models()}
+    assert {*SHAPES, *NETWORK_ROWS} == {each.model for each in ON_THE_CPU} == shipped
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -100,6 +111,22 @@ def test_the_benchmarks_run_and_check_their_results(tmp_path, choice, names):
     rows = json.loads(saved.read_text())["contests"]
     assert [list(row["microseconds"]) for row in rows] == [names] * 2
     assert all(0 < error < 1e-5 for row in rows for error in row["errors"].values())
+
+
+def test_the_chart_has_the_ratios_of_a_saved_run(tmp_path):
+    times = {"dnnwrap": 4, "eager": 30, "graph": 10}
+    rows = [measuring.Row(name, "float16", times, speed_up=2.5) for name in chart.TITLES]
+    saved = tmp_path / "run.json"
+    assert set(chart.TITLES) <= {each.name for each in (*WORKLOADS, *NETWORKS)}
+
+    saved.write_text(json.dumps({"device": "H100", "contests": rows}, default=vars))
+    [axes] = chart.draw(chart.read([saved])).axes
+    assert [bar.get_width() for bar in axes.patches] == [7.5] * len(rows) + [2.5] * len(rows)
+
+    rows[0].failures["dnnwrap"] = "its error is over the tolerance"
+    saved.write_text(json.dumps({"device": "H100", "contests": rows}, default=vars))
+    with pytest.raises(ValueError, match=r"no right result .* dac\.encode$"):
+        chart.read([saved])
 
 
 def small_network(name):
