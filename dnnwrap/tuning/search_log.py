@@ -1,4 +1,4 @@
-"""The log of a search's trials, as JSON Lines. docs/tuning.md gives its format."""
+"""The log of a search's trials, as JSON Lines. docs/formats.md gives its format."""
 
 import fcntl
 import json

@@ -19,14 +19,16 @@ from tests import manual
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 OUTCOMES = {  # what a page's text says of its examples, beyond their shapes
-    "docs/adding-a-front-end.md": 'dw.run(model, "examples/speech.wav").shape == (160, 96)',
-    "docs/corpus.md": "(report.written, report.failed) == (1, 0)",
+    "README.md": "torch.cosine_similarity(x, y, 0) > 0.7 and dw.torch.report(mimi).share > 0.9",
+    "docs/guides/corpus.md": "(report.kept, report.failed) == (1, 0) and similarity > 0.9999",
+    "docs/guides/model.md": 'dw.run(model, "examples/speech.wav").shape == (160, 96)',
+    "docs/guides/onnx.md": "samples == [5120, 2560]",
+    "docs/guides/pytorch.md": "lengths == [98, 48]",
+    "docs/guides/streams.md": "counts == [6, 2]",
     "docs/elementwise.md": "z.tolist() == [[12, 22, 32], [14, 24, 34]] and rest.tolist() == [1, 2]",
     "docs/graphs.md": "total0[0, 0].item() == 4 * 46 * 46 * 64",
     "docs/layers.md": "y.item() == 40007",
     "docs/lengths.md": "out_lengths == [24, 11] and list(map(len, ys)) == [24, 11]",
-    "docs/pytorch.md": "dw.torch.report(module).share == 1 and lengths == [98, 48]",
-    "docs/streaming.md": "[*map(len, [*ys, later]), *counts] == [16, 8, 0, 20, 16, 4]",
 }
 
 
@@ -105,10 +107,22 @@ def test_the_examples_of_a_page(folder, host_compiler, page):
     assert eval(OUTCOMES.get(page, "True"), run_page(blocks_of(page)))
 
 
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_of_a_page_lead_somewhere(page):
+    page = ROOT / page
+    for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", page.read_text(encoding="utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+
+
 def test_the_worked_example_is_the_shipped_file():
-    shown = [
-        each.code for each in blocks_of("docs/adding-a-front-end.md") if each.language == "yaml"
-    ]
+    shown = [each.code for each in blocks_of("docs/guides/model.md") if each.language == "yaml"]
     assert shown == [(ROOT / "examples" / "separable.yaml").read_text(encoding="utf-8")]
 
 

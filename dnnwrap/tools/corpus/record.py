@@ -1,4 +1,4 @@
-"""The record of what made each result in a folder. It is a stored format: see docs/corpus.md."""
+"""The record of what made each result in a folder. It is a stored format: see docs/formats.md."""
 
 import fcntl
 import hashlib
