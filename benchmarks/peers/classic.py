@@ -1,4 +1,7 @@
-"""WeNet by the classic C++ recipe: cuDNN's legacy fused call, and new descriptors each time."""
+"""WeNet by the classic C++ recipe: cuDNN's legacy fused call, and new descriptors each time.
+
+It goes through ctypes, so its small calls cost more than they would from C++.
+"""
 
 import ctypes
 from contextlib import ExitStack
@@ -11,7 +14,7 @@ from benchmarks.peers.tensors import Forward, State, Tensor, channels_last
 from dnnwrap.backends.cuda.cudnn import library
 from dnnwrap.backends.cuda.cudnn.handle import Handle
 
-_WORKSPACE_BYTES = 512 << 20
+_WORKSPACE_BYTES = 512 << 20  # the recipe's, and too little for wenet.b32 in float32 or TF32
 _STRIDE = 2
 
 

@@ -106,6 +106,7 @@ class Model(Layer):
         """The same model, with the same weights, of (batch, samples): floats within ±1, or int16.
 
         The rate is by default that of its features. Any other is resampled.
+        It has plans of its own, and so its own copy of any folded or repacked weights.
         """
         return self._of_audio(sample_rate, bool(self._audio and self._audio.is_features_only))
 
@@ -116,7 +117,8 @@ class Model(Layer):
     def warmup(self, batch: int, length: int, *, progress: Progress | None = None) -> None:
         """Plan and allocate for every batch up to this size, and keep the plans.
 
-        `progress` is called with the number of plans made and the number in all.
+        `progress` is called with the number of plans made and the number in all. The plans last
+        as long as the model and its weights. With device="auto", it warms the first GPU.
         """
         streams = self._in_time("be warmed up for a range of sizes; call it once on each shape")
         packed = streams.packed

@@ -28,7 +28,7 @@ class Options(NamedTuple):
 
     def refusal(self, device: Any) -> str | None:
         """Why PyTorch runs whatever lies on a device."""
-        if device.type == "cpu":
+        if device.type == "cpu":  # where PyTorch is faster, so it takes a runtime to ask for ours
             return None if self.runtime else "its tensors are on the CPU, and no runtime was given"
         if device.type != "cuda":
             return f"its tensors are on {device}"

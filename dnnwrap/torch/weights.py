@@ -18,6 +18,7 @@ from dnnwrap.torch.aten.regions import Region
 
 ORIGIN = "a PyTorch module"
 
+# After 16 copies in a row that each served under 32 calls, it waits 64 calls, then 128, and so on.
 _FREE_REBUILDS, _REPAYING_USES, _FIRST_WAIT = 16, 32, 64
 # A module that is traced again keeps its plans, and one copy of its weights on the device.
 _models: weakref.WeakValueDictionary[object, Model] = weakref.WeakValueDictionary()

@@ -157,6 +157,7 @@ class Jax(Exported):
         super().__init__(None)
         jax = self._jax = sys.modules["jax"]
         self._markers = functools.cache(lambda device: _Marker(jax.device_put(False, device)))
+        # It copies each result into JAX's row-major order, and is compiled for each shape.
         self._hand_over = jax.jit(
             lambda axes, results, *awaited: [*map(jax.numpy.transpose, results, axes)],
             static_argnums=0,

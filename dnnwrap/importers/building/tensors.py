@@ -13,6 +13,7 @@ from dnnwrap.ir.types import TensorType
 from dnnwrap.nn.layer import Layer
 
 # A size that depends on the input's is known by its values at many sample inputs.
+# In a graph from PyTorch, each result's shape is checked against PyTorch's at all of them.
 Size = int | NDArray[np.int64]
 SAMPLES = 256
 _SPREAD = 1 << 16

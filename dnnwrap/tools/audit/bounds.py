@@ -9,7 +9,7 @@ from dnnwrap.lowering.tasks import convolves
 from dnnwrap.tools.audit.abstract_plan import AbstractPlan, Estimate, Part, memory_of
 from dnnwrap.tools.audit.workspaces import Contenders, WorkspaceBound, Workspaces
 
-_MOST_PATHS = 64
+_MOST_PATHS = 64  # ways to fuse. Past it, the bound is unfused tensors plus the most workspace.
 _NO_WORKSPACE = WorkspaceBound(None, None, 0)
 
 _GroupName = tuple[tuple[int, str], int]  # a fusion option's name, and an index among its groups

@@ -16,6 +16,7 @@ from dnnwrap.lowering.tasks import Problem
 
 # An engine with clusters sizes its workspace by how many of them run at once, which a description
 # does not say: cuDNN 9.19 assumes 36 multiprocessors. Each of these is for one group.
+# They cover the most that cuDNN 9.29 asked for over 1,500 random convolutions.
 _COUNTER_BYTES = 256
 _SHARED_TILE_BYTES = (128 << 10) + 64  # a multiprocessor's largest tile of sums, with its flags
 

@@ -183,6 +183,8 @@ class CudnnProvider:
 
         def validate(stream: int) -> None:
             # Only a kernel that is compiled for its problem has a frame that can grow with it.
+            # cuDNN does not count it as workspace. In 9.19, the float32 engine that fuses GELU has
+            # 65 KiB for Whisper large-v3, which the driver would keep until the context ends.
             frame = executable.stack_frame(workspace, stream) if compiles else 0
             if frame > driver.USUAL_STACK_BYTES:
                 raise Rejected(f"the driver would keep a stack of {frame} bytes for every thread")
