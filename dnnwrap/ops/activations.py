@@ -20,6 +20,7 @@ class BuiltIn:
 
     @cached_property
     def keeps_zero(self) -> bool:
+        """A fused stem needs this. It is not known of a user's function, so that is not fused."""
         return not self(np.zeros(1, np.float32))[0]
 
 

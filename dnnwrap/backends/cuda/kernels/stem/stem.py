@@ -118,7 +118,6 @@ def reading(problem: Problem) -> Reading | None:
         case _:
             return None
     name = stem.epilogue.activation
-    # A user's function is not known to map 0 to 0, so its stem is not fused.
     keeps_zero = name is None or (isinstance(name, str) and ACTIVATIONS[name].keeps_zero)
     is_fit = is_stem(stem) and keeps_zero and has_one_stage(halo)
     return Reading(stem, halo, reader) if is_fit and output.has_32_bit_positions(reader) else None
