@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from dnnwrap.torch import accelerate
+from dnnwrap.torch import accelerate, report
 from tests.upstream.comparing import assert_same, exact_inference, ours  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:dnnwrap ran no")
@@ -30,6 +30,15 @@ class Settings(nn.Module):
         y = self.options["act"](self.conv(x)) * self.scales[-1] * GAIN + self.shift
         y = y * float(self.array[0] if gain is None else gain)
         return y + 1 if x.shape[-1] > 20 else y
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_an_unused_attribute_on_the_meta_device_changes_nothing(cpu, dtype):
+    original, x = Settings().eval(), torch.randn(2, 2, 9)
+    original.unused = torch.zeros((), dtype=dtype, device="meta")
+    fast = accelerate(copy.deepcopy(original), cpu)
+    assert_same(ours(fast, x), original(x))
+    assert not report(fast).left
 
 
 def test_each_path_through_a_forward_has_its_own_trace(cpu, traces):

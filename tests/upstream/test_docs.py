@@ -19,7 +19,8 @@ from tests import manual
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 OUTCOMES = {  # what a page's text says of its examples, beyond their shapes
-    "README.md": "torch.cosine_similarity(x, y, 0) > 0.7 and dw.torch.report(mimi).share > 0.9",
+    "README.md": "torch.cosine_similarity(x, y, 0) > 0.7 "
+    "and {'encoder', 'decoder'} <= set(dw.torch.report(mimi).replaced)",
     "docs/guides/corpus.md": "(report.kept, report.failed) == (1, 0) and similarity > 0.9999",
     "docs/guides/model.md": 'dw.run(model, "examples/speech.wav").shape == (160, 96)',
     "docs/guides/onnx.md": "samples == [5120, 2560]",

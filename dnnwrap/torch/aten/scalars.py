@@ -26,7 +26,9 @@ class Scalars(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()
-        self._sources = {id(t): t for t in tensors if t.ndim == 0 and t.dtype == torch.int64}
+        # A meta tensor has no value. transformers' from_pretrained leaves unused ones in Mimi.
+        with_values = (each for each in tensors if not each.is_meta)
+        self._sources = {id(t): t for t in with_values if t.ndim == 0 and t.dtype == torch.int64}
         self._values = {key: each.item() for key, each in self._sources.items()}
         self._known = {  # with the tensor, so that its id stays its own
             key: (each, _Ratio(self._values[key], 1, frozenset([key])))
