@@ -31,7 +31,8 @@ def audit(
     width: options.Width = None,
     sample_rate: options.SampleRate = None,
     streams: Annotated[
-        int | None, typer.Option(help="Also size a pool of so many, whose chunks have that length.")
+        int | None,
+        typer.Option(help="Also size a pool of so many streams, with chunks of --length."),
     ] = None,
     profile: Annotated[
         str | None, typer.Option(help="h100, cpu or a file. By default the GPU here, or else h100.")
@@ -40,7 +41,8 @@ def audit(
         str | None, typer.Option(metavar="SIZE", help="Exit 1 if any size takes more in all.")
     ] = None,
     fit: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Find each length's largest unsplit batch.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Find each length's largest batch that fits unsplit."),
     ] = None,
     plot: Annotated[
         str | None, typer.Option(metavar="FILE", help="Draw it, as .png, .svg or .pdf.")

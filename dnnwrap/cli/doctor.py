@@ -19,7 +19,7 @@ def doctor(
         str | None, typer.Option(help="A settings file that names its device or cache_dir.")
     ] = None,
     cache_dir: Annotated[
-        str | None, typer.Option(help="The folder of the store whose choices it keeps.")
+        str | None, typer.Option(help="The tuning store whose choices go into the profile.")
     ] = None,
     json: options.Json = False,
 ) -> None:

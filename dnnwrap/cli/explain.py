@@ -20,13 +20,14 @@ def explain(
     load: options.Load,
     batch: Annotated[int, typer.Option(help="Items in the batch.")] = 1,
     length: Annotated[
-        int | None, typer.Option(help="Each item's length. By default 1000, or 10 s of audio.")
+        int | None,
+        typer.Option(help="Each item's frames or samples. By default 1000, or 10 s of audio."),
     ] = None,
     width: options.Width = None,
     sample_rate: options.SampleRate = None,
     json: options.Json = False,
 ) -> None:
-    """Show each step of a plan: what was fused, its time beside its floor, and who won it."""
+    """Show each step of a plan: what was fused, its engine, and its time beside its roofline."""
     loaded = options.at_rate(load(runtime=runtime), sample_rate)
     if length is None:
         length = loaded.interface.source.height or default_length(1000, sample_rate)

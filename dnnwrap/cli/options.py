@@ -22,12 +22,12 @@ Width = Annotated[int | None, typer.Option(help="For a model of images; the leng
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
 _RUNTIME_FLAGS: dict[str, tuple[type, str]] = {
-    "config": (str, "A YAML file of settings, or a shipped one by name. Flags override it."),
+    "config": (str, "A YAML file of settings, or default or low-memory. Flags override it."),
     "device": (str, "auto, cpu, cuda or cuda:N."),
-    "workspace_limit": (str, "The most scratch that one candidate may use, such as 64MiB."),
+    "workspace_limit": (str, "The most scratch that one engine may use. By default 64MiB."),
     "arena_size": (str, "Arena memory to allocate at the start."),
-    "arena_limit": (str, "The cap on intermediates plus workspace."),
-    "tune": (str, "heuristic, measure or search."),
+    "arena_limit": (str, "The cap on intermediates plus workspace. By default 2GiB."),
+    "tune": (str, "heuristic, measure (the default) or search."),
     "search_trials": (int, "Settings of knobs that a search tries for each problem."),
     "search_log": (str, "The file in which a search logs its trials, and resumes from."),
     "providers": (str, "Some of cudnn, kernels and numpy, with commas between."),
@@ -92,8 +92,8 @@ def with_search(command: Command) -> Command:
     """Give a command that has `with_runtime` short flags for a search. Each of them starts one."""
     added = [
         _flag("search", bool, False, "Search over the engines' knobs: --tune search.", "--search"),
-        _flag("trials", int | None, None, "Search, with this as --search-trials.", metavar="N"),
-        _flag("log", str | None, None, "Search, with this as --search-log.", metavar="FILE"),
+        _flag("trials", int | None, None, "Short for --search --search-trials N.", metavar="N"),
+        _flag("log", str | None, None, "Short for --search --search-log FILE.", metavar="FILE"),
     ]
 
     def wrapped(search: bool, trials: int | None, log: str | None, **arguments: Any) -> None:
@@ -123,10 +123,12 @@ def with_model(default_weights: str | None) -> Callable[[Command], Command]:
     added = [
         Parameter("model", Parameter.POSITIONAL_OR_KEYWORD, annotation=Annotated[str, named]),
         _flag("weights", str | None, default_weights, "A file, a folder, hf:org/repo, or random."),
-        _flag("prefix", str | None, None, "Which copy of the weights, where there are several."),
+        _flag(
+            "prefix", str | None, None, "How the keys start, where a checkpoint has several copies."
+        ),
         _flag("cmvn", str | None, None, "A CMVN file, in WeNet's JSON or Kaldi's text."),
         _flag("param", list[str] | None, None, "Set a model's parameter.", metavar="NAME=VALUE"),
-        _flag("dtype", str | None, None, "float32, float16 or bfloat16. By default, the file's."),
+        _flag("dtype", str | None, None, "float32, float16 or bfloat16. By default, the model's."),
         _flag("trust_source", bool, False, "Let the model file's C++ run.", "--trust-source"),
         _flag("checkpoint_config", bool, True, "Follow the checkpoint's own configuration."),
         _flag(

@@ -50,7 +50,7 @@ def run(
     ] = None,
     batch: Annotated[int, typer.Option(help="The most utterances in a batch.")] = BATCH,
     decoders: Annotated[
-        int | None, typer.Option(help="Processes that decode audio; by default, by the cores.")
+        int | None, typer.Option(help="Processes that decode audio. The default follows the cores.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Keep no result of an earlier run.")

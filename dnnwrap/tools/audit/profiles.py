@@ -38,7 +38,10 @@ def save_profile(
     try:
         profile = cpu.describe(known) if settings.device == "cpu" else _gpu_here(settings, known)
     except devices.NoGpuError as error:
-        raise DeviceError(f"a profile is saved on the machine with the GPU, but {error}") from None
+        raise DeviceError(
+            f"a profile is saved on the machine with the GPU, but {error} For the CPU's profile, "
+            "set the device to cpu."
+        ) from None
     try:
         files.write_whole(target, profile_file.text_of(profile).encode())
     except OSError as error:
