@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch._inductor import config
 
 import dnnwrap as dw
 from benchmarks import (
@@ -44,6 +45,13 @@ def small_case(name):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     exact = {key: each.double() for key, each in state.items()}
     return model, state, x, eager.forward(name, exact)(x.double()).numpy()
+
+
+@pytest.fixture(autouse=True)
+def freezing_restored():
+    """The compiled peers turn it on for the whole process."""
+    with config.patch(freezing=False):
+        yield
 
 
 @pytest.fixture
