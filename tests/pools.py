@@ -60,11 +60,11 @@ def check_steady_ticks(model, whole, x, size, place=np.asarray):
         done += count
     assert pool._last.fast_push
     parts.append(pool.push(ids, place(x[:, done:].copy()))[0])
-    rests = np.stack([_on_host(pool.flush(each)) for each in ids])
-    assert_close(np.concatenate([*map(_on_host, parts), rests], 1), expected, model.dtype.name)
+    rests = np.stack([on_host(pool.flush(each)) for each in ids])
+    assert_close(np.concatenate([*map(on_host, parts), rests], 1), expected, model.dtype.name)
 
 
-def _on_host(y):
+def on_host(y):
     return y.get() if hasattr(y, "get") else np.asarray(y)
 
 

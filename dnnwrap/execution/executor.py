@@ -1,5 +1,6 @@
 """Running programs on one device. One call launches at a time, while another may plan."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
@@ -16,6 +17,7 @@ from dnnwrap.execution.plan_cache import PlanCache
 from dnnwrap.execution.staging import Staging
 from dnnwrap.lowering.program import Signature
 from dnnwrap.lowering.protocols import Backend, Capturing, GpuBackend
+from dnnwrap.lowering.segment_table import LONE_WORDS
 from dnnwrap.tuning.reports import Stats
 from dnnwrap.tuning.roofline import Roofline
 from dnnwrap.tuning.search_log import SearchLog
@@ -74,7 +76,7 @@ class Executor:
         self,
         name: str,
         signature: Signature,
-        addresses: list[int],
+        table: "array[int]",
         stream: int,
         then: tuple[BoundPlan, list[int]] | None = None,
     ) -> bool:
@@ -90,7 +92,8 @@ class Executor:
             try:
                 if not (plan := self.plans.warm(signature)):
                     return False
-                plan.run(None, addresses, stream)
+                address = table.buffer_info()[0]
+                plan.run(None, [address, address], stream, len(table) > LONE_WORDS)
                 if then:
                     then[0].run(None, then[1], stream)
             except Failed as failure:

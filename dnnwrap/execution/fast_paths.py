@@ -53,9 +53,7 @@ class FastPaths:
         table = known.table[:]
         y, source, table[TARGET], stream = prepared
         table[SOURCE] += source
-        address = table.buffer_info()[0]
-        has_run = known.executor.rerun(self._call.name, known.signature, [address, address], stream)
-        return y if has_run else None
+        return y if known.executor.rerun(self._call.name, known.signature, table, stream) else None
 
     def remember(self, x: Any, view: ArrayView, executor: Executor) -> None:
         """After a call on `x` that went the long way."""

@@ -217,9 +217,14 @@ class BoundPlan:
         self._callers = slice(plan.caller_slots)
         self._slots = [0] * plan.caller_slots + addresses
         self._launches = Memo(_BINDINGS_REMEMBERED) if launches is None else launches
+        self._without_uploads: list[Launch] = []
 
-    def run(self, call: Call | None, caller_addresses: list[int], stream: int) -> None:
-        launches = self._launches.get(call) or self.bind(call)
+    def run(
+        self, call: Call | None, caller_addresses: list[int], stream: int, may_upload: bool = True
+    ) -> None:
+        """Even a look at whether the table needs an upload shows in the time of a small call."""
+        launches = (not may_upload and self._without_uploads) or self._launches.get(call)
+        launches = launches or self.bind(call)
         addresses = self._slots
         addresses[self._callers] = caller_addresses
         try:
@@ -234,6 +239,14 @@ class BoundPlan:
         parts, fixed = self._parts, self.fixed
         bound = [part.bind(call, fixed) if isinstance(part, ExecItem) else part for part in parts]
         return self._launches.remember(call, bound)
+
+    def bind_packed(self) -> None:
+        """All that its runs will need."""
+        launches = self.bind(None)[:]
+        for index, part in enumerate(self._parts):
+            if isinstance(part, ExecItem) and (rest := part.executable.without_upload):
+                launches[index] = replace(part, executable=rest).bind(None, self.fixed)
+                self._without_uploads = launches
 
 
 def _blamed(item: ExecItem, bound: Launch) -> Launch:

@@ -256,7 +256,7 @@ class PlanCache(PlanSource[BoundPlan]):
                 self._grow(plan.arena_bytes)
                 bound = plan.replayed_at(self.backend, self.arena.address, self.weights.locate)
                 if program.packer:
-                    bound.bind(None)
+                    bound.bind_packed()
             plan.in_arena = bound
         return plan.in_arena
 

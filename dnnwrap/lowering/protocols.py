@@ -64,6 +64,8 @@ class Executable:
     # As `bind`, but the next launch may start before this ends. Only one that has this too is sure
     # to wait for its input then.
     bind_overlapped: Callable[[TensorArgs, int], Launch] | None = None
+    # Only where it may upload a segment table: the same, for a table that needs no upload.
+    without_upload: "Executable | None" = None
 
 
 class Priority(enum.IntEnum):

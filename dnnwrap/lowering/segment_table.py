@@ -79,6 +79,7 @@ class PlacedSegment(NamedTuple):
 _COUNTS = Header._fields.index("strides")
 HEADER_WORDS = _COUNTS + len(Strides._fields)
 SEGMENT_WORDS = len(PlacedSegment._fields) - 1 + len(Segment._fields)
+LONE_WORDS = HEADER_WORDS + SEGMENT_WORDS  # which a launch's own argument holds
 # Placed segments as a structured array, in which many are filled in at once.
 RECORD = np.dtype([(name, np.int64) for name in (*Segment._fields, *PlacedSegment._fields[1:])])
 _WHOLE = np.dtype((np.void, RECORD.itemsize))  # NumPy would copy a record field by field
@@ -90,9 +91,7 @@ SOURCE, LENGTH, TARGET, VALID, POSITION, SAVED = (
     HEADER_WORDS + Segment._fields.index(name)
     for name in ("source", "length", "target", "valid", "position", "saved")
 )
-START, PADDED_LENGTH, WRITTEN_BEFORE = range(
-    HEADER_WORDS + len(Segment._fields), HEADER_WORDS + SEGMENT_WORDS
-)
+START, PADDED_LENGTH, WRITTEN_BEFORE = range(HEADER_WORDS + len(Segment._fields), LONE_WORDS)
 
 
 def table_words(segments: int) -> int:
@@ -270,7 +269,7 @@ def cut(segment: Segment, start: int, stop: int, row_size: int) -> Segment:
 def read(address: int) -> tuple[Header, list[PlacedSegment]]:
     """A table in host memory."""
     words = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
-    strides, end = Strides._make(words[_COUNTS:HEADER_WORDS]), table_words(1)
+    strides, end = Strides._make(words[_COUNTS:HEADER_WORDS]), LONE_WORDS
     slots = words[end : end + words[ITEMS] * strides.has_slots]
     header = Header._make((*words[:_COUNTS], strides, slots))
     segments = []

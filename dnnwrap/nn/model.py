@@ -84,12 +84,12 @@ class Model(Layer):
         With `lengths`, x is padded and the result is (output, its lengths). A list of items without
         a batch axis gives a list. Several outputs are a dict, as are their lengths and `out`.
         """
-        if isinstance(x, _LISTS):
-            return self._call_on_items(x, lengths, out)
         ways = self._ways or self._made()
         fast_paths = ways.fast_paths if lengths is None and out is None else None
         if fast_paths and (y := fast_paths.run(x)) is not None:
             return y
+        if isinstance(x, _LISTS):
+            return self._call_on_items(x, lengths, out)
         inputs, named = [arrays.view(x)], self.interface.named
         outs = () if out is None else self._outs(out)
         if lengths is None:

@@ -123,3 +123,9 @@ def test_a_lack_of_host_memory_is_our_error(runtime, monkeypatch):
         with pytest.raises(dw.LimitError, match=NAME):
             model(batch())
     assert_right(model, batch())
+
+
+def test_a_list_after_a_known_batch_is_still_a_list_of_items(runtime):
+    found = known(runtime, batch())(list(batch()))
+    assert isinstance(found, list)
+    assert_close(np.stack(found), reference.wenet(NAME, STATE, batch()))

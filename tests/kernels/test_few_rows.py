@@ -5,7 +5,7 @@ import pytest
 
 import dnnwrap as dw
 from tests.networks import Network
-from tests.pools import check_random_network, check_steady_ticks
+from tests.pools import check_random_network, check_steady_ticks, on_host
 from tests.reference import assert_close, f64, normal
 
 EITHER = pytest.mark.parametrize("family", ["pack_glu", "stream_separable"])
@@ -84,5 +84,5 @@ def test_sources_of_any_dtype_and_strides(forced, on_gpu, tmp_path):
             on_gpu(aligned.swapaxes(1, 2).copy()).swapaxes(1, 2),
         ):
             y = model(given)
-            assert_close(y.get() if hasattr(y, "get") else np.asarray(y), f64(expected), "float16")
+            assert_close(on_host(y), f64(expected), "float16")
         assert forced.fused(runtime, "pack_glu")

@@ -99,7 +99,7 @@ def pad(task: Task[Pad], tensors: Tensors) -> None:
 
 
 def _publish(address: int, table: Array) -> None:
-    words = segment_table.table_words(1) + segment_table.words_past_first(address)
+    words = segment_table.LONE_WORDS + segment_table.words_past_first(address)
     table.ravel()[:words] = arrays.at_address(address, (words,), (1,), dtypes.INT64)
 
 

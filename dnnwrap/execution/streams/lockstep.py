@@ -62,6 +62,5 @@ class FastPush:
         table[SOURCE] = source = source + self.first_row
         if self.keeping:
             self.keeping[SOURCE] = source
-        addresses = [table.buffer_info()[0]] * 2
-        has_run = self.executor.rerun(self.name, self.signature, addresses, stream, self.then)
+        has_run = self.executor.rerun(self.name, self.signature, table, stream, self.then)
         return y if has_run else None

@@ -31,7 +31,7 @@ ByRole = Mapping[str, TensorArg]
 Macros = dict[str, str | int | text.Code]
 
 _BOOLS = ctypes.c_bool(False), ctypes.c_bool(True)
-_BLANK_TABLE = (ctypes.c_int64 * segment_table.table_words(1))()
+_BLANK_TABLE = (ctypes.c_int64 * segment_table.LONE_WORDS)()
 _COMMON_MACROS: Macros = {
     "BUILT_IN_ACTIVATIONS": " ".join(
         f"DEVICE float {name}(float x) {{ return {each.expression.cuda}; }}"
@@ -183,7 +183,13 @@ def launcher(
             arguments[2] = addresses[table_slot]
         start(stream)
 
-    return launch
+    def launch_fixed(addresses: Sequence[int], stream: int, keep_alive: object = launch) -> None:
+        """Even empty loops show in the time of a small call."""
+        if table_slot is not None:
+            arguments[2] = addresses[table_slot]
+        start(stream)
+
+    return launch if pointers or moving else launch_fixed
 
 
 def _flatten(fields: Any, words: list[int], pointers: list[tuple[int, int]]) -> None:

@@ -17,6 +17,7 @@ class Pass(NamedTuple):
     # (the loaded function, tensors). The last task's tensors include a "workspace".
     bind: Callable[[Loaded, TensorArgs], Launch]
     has_counter: bool = False  # they also include a "counter": a zero, which each launch leaves so
+    is_upload: bool = False
 
 
 class Offer(NamedTuple):

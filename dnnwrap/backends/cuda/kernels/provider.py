@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dnnwrap.backends.cuda import driver
 from dnnwrap.backends.cuda.compiler import Loader
@@ -20,8 +21,8 @@ from dnnwrap.backends.cuda.kernels import (
     stem,
     streams,
 )
-from dnnwrap.backends.cuda.kernels.args import Loaded
-from dnnwrap.backends.cuda.kernels.family import Family, Offer
+from dnnwrap.backends.cuda.kernels.args import ByRole, Loaded
+from dnnwrap.backends.cuda.kernels.family import Family, Offer, Pass
 from dnnwrap.ir.types import Shape
 from dnnwrap.lowering.protocols import (
     NO_SLOT,
@@ -34,6 +35,8 @@ from dnnwrap.lowering.protocols import (
     TensorArgs,
 )
 from dnnwrap.lowering.tasks import Problem
+
+_Passes = Sequence[tuple[Any, Pass]]  # each after its loaded function
 
 _FOLDERS = (ragged, streams, audio, pointwise, reduce, stem, gemm, narrow, conv)
 # Where nothing is timed, the first offer of the best priority wins. Tunable families come last.
@@ -102,23 +105,37 @@ class KernelProvider:
         if any(each.has_counter for each in offer.passes):
             own["counter"] = TensorArg(NO_SLOT, Shape(1, 1, 1, 1), (), driver.zeros(owner, 4))
 
-        def bind(tensors: TensorArgs, workspace_slot: int, triggers: bool = False) -> Launch:
-            workspace = TensorArg(workspace_slot, Shape(1, 1, 1, offer.workspace), (0, 0, 0, 1))
-            tensors = [*tensors[:-1], {**tensors[-1], **own, "workspace": workspace}]
-            launches = [
-                each.bind(Loaded(function, triggers or number < len(passes)), tensors)
-                for number, (function, each) in enumerate(passes, start=1)
-            ]
+        def of(chosen: _Passes, without_upload: Executable | None = None) -> Executable:
+            bind = partial(_bind, chosen, own, offer.workspace)
+            return Executable(
+                bind,
+                duplicate=partial(self._build, offer) if own else None,
+                is_one_launch=len(chosen) == 1,
+                bind_overlapped=partial(bind, triggers=True),
+                without_upload=without_upload,
+            )
 
-            def launch_all(addresses: Sequence[int], stream: int) -> None:
-                for launch in launches:
-                    launch(addresses, stream)
+        rest = [(function, each) for function, each in passes if not each.is_upload]
+        return of(passes, of(rest) if len(rest) < len(passes) else None)
 
-            return launches[0] if len(launches) == 1 else launch_all
 
-        return Executable(
-            bind,
-            duplicate=partial(self._build, offer) if own else None,
-            is_one_launch=len(passes) == 1,
-            bind_overlapped=partial(bind, triggers=True),
-        )
+def _bind(
+    passes: _Passes,
+    own: ByRole,
+    workspace_bytes: int,
+    tensors: TensorArgs,
+    workspace_slot: int,
+    triggers: bool = False,
+) -> Launch:
+    workspace = TensorArg(workspace_slot, Shape(1, 1, 1, workspace_bytes), (0, 0, 0, 1))
+    tensors = [*tensors[:-1], {**tensors[-1], **own, "workspace": workspace}]
+    launches = [
+        each.bind(Loaded(function, triggers or number < len(passes)), tensors)
+        for number, (function, each) in enumerate(passes, start=1)
+    ]
+
+    def launch_all(addresses: Sequence[int], stream: int) -> None:
+        for launch in launches:
+            launch(addresses, stream)
+
+    return launches[0] if len(launches) == 1 else launch_all

@@ -36,7 +36,7 @@ def _bind(role: str, target: str, loaded: args.Loaded, tensors: TensorArgs) -> L
     def launch(addresses: Sequence[int], stream: int) -> None:
         if not (rest := segment_table.words_past_first(addresses[source])):
             return  # the next launch's own argument holds all of it
-        total = segment_table.table_words(1) + rest
+        total = segment_table.LONE_WORDS + rest
         for done in range(0, total, _WORDS):
             count, offset = min(_WORDS, total - done), done * _WORD_BYTES
             words[0], words[1] = addresses[by_role[target].slot] + offset, count
@@ -49,4 +49,4 @@ def _bind(role: str, target: str, loaded: args.Loaded, tensors: TensorArgs) -> L
 
 def of(role: str, target: str = "table") -> Pass:
     """For the table whose address stands for this operand of the first task."""
-    return Pass(_KERNEL, partial(_bind, role, target))
+    return Pass(_KERNEL, partial(_bind, role, target), is_upload=True)
