@@ -362,6 +362,23 @@ def test_an_audit_bounds_a_pool(name, state):
         dw.audit(name, streams=2**21, profile="cpu")
 
 
+def test_an_audits_arena_peak_and_budget_count_its_pool():
+    with dw.Runtime("cpu", tune="heuristic") as runtime:
+        model = shipped("wenet-conv2d4", runtime)
+        alone = dw.audit(model, 1, 16, profile="cpu")
+        report = dw.audit(model, 1, 16, streams=40, budget=alone.peak_bytes, profile="cpu")
+        total = report.streams.total_bytes
+        assert (report.over.batch, report.over.length, report.over.total_bytes) == (40, 16, total)
+        assert not dw.audit(model, 1, 16, streams=40, budget=total, profile="cpu").over
+    with dw.Runtime("cpu", tune="heuristic", arena_size=report.warm_arena_bytes) as runtime:
+        model = shipped("wenet-conv2d4", runtime)
+        pool = model.stream_pool(40)
+        model.warmup(40, 16)
+        pool.push([pool.open() for _ in range(40)], frames(model, 40, 16))
+        assert runtime.stats().arena_allocations == 1
+        assert alone.peak_bytes < total <= report.peak_bytes
+
+
 @pytest.mark.parametrize(
     ("name", "frames"), [("conformer-conv", 7), ("conformer-conv-causal", 0), ("wenet-conv2d4", 3)]
 )

@@ -105,6 +105,7 @@ def audit(
         if fit_bytes is not None:
             ends = {span.length for span in survey.spans(1, lengths)} | {r[0] for r in lengths}
             fits = [survey.fit(each, fit_bytes) for each in sorted(ends)]
+        pooled = None if streams is None else survey.pool(streams, chunk)
         return Audit(
             models[0].name,
             models[0].dtype.name,
@@ -114,14 +115,14 @@ def audit(
             worst,
             steps.steps_of(largest, plans),
             steps.blocks_of(largest),
-            *survey.of_a_process(rows),
+            *survey.of_a_process(rows, pooled),
             budget_bytes,
-            None if budget_bytes is None else survey.first_over(surveyed, budget_bytes),
+            None if budget_bytes is None else survey.first_over(surveyed, pooled, budget_bytes),
             fits,
             notes + _notes(device, target, chosen, rows, worst),
             steps.steps_of(expected),
             steps.blocks_of(expected),
-            None if streams is None else survey.pool(streams, chunk),
+            pooled.pool if pooled else None,
         )
 
 

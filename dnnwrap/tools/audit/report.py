@@ -51,7 +51,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Excess:
-    """The first size that is over a budget."""
+    """The first size that is over a budget, or else the pool's capacity and its chunk."""
 
     batch: int
     length: int
@@ -92,7 +92,7 @@ class Audit:
     worst: Row
     steps: list[Step]  # of the worst row's largest plan
     blocks: list[Block]  # likewise
-    # At most, in one process, with any calls and warmups up to these sizes: its arena, and all.
+    # At most, in one process, with the pool and any calls up to these sizes: its arena, and all.
     warm_arena_bytes: int
     peak_bytes: int
     budget_bytes: int | None

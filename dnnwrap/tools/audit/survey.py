@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -26,6 +27,14 @@ class Surveyed(NamedTuple):
     row: Row
     estimates: list[Estimate]  # the largest first
     expected: Estimate  # the largest with the likely winners
+
+
+class SurveyedPool(NamedTuple):
+    pool: Pool
+    tuning_bytes: int
+    weight_bytes: int
+    array_bytes: int  # of a push
+    abstract_plans: list[AbstractPlan]
 
 
 class Survey:
@@ -80,35 +89,49 @@ class Survey:
         row = Row(*span, *sizes, split, rounds, is_exact, likely, spill)
         return Surveyed(row, estimates, expected)
 
-    def pool(self, capacity: int, length: int) -> Pool:
-        found = []
+    def pool(self, capacity: int, length: int) -> SurveyedPool:
+        found, every = [], []
         for caller in self._callers:
-            abstract_plans = caller.plans_up_to(capacity, length, capacity)
+            every += (abstract_plans := caller.plans_up_to(capacity, length, capacity))
             arena, tuning = self._plans.most(abstract_plans, self._arena_size, 0)
             state, arrays = caller.pool_bytes(capacity, length)
-            total = _weight_bytes(abstract_plans) + arrays + state + arena + tuning
-            found.append((state, arena, total))
-        return Pool(capacity, length, *map(max, zip(*found, strict=True)))
+            found.append((state, arena, tuning, _weight_bytes(abstract_plans), arrays))
+        state, arena, tuning, weights, arrays = most = [*map(max, zip(*found, strict=True))]
+        pool = Pool(capacity, length, state, arena, sum(most))
+        return SurveyedPool(pool, tuning, weights, arrays, every)
 
-    def of_a_process(self, rows: Sequence[Row]) -> tuple[int, int]:
-        """The arena and the total at most, where all sizes up to these share one runtime."""
+    def of_a_process(self, rows: Sequence[Row], pooled: SurveyedPool | None) -> tuple[int, int]:
+        """The arena and the total at most, where a pool and all sizes up to these share them."""
 
         def most(field: str) -> int:
             return max(map(attrgetter(field), rows))
 
         arena, tuning, weights = most("arena_bytes"), most("tuning_bytes"), most("weight_bytes")
+        arrays = most("input_bytes") + most("output_bytes") + most("spill_bytes") * self._is_host
         for caller in self._callers:
             if caller.packed:
                 abstract_plans = caller.plans_up_to(most("batch"), most("length"))
                 arena, tuning = self._plans.most(abstract_plans, arena, tuning)
                 weights = max(weights, _weight_bytes(abstract_plans))
-        arrays = most("input_bytes") + most("output_bytes") + most("spill_bytes") * self._is_host
+        if pooled:
+            arena, tuning = max(arena, pooled.pool.arena_bytes), max(tuning, pooled.tuning_bytes)
+            weights = max(weights, pooled.weight_bytes)
+            arrays = max(arrays, pooled.array_bytes) + pooled.pool.state_bytes
         return arena, weights + arrays + arena + tuning
 
-    def first_over(self, surveyed: Sequence[Surveyed], budget: int) -> Excess | None:
-        found = next((each for each in surveyed if each.row.total_bytes > budget), None)
-        if found is None:
+    def first_over(
+        self, surveyed: Sequence[Surveyed], pooled: SurveyedPool | None, budget: int
+    ) -> Excess | None:
+        if found := next((each for each in surveyed if each.row.total_bytes > budget), None):
+            return self._row_over(found, budget)
+        if not pooled or pooled.pool.total_bytes <= budget:
             return None
+        capacity, length, _, arena, total = astuple(pooled.pool)
+        estimates = [*map(self._plans.estimate, pooled.abstract_plans)]
+        place = self._place(estimates, arena, budget - (total - arena - pooled.tuning_bytes))
+        return Excess(capacity, length, total, *place, exact=False)
+
+    def _row_over(self, found: Surveyed, budget: int) -> Excess:
         row, estimates, _ = found
         beside_arrays = row.total_bytes - row.input_bytes - row.output_bytes
 
@@ -118,18 +141,21 @@ class Survey:
         lengths = range(row.shortest, row.length + 1)
         length = lengths[bisect_left(lengths, True, key=lambda each: total(each) > budget)]
         spare = budget - (total(length) - row.arena_bytes - row.tuning_bytes)
-        while_tuning = row.arena_bytes <= spare
+        place = self._place(estimates, row.arena_bytes, spare)
+        return Excess(row.batch, length, total(length), *place, row.exact)
+
+    def _place(self, estimates: list[Estimate], arena: int, spare: int) -> tuple[int, str, bool]:
+        """The step and the layer that need more than is spare, and whether only while tuning."""
+        while_tuning = arena <= spare
         if while_tuning:
-            tuned = max(estimates, key=lambda each: max(each.tuning_bytes))
-            described = steps.steps_of(tuned)
-            needs = [row.arena_bytes + step.tuning_bytes for step in described]
+            described = steps.steps_of(max(estimates, key=lambda each: max(each.tuning_bytes)))
+            needs = [arena + step.tuning_bytes for step in described]
         else:
-            described = steps.steps_of(estimates[0])
+            described = steps.steps_of(max(estimates, key=attrgetter("arena_bytes")))
             needs = [max(self._arena_size, step.live_bytes) for step in described]
         # With its holes, the arena can be over the budget though no one step is.
         index = next((i for i, need in enumerate(needs) if need > spare), needs.index(max(needs)))
-        place = (index + 1, described[index].layer, while_tuning)
-        return Excess(row.batch, length, total(length), *place, row.exact)
+        return index + 1, described[index].layer, while_tuning
 
     def fit(self, length: int, budget: int) -> Fit:
         """Smaller batches fit too, though one of them can need more than a larger one."""
