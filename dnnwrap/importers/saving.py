@@ -26,7 +26,7 @@ def save(model: Model, folder: object) -> None:
     import safetensors.numpy
 
     root = settings.parse_path("the folder", folder)
-    description, weights = root / "model.yaml", root / "model.safetensors"
+    description, weights = root / model_file.SAVED_NAME, root / "model.safetensors"
     with checks.blamed(f"cannot save {model.name}"), within_memory(model.name):
         writer = Writer(model, weights.name)
         text = f"# {_MARK}\n{writer.text}".encode()

@@ -163,7 +163,7 @@ class Model(Layer):
         return StreamPool(self.runtime, streams, self.interface.named, capacity)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write model.yaml, which `dnnwrap.load` takes, and model.safetensors into this folder."""
+        """Write model.yaml and model.safetensors into this folder, which `dnnwrap.load` takes."""
         Model._saver(self, folder)
 
     def dense_call(self) -> StaticShapeCall | DenseCall:

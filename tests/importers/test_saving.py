@@ -276,6 +276,13 @@ def test_the_files_of_others_are_not_replaced(tmp_path, name):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_load_takes_the_folder_of_a_save(tmp_path):
+    model = dw.load("conformer-conv", "random", params={"width": 8}, device="cpu")
+    model.save(tmp_path)
+    x = np.random.default_rng(0).standard_normal((1, 9, 8), np.float32)
+    assert np.allclose(dw.load(tmp_path, device="cpu")(x), model(x), atol=1e-5)
+
+
 def test_a_failed_write_leaves_the_earlier_save(tmp_path, monkeypatch):
     gated().save(tmp_path)
     before, opened, real = {path: path.read_bytes() for path in tmp_path.iterdir()}, [], Path.open

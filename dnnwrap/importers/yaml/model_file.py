@@ -18,6 +18,7 @@ from dnnwrap.nn.elementwise import Elementwise
 
 FORMAT = 1
 MAX_ANCESTORS = 16
+SAVED_NAME = "model.yaml"
 
 _KEYS = (
     *("format", "description", "extends", "params", "weights", "prefix", "spellings"),
@@ -51,7 +52,7 @@ class ModelFile:
 def read(
     source: str | os.PathLike[str], given_params: object = None, trust_source: object = False
 ) -> ModelFile:
-    """A shipped model by name, or a file."""
+    """A shipped model by name, a file, or the folder of a saved model."""
     files = _with_ancestors(_locate(source, Path()))
     return _merged(files, {} if given_params is None else given_params, trust_source, {})
 
@@ -124,7 +125,7 @@ def _locate(source: object, folder: Path) -> Path:
             f"{checks.shown(str(source))} is neither a model's name nor a file. "
             f"{checks.suggestion(source, models)}"
         )
-    return path
+    return path / SAVED_NAME if os.path.lexists(path / SAVED_NAME) else path
 
 
 def _with_ancestors(path: Path) -> list[Section]:
