@@ -82,7 +82,8 @@ def nearest(word: object, options: Iterable[str], count: int = 1, cutoff: float 
 
 
 def suggestion(word: object, options: Collection[str]) -> str:
-    guess = "".join(f"Did you mean {match!r}? " for match in nearest(word, options))
+    longer = [option for option in options if option.startswith(str(word))]
+    guess = "".join(f"Did you mean {match!r}? " for match in nearest(word, longer or options))
     return f"{guess}The choices are: {', '.join(options) or 'none'}."
 
 

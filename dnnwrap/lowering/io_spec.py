@@ -65,7 +65,7 @@ class IOSpec:
             cure = " Audio has no channel axis here: pick one channel, or average them."
             raise InputError(
                 f"{layer}: the {self.name} has shape {tuple(dims)}, but it must have "
-                f"{len(self.axes)} axes: {expected}."
+                f"{len(self.axes)} {'axes' if self.axes[1:] else 'axis'}: {expected}."
                 + cure
                 * bool(self.sample_rate and len(dims) > len(self.axes))
             )

@@ -44,7 +44,8 @@ def convert(
     with checks.blamed(name), tracing.LOCK:
         layouts = _layouts(example, time_axis)
         if why := modules.why_watched(module):
-            raise InputError(f"{why}, which a converted model cannot follow.")
+            cure = " Call eval() first." * why.endswith("training mode")
+            raise InputError(f"{why}, which a converted model cannot follow.{cure}")
         x = example[:1].expand(_BATCH, *example.shape[1:]).contiguous()
         free = "NH" if time_axis is not None else "NHW"
         fixed = [dim for dim, axis in enumerate(layouts[0]) if axis not in free]

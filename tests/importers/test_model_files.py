@@ -111,6 +111,7 @@ def test_a_mistake_is_named_with_its_line(load, old, new, words):
     assert "model.yaml" in str(raised.value)
 
 
-def test_a_misspelt_model_name():
-    with pytest.raises(dw.InputError, match="Did you mean 'whisper-tiny'"):
-        dw.load("wisper-tiny")
+@pytest.mark.parametrize(("given", "meant"), [("wisper-tiny", "whisper-tiny"), ("wenet", "wenet-")])
+def test_a_misspelt_model_name(given, meant):
+    with pytest.raises(dw.InputError, match=f"Did you mean '{meant}"):
+        dw.load(given)

@@ -293,7 +293,7 @@ def test_the_report_says_what_was_left_and_why(cpu):
     assert report(model).share is None
     model.mixed(torch.ones(2, 1, 10))
     assert str(report(model)).splitlines() == [
-        "replaced mixed: 2 Conv1d + ReLU + Conv3d (1 of 2 convolutions)",
+        "replaced mixed: 1 of 2 convolutions, in a module of 2 Conv1d + ReLU + Conv3d",
         "left mixed.cube: it is not on a batch in one or two dimensions",
         "left wrapped: something else has replaced its forward",
         "dnnwrap ran 75.0% of the convolutions' arithmetic.",  # 3 taps an output, against 1

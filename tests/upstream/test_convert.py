@@ -260,7 +260,7 @@ def test_a_bad_example_is_named(example, axis, message):
 
 def test_training_mode_and_hooks_are_refused():
     module, x = nn.Sequential(nn.Conv1d(3, 2, 1)), torch.ones(2, 3, 9)
-    with pytest.raises(dw.InputError, match="training mode"):
+    with pytest.raises(dw.InputError, match=r"training mode.*Call eval\(\)"):
         convert(module, x)
     module.eval()[0].register_forward_hook(print)
     with pytest.raises(dw.InputError, match="0 has a hook"):

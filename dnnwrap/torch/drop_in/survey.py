@@ -72,7 +72,7 @@ def report(module: Module) -> Report:
             found.left[name] = why
         elif taken := sum(conv.why_left is None for conv in own):
             count = f"{taken} of {len(own)} convolution" + "s" * (len(own) > 1)
-            found.replaced[name] = f"{modules.description(each)} ({count})"
+            found.replaced[name] = f"{count}, in a module of {modules.description(each)}"
     whole = sum(conv.multiply_adds for conv in counted)
     ours = sum(conv.multiply_adds for conv in counted if conv.why_left is None)
     has_run = any(a.last[0] for a in map(forward.installed, module.modules()) if a)
