@@ -34,7 +34,7 @@ from dnnwrap.tools.corpus.run import run_corpus
 from dnnwrap.tools.diagnosis import doctor
 from dnnwrap.tools.measuring import bench, explain
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GLU",
