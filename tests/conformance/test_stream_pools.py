@@ -11,6 +11,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -362,21 +364,29 @@ def test_an_audit_bounds_a_pool(name, state):
         dw.audit(name, streams=2**21, profile="cpu")
 
 
-def test_an_audits_arena_peak_and_budget_count_its_pool():
+@pytest.mark.parametrize("chunk", [2, 16])  # the first is shorter than any whole input
+def test_an_audits_arena_peak_and_budget_count_its_pool(chunk):
     with dw.Runtime("cpu", tune="heuristic") as runtime:
         model = shipped("wenet-conv2d4", runtime)
-        alone = dw.audit(model, 1, 16, profile="cpu")
-        report = dw.audit(model, 1, 16, streams=40, budget=alone.peak_bytes, profile="cpu")
+        budget = 4 * dw.audit(model, 1, 16, profile="cpu").peak_bytes  # ample for one item
+        report = dw.audit(model, 1, chunk, streams=40, budget=budget, profile="cpu")
         total = report.streams.total_bytes
-        assert (report.over.batch, report.over.length, report.over.total_bytes) == (40, 16, total)
-        assert not dw.audit(model, 1, 16, streams=40, budget=total, profile="cpu").over
+        assert astuple(report.over)[:3] == (40, chunk, total)
+        assert not dw.audit(model, 1, chunk, streams=40, budget=total, profile="cpu").over
     with dw.Runtime("cpu", tune="heuristic", arena_size=report.warm_arena_bytes) as runtime:
         model = shipped("wenet-conv2d4", runtime)
         pool = model.stream_pool(40)
-        model.warmup(40, 16)
-        pool.push([pool.open() for _ in range(40)], frames(model, 40, 16))
+        model.warmup(40, chunk)
+        pool.push([pool.open() for _ in range(40)], frames(model, 40, chunk))
         assert runtime.stats().arena_allocations == 1
-        assert alone.peak_bytes < total <= report.peak_bytes
+        assert budget < total <= report.peak_bytes
+
+
+def test_a_pools_state_counts_beside_a_larger_batch():
+    audit = partial(dw.audit, "wenet-conv2d4", 64, 16, profile="cpu")
+    dense = audit().worst.total_bytes
+    report = audit(streams=2, budget=dense)
+    assert astuple(report.over)[:3] == (64, 16, dense + report.streams.state_bytes)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,9 @@ class Caller:
 
     def plans_up_to(self, batch: int, length: int, pushed: int = 1) -> list[AbstractPlan]:
         """All that calls and warmups up to this size can plan, for a model with a time axis."""
-        wanted = buckets_up_to(self.plans, self.model.streams(), batch, length, pushed)
+        streams = self.model.streams()
+        length = max(length, streams.packed.shortest)  # as `warmup` does, for a short chunk
+        wanted = buckets_up_to(self.plans, streams, batch, length, pushed)
         abstract_plans = (
             self.plans.get(each.program, each.signature(bucket)) for each, bucket in wanted
         )

@@ -122,8 +122,9 @@ class Survey:
     def first_over(
         self, surveyed: Sequence[Surveyed], pooled: SurveyedPool | None, budget: int
     ) -> Excess | None:
-        if found := next((each for each in surveyed if each.row.total_bytes > budget), None):
-            return self._row_over(found, budget)
+        state = pooled.pool.state_bytes if pooled else 0  # which is there during any call
+        if found := next((s for s in surveyed if s.row.total_bytes + state > budget), None):
+            return self._row_over(found, state, budget)
         if not pooled or pooled.pool.total_bytes <= budget:
             return None
         capacity, length, _, arena, total = astuple(pooled.pool)
@@ -131,9 +132,9 @@ class Survey:
         place = self._place(estimates, arena, budget - (total - arena - pooled.tuning_bytes))
         return Excess(capacity, length, total, *place, exact=False)
 
-    def _row_over(self, found: Surveyed, budget: int) -> Excess:
+    def _row_over(self, found: Surveyed, state: int, budget: int) -> Excess:
         row, estimates, _ = found
-        beside_arrays = row.total_bytes - row.input_bytes - row.output_bytes
+        beside_arrays = state + row.total_bytes - row.input_bytes - row.output_bytes
 
         def total(length: int) -> int:
             return beside_arrays + sum(self._callers[0].array_bytes(row.batch, length))
