@@ -118,7 +118,8 @@ def with_search(command: Command) -> Command:
 def with_model(default_weights: str | None) -> Callable[[Command], Command]:
     """Give a command MODEL and the flags of `load`, and call it with a function that loads it."""
     named = typer.Argument(
-        metavar="MODEL", help="A name from `dnnwrap models`, a YAML file or an ONNX file."
+        metavar="MODEL",
+        help="A name from `dnnwrap models`, a YAML or ONNX file, or a saved folder.",
     )
     added = [
         Parameter("model", Parameter.POSITIONAL_OR_KEYWORD, annotation=Annotated[str, named]),

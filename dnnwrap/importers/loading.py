@@ -46,7 +46,7 @@ def load(
     outputs: str | Sequence[str] | None = None,
     time_axis: int | None = None,
 ) -> Model:
-    """A shipped model by name, a YAML file or an ONNX file, with its weights.
+    """A shipped model by name, a YAML file, a saved model's folder or an ONNX file.
 
     See docs/models.md, and docs/onnx.md for the last three arguments.
     """
@@ -85,7 +85,8 @@ def load(
 
 
 def is_onnx(model: object) -> bool:
-    return isinstance(model, str | os.PathLike) and str(os.fspath(model)).lower().endswith(".onnx")
+    name = str(os.fspath(model)) if isinstance(model, str | os.PathLike) else ""
+    return name.lower().endswith(".onnx") and not os.path.isdir(name)  # noqa: PTH112 (it can raise)
 
 
 def _refuse_any(arguments: Mapping[str, object], why: str) -> None:

@@ -276,11 +276,14 @@ def test_the_files_of_others_are_not_replaced(tmp_path, name):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_load_takes_the_folder_of_a_save(tmp_path):
+@pytest.mark.parametrize("name", ["saved", "decoder.onnx"])
+def test_load_takes_the_folder_of_a_save(tmp_path, name):
     model = dw.load("conformer-conv", "random", params={"width": 8}, device="cpu")
-    model.save(tmp_path)
+    model.save(tmp_path / name)
     x = np.random.default_rng(0).standard_normal((1, 9, 8), np.float32)
-    assert np.allclose(dw.load(tmp_path, device="cpu")(x), model(x), atol=1e-5)
+    assert np.allclose(dw.load(tmp_path / name, device="cpu")(x), model(x), atol=1e-5)
+    with pytest.raises(dw.InputError, match=r"model\.yaml: No such file"):
+        dw.load(tmp_path)
 
 
 def test_a_failed_write_leaves_the_earlier_save(tmp_path, monkeypatch):

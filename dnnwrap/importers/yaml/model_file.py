@@ -125,7 +125,7 @@ def _locate(source: object, folder: Path) -> Path:
             f"{checks.shown(str(source))} is neither a model's name nor a file. "
             f"{checks.suggestion(source, models)}"
         )
-    return path / SAVED_NAME if os.path.lexists(path / SAVED_NAME) else path
+    return path / SAVED_NAME if os.path.isdir(path) else path  # noqa: PTH112 (is_dir can raise)
 
 
 def _with_ancestors(path: Path) -> list[Section]:
